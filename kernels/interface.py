@@ -1,0 +1,159 @@
+"""The operations that have more than one implementation, and what each must compute.
+
+Every backend computes the same function, dropout masks included. Sums and statistics are fp32
+whatever the inputs' type.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Attention(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        document_starts: Tensor | None,
+        dropout: float,
+        seeds: Tensor | None,
+    ) -> Tensor:
+        """Causal attention, scaled by 1/sqrt(head size). Returns the shape of `query`.
+
+        query: [batch, seq, heads, size]; key, value: [batch, seq, kv heads, size]. Any of them may
+        be a view whose last stride is 1. Query i sees keys `document_starts[b, i]` to i; the
+        starts are int32 and never fall. `seeds` is int32 [batch, heads]: whether a probability is
+        dropped depends only on its head's seed, its query position and its key position.
+        """
+
+
+class Norm(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, rms: bool
+    ) -> Tensor:
+        """RMSNorm or LayerNorm over the last dimension."""
+
+
+class AddNorm(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        rms: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of x + residual, and that sum."""
+
+
+class BiasDropoutAdd(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        dropout: float,
+        seeds: Tensor | None,
+    ) -> Tensor:
+        """residual + dropout(x + bias) for x: [rows, width].
+
+        `seeds` is int32 [rows]: whether an element is dropped depends only on its row's seed and
+        its column.
+        """
+
+
+class BiasGelu(Protocol):
+    def __call__(self, x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+        """GELU of x + bias, in its tanh form or exactly."""
+
+
+class Swiglu(Protocol):
+    def __call__(self, x: Tensor) -> Tensor:
+        """silu(gate) * up, where x is [rows, gate then up]."""
+
+
+class Rope(Protocol):
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """Rotate the first 2 * pairs channels of x: [batch, seq, heads, size], which may be a view.
+
+        cos, sin: fp32 [batch, seq, pairs]. Pair i is channels (i, i + pairs), or (2i, 2i + 1)
+        when interleaved.
+        """
+
+
+class LogitStatistics(Protocol):
+    def __call__(self, logits: Tensor, targets: Tensor, columns: int) -> Tensor:
+        """fp32 [2, rows]: each row's log-sum-exp, and its target's logit.
+
+        Only the first `columns` columns are real; the rest are padding. A target outside them
+        belongs to another rank, and gives 0.
+        """
+
+
+class LogitGradients(Protocol):
+    def __call__(
+        self, logits: Tensor, targets: Tensor, columns: int, log_sum_exp: Tensor, weights: Tensor
+    ) -> None:
+        """Overwrite the logits with (softmax - one-hot) * weights[row], and padding with 0."""
+
+
+@dataclass(frozen=True)
+class AdamSettings:
+    learning_rate: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    epsilon: float
+
+
+# Ascending, disjoint (start, stop) ranges of a flat buffer; some may be empty. What lies between
+# them is padding, which holds anything and must be left alone.
+Ranges = tuple[tuple[int, int], ...]
+
+
+class SumSquares(Protocol):
+    def __call__(self, flat: Tensor, ranges: Ranges) -> Tensor:
+        """fp32 [ranges]: the sum of squares of each, which is not finite if an element is not."""
+
+
+class AdamW(Protocol):
+    def __call__(
+        self,
+        master: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+        half: Tensor | None,
+        ranges: Ranges,
+        settings: Sequence[AdamSettings | None],
+        steps: Tensor,
+        grad_divisor: Tensor,
+        skip: Tensor,
+    ) -> None:
+        """One AdamW update of flat fp32 buffers with grad / grad_divisor, copied into `half`.
+
+        A range whose settings are None is left alone. `steps` is fp32 [ranges] and already counts
+        this update. `grad_divisor` and `skip` are fp32 scalars on the device; nothing changes
+        where `skip` is 1. Neither is read by the host. `grad` holds anything afterwards.
+        """
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of each operation."""
+
+    attention: Attention
+    norm: Norm
+    add_norm: AddNorm
+    bias_dropout_add: BiasDropoutAdd
+    bias_gelu: BiasGelu
+    swiglu: Swiglu
+    rope: Rope
+    logit_statistics: LogitStatistics
+    logit_gradients: LogitGradients
+    sum_squares: SumSquares
+    adamw: AdamW

@@ -1,0 +1,81 @@
+"""A whole training run, with every default and derived value resolved."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megazero.config.data import DataConfig, TokenizerConfig
+from megazero.config.layout import LayoutConfig
+from megazero.config.model import ModelConfig
+from megazero.config.optimization import (
+    BatchSchedule,
+    LearningRateConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+)
+
+KernelBackend = Literal["auto", "triton", "torch", "apex"]
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    batch: BatchSchedule
+    iterations: int
+    samples: int  # How many the sample order is built for; at least what the iterations consume.
+    seed: int = 1234
+    eval_interval: int | None = None
+    eval_iterations: int = 100
+    init_from_hf: str | None = None
+    max_skipped_steps: int = 10  # Non-finite steps in a row that no loss scale can mend.
+    replica_check_interval: int = 1000  # 0: never.
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    save: str | None = None
+    load: str | None = None
+    save_interval: int | None = None
+    keep: int | None = None
+    async_save: bool = False
+    finetune: bool = False
+    load_optimizer: bool = True
+    override_schedule: bool = False
+    exit_interval: int | None = None
+    exit_minutes: float | None = None
+
+
+@dataclass(frozen=True)
+class LoggingConfig:
+    interval: int = 100
+    throughput: bool = False
+    layer_grad_norms: bool = False
+    metrics_file: str | None = None
+    tensorboard_dir: str | None = None
+    wandb_project: str | None = None
+    wandb_name: str | None = None
+    wandb_entity: str | None = None
+    wandb_dir: str | None = None
+    profile_steps: tuple[int, int] | None = None  # From the first, up to the second.
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    kernel_backend: KernelBackend = "auto"
+    compile: bool = False
+    deterministic: bool = False
+    timeout_minutes: float = 10.0
+    distributed_backend: Literal["nccl", "gloo"] | None = None  # None: whichever suits the device.
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: ModelConfig
+    layout: LayoutConfig
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    training: TrainingConfig
+    learning_rate: LearningRateConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+    runtime: RuntimeConfig = RuntimeConfig()

@@ -1,0 +1,1 @@
+"""Pipeline schedules as data, the simulator that proves them, and the one runner."""
