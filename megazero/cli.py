@@ -1,0 +1,42 @@
+"""The `megazero` command: picks a tool, and turns its known failures into short messages."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megazero import __version__
+from megazero.config.errors import RunError, UsageError
+
+# Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
+_COMMANDS = {
+    "pretrain": ("megazero.training.command", "train a model"),
+    "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
+    "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),
+    "train-tokenizer": ("megazero.tools.train_tokenizer", "train a SentencePiece tokenizer"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except (UsageError, RunError) as error:
+        print(f"megazero: {error}", file=sys.stderr, flush=True)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: megazero COMMAND [--help]\n")
+        for name, (_, summary) in _COMMANDS.items():
+            print(f"  {name:<17}{summary}")
+        return 0
+    if argv[0] == "--version":
+        print(__version__)
+        return 0
+    if argv[0] not in _COMMANDS:
+        choices = difflib.get_close_matches(argv[0], _COMMANDS) or _COMMANDS
+        raise UsageError(f"unknown command {argv[0]!r}; use {' or '.join(choices)}")
+    return importlib.import_module(_COMMANDS[argv[0]][0]).main(argv[1:])

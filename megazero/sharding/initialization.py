@@ -1,0 +1,34 @@
+"""Initial weights that depend on the seed, the name and the place, and on nothing else."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from megazero.sharding.boxes import Box, Part
+from megazero.sharding.randomness import digest
+from megazero.sharding.spec import Constant, Normal
+
+# A tensor is drawn in tiles, each from its own stream, so a rank draws little beyond its share.
+_TILE = 256
+
+
+def initialize(part: Part, seed: int) -> None:
+    spec = part.spec
+    match spec.init:
+        case Constant(value):
+            part.view.fill_(value)
+        case Normal(std):
+            values = torch.empty(part.box.shape)
+            spans = [range(s.start // _TILE * _TILE, s.stop, _TILE) for s in part.box.slices]
+            for corner in itertools.product(*spans):
+                shape = [min(_TILE, size - at) for size, at in zip(spec.shape, corner, strict=True)]
+                tile = Box(corner, tuple(shape))
+                stream = np.random.default_rng(digest(seed, spec.name, *corner, bits=128) % 2**128)
+                drawn = torch.from_numpy(stream.standard_normal(tile.shape, dtype=np.float32))
+                wanted = tile.overlap(part.box)
+                assert wanted is not None
+                values[wanted.within(part.box).slices] = drawn[wanted.within(tile).slices]
+            part.view.copy_(values.mul_(std))
+        case None:
+            raise ValueError(f"{spec.name} does not say how it is initialised")

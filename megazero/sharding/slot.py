@@ -1,0 +1,69 @@
+"""A parameter on one rank: its declaration, its values, and where its gradient goes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from megazero.sharding.spec import ParamSpec
+
+
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stands in for values that are elsewhere: the true shape, one element of memory, all NaN."""
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+
+class Slot:
+    def __init__(self, spec: ParamSpec, param: nn.Parameter) -> None:
+        self.spec = spec
+        self.param = param
+        # An fp32 view of the flat gradient buffer, while that is open.
+        self.grad: Tensor | None = None
+        # Whether `grad` holds a gradient yet. The first write replaces it, which spares a pass
+        # that fills it with zeros.
+        self.written = False
+        # While this is a list, gradient work is put there and not done.
+        self.deferred: list[Callable[[], None]] | None = None
+
+    def add_gradient(self, grad: Tensor) -> None:
+        def add(target: Tensor, written: bool) -> None:
+            (target.add_ if written else target.copy_)(grad)
+
+        self._write(add)
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        """Add left @ right to the gradient, with no temporary where the device allows."""
+
+        def add(target: Tensor, written: bool) -> None:
+            if left.is_cuda and left.dtype != target.dtype:
+                torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
+            else:
+                target.addmm_(left.float(), right.float(), beta=int(written))
+
+        self._write(add)
+
+    def add_rows(self, rows: Tensor, grads: Tensor) -> None:
+        def add(target: Tensor, written: bool) -> None:
+            (target if written else target.zero_()).index_add_(0, rows, grads.float())
+
+        self._write(add)
+
+    def collect(self) -> None:
+        """Move what autograd left on the parameter into the flat buffer."""
+        if (grad := self.param.grad) is not None:
+            self.param.grad = None
+            self.add_gradient(grad.to_dense())
+
+    def _write(self, add: Callable[[Tensor, bool], None]) -> None:
+        @torch.no_grad()
+        def write() -> None:
+            assert self.grad is not None, f"the gradient buffer of {self.spec.name} is not open"
+            add(self.grad, self.written)
+            self.written = True
+
+        if not self.param.requires_grad:
+            return
+        if self.deferred is None:
+            write()
+        else:
+            self.deferred.append(write)

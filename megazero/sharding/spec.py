@@ -1,0 +1,74 @@
+"""The one declaration of a parameter, from which everything else about it is derived."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Normal:
+    std: float
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One of the matrices fused along the split dimension: q, k or v; gate or up."""
+
+    name: str
+    length: int
+    grain: int = 1  # It is cut only at multiples of this: a head's size.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of the split dimension that a tensor-parallel rank holds."""
+
+    start: int  # In the logical tensor.
+    local_start: int
+    length: int
+    copies: int  # How many neighbouring tensor-parallel ranks hold it.
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    name: str  # The same in every layout.
+    shape: tuple[int, ...]  # Logical: whole and unpadded.
+    init: Normal | Constant | None = None
+    split_dim: int | None = None  # None: every tensor-parallel rank holds all of it.
+    segments: tuple[Segment, ...] = ()
+    pad_to: int = 1  # Each rank's share of the split dimension is padded to a multiple of this.
+    # Whether tensor-parallel copies each see part of the gradient, rather than all of it.
+    partial_gradient: bool = False
+    tied: bool = False  # Held by the first pipeline stage and the last.
+    embedding: bool = False  # An embedding or the output layer.
+
+    @property
+    def decays(self) -> bool:
+        return len(self.shape) > 1
+
+    def pieces(self, rank: int, ranks: int) -> list[Piece]:
+        """What tensor-parallel rank `rank` holds, along the split dimension (0 if it has none)."""
+        if self.split_dim is None:
+            return [Piece(0, 0, self.shape[0] if self.shape else 1, ranks)]
+        pieces, start, local_start = [], 0, 0
+        for segment in self.segments or (Segment(self.name, self.shape[self.split_dim]),):
+            grains = segment.length // segment.grain
+            first = grains * rank // ranks
+            count = max(1, grains * (rank + 1) // ranks - first)
+            length = count * segment.grain
+            copies = max(1, ranks // grains)
+            pieces.append(Piece(start + first * segment.grain, local_start, length, copies))
+            start += segment.length
+            local_start += length
+        return pieces
+
+    def local_shape(self, ranks: int) -> tuple[int, ...]:
+        """The same on every rank, so that tensor-parallel peers have equal flat buffers."""
+        if self.split_dim is None:
+            return self.shape
+        longest = sum(piece.length for piece in self.pieces(ranks - 1, ranks))
+        padded = -(-longest // self.pad_to) * self.pad_to
+        return (*self.shape[: self.split_dim], padded, *self.shape[self.split_dim + 1 :])

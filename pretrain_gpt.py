@@ -1,0 +1,8 @@
+"""Train a GPT-2 or Llama style model. `python pretrain_gpt.py --help` lists the flags."""
+
+import sys
+
+from megazero.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["pretrain", *sys.argv[1:]]))
