@@ -1,0 +1,21 @@
+"""The implementations that each backend offers."""
+
+from megazero.kernels import activation, attention, cross_entropy, dropout, norm, optimizer, rope
+from megazero.kernels.interface import Kernels
+
+
+def torch_kernels() -> Kernels:
+    """Plain PyTorch: the reference for the others, and the fast path on the CPU."""
+    return Kernels(
+        attention=attention.attention,
+        norm=norm.norm,
+        add_norm=norm.add_norm,
+        bias_dropout_add=dropout.bias_dropout_add,
+        bias_gelu=activation.bias_gelu,
+        swiglu=activation.swiglu,
+        rope=rope.rope,
+        logit_statistics=cross_entropy.logit_statistics,
+        logit_gradients=cross_entropy.logit_gradients,
+        sum_squares=optimizer.sum_squares,
+        adamw=optimizer.adamw,
+    )

@@ -1,0 +1,37 @@
+"""Rotary position embeddings in PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[-1]
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    axis = -1 if interleaved else -2
+    paired = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs))
+    first, second = paired.unbind(axis)
+    # The fp32 tables promote the products, so the result is rounded once.
+    halves = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
+    rotated = torch.stack(halves, axis).flatten(-2).to(x.dtype)
+    return rotated if 2 * pairs == x.shape[-1] else torch.cat([rotated, x[..., 2 * pairs :]], -1)
+
+
+class _Rope(torch.autograd.Function):
+    """The gradient is the opposite rotation, in half the passes that autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        return _rotate(x, cos, sin, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, -sin, ctx.interleaved), None, None, None
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return _Rope.apply(x, cos, sin, interleaved)

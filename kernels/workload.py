@@ -1,0 +1,54 @@
+"""The shapes that a run gives its kernels on one rank."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megazero.config.model import ModelConfig
+
+OPTIMIZER_OPERATIONS = ("sum_squares", "adamw")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelConfig | None
+    dtype: torch.dtype
+    micro_batch_size: int
+    seq_length: int
+    tensor_size: int
+    document_masks: bool
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelConfig,
+        *,
+        dtype: torch.dtype,
+        micro_batch_size: int,
+        seq_length: int,
+        tensor_size: int,
+        document_masks: bool,
+    ) -> "Workload":
+        return cls(model, dtype, micro_batch_size, seq_length, tensor_size, document_masks)
+
+    @classmethod
+    def optimizer_only(cls, dtype: torch.dtype = torch.bfloat16) -> "Workload":
+        """For a caller's own model, whose parameters have this type."""
+        return cls(None, dtype, 0, 0, 1, False)
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The fields of `Kernels` that the run may call."""
+        if self.model is None:
+            return OPTIMIZER_OPERATIONS
+        return (
+            "attention",
+            "norm",
+            "add_norm",
+            "bias_dropout_add",
+            "swiglu" if self.model.activation == "swiglu" else "bias_gelu",
+            *(("rope",) if self.model.positions == "rope" else ()),
+            "logit_statistics",
+            "logit_gradients",
+            *OPTIMIZER_OPERATIONS,
+        )
