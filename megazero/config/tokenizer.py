@@ -1,0 +1,42 @@
+"""Megatron's tokenizer flags, read into a `TokenizerConfig`."""
+
+from megazero.config.data import TokenizerConfig
+from megazero.config.errors import UsageError
+
+TOKENIZER_TYPES = (
+    "GPT2BPETokenizer",
+    "SentencePieceTokenizer",
+    "GPTSentencePieceTokenizer",
+    "Llama2Tokenizer",
+    "HuggingFaceTokenizer",
+    "NullTokenizer",
+)
+
+
+def tokenizer_config(
+    tokenizer_type: str,
+    *,
+    model: str | None = None,
+    vocab_file: str | None = None,
+    merge_file: str | None = None,
+    vocab_size: int | None = None,
+) -> TokenizerConfig:
+    """Take the flags that the type needs. Launch scripts often pass the others too."""
+    if tokenizer_type not in TOKENIZER_TYPES:
+        raise UsageError(
+            f"--tokenizer-type {tokenizer_type} is not supported; use {', '.join(TOKENIZER_TYPES)}"
+        )
+    needs = f"--tokenizer-type {tokenizer_type} needs"
+    if tokenizer_type == "NullTokenizer":
+        if vocab_size is None or vocab_size < 1:
+            raise UsageError(f"{needs} a --vocab-size of 1 or more")
+        return TokenizerConfig("null", vocab_size=vocab_size)
+    if tokenizer_type == "GPT2BPETokenizer":
+        if not vocab_file or not merge_file:
+            raise UsageError(f"{needs} --vocab-file and --merge-file")
+        return TokenizerConfig("gpt2-bpe", vocab_file=vocab_file, merge_file=merge_file)
+    if not model:
+        raise UsageError(f"{needs} --tokenizer-model")
+    if tokenizer_type == "HuggingFaceTokenizer":
+        return TokenizerConfig("huggingface", model=model)
+    return TokenizerConfig("sentencepiece", model=model)
