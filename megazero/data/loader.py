@@ -1,0 +1,126 @@
+"""Samples to one rank's micro-batches, and a thread that prepares them ahead of the step."""
+
+import queue
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from megazero.config.data import DataConfig
+from megazero.data.samples import Samples
+from megazero.pipeline.batch import MicroBatch
+from megazero.sharding.randomness import digest
+
+
+def load_step(
+    samples: Samples,
+    config: DataConfig,
+    *,
+    first: int,
+    count: int,
+    data_rank: int,
+    data_size: int,
+    micro_batch_size: int,
+    seed: int,
+    eod: int | None,
+) -> list[MicroBatch]:
+    """This rank's share of samples [first, first + count), dealt a micro-batch at a time.
+
+    Every rank gets equally many micro-batches. Rows with no sample left count for nothing.
+    """
+    stop = min(first + count, len(samples))
+    batches = []
+    for block in range(first, first + count, data_size * micro_batch_size):
+        start = block + data_rank * micro_batch_size
+        numbers = range(start, start + micro_batch_size)
+        batches.append(_micro_batch(samples, config, numbers, stop, seed, eod))
+    return batches
+
+
+def _micro_batch(
+    samples: Samples, config: DataConfig, numbers: range, stop: int, seed: int, eod: int | None
+) -> MicroBatch:
+    # NumPy throughout: PyTorch's operators would start a thread pool beside the training thread.
+    rows = np.zeros((len(numbers), config.seq_length + 1), np.int64)
+    loss_mask = np.zeros((len(numbers), config.seq_length), np.float32)
+    for row, number in enumerate(range(numbers.start, min(numbers.stop, stop))):
+        rows[row], loss_mask[row] = samples[number], 1
+    tokens, labels = rows[:, :-1].copy(), rows[:, 1:].copy()
+    positions = np.tile(np.arange(config.seq_length), (len(numbers), 1))
+    if config.eod_mask_loss:
+        loss_mask[tokens == eod] = 0
+    starts = np.zeros_like(positions)
+    if config.reset_position_ids or config.reset_attention_mask:
+        starts[:, 1:] = np.maximum.accumulate((tokens[:, :-1] == eod) * positions[:, 1:], axis=1)
+    return MicroBatch(
+        tokens=torch.from_numpy(tokens),
+        labels=torch.from_numpy(labels),
+        loss_mask=torch.from_numpy(loss_mask),
+        positions=torch.from_numpy(positions - starts if config.reset_position_ids else positions),
+        seeds=torch.tensor([digest(seed, number) for number in numbers], dtype=torch.int32),
+        document_starts=(
+            torch.from_numpy(starts.astype(np.int32)) if config.reset_attention_mask else None
+        ),
+    )
+
+
+class Prefetcher:
+    """Iterates over `steps` in a thread, up to `depth` ahead, and moves each to the device."""
+
+    def __init__(
+        self, steps: Iterable[list[MicroBatch]], device: torch.device, depth: int = 2
+    ) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device = device
+        self._ready: queue.SimpleQueue[list[MicroBatch] | BaseException] = queue.SimpleQueue()
+        self._room = threading.Semaphore(depth)
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._produce, args=(steps,), name="megazero-prefetch", daemon=True
+        )
+        self._thread.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[MicroBatch]:
+        if self._closed:
+            raise StopIteration
+        step = self._ready.get()
+        if isinstance(step, BaseException):
+            self.close()
+            raise step
+        self._room.release()
+        return [batch.to(self._device) for batch in step]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
+        self._thread.join(timeout=5)  # A read stuck on a file system must not hold up the exit.
+
+    def _produce(self, steps: Iterable[list[MicroBatch]]) -> None:
+        try:
+            pin = self._device.type == "cuda"
+            if pin:  # A new thread starts on GPU 0, and pinning would open a context there.
+                torch.cuda.set_device(self._device)
+            remaining = iter(steps)
+            while self._room.acquire() and not self._closed:
+                step = next(remaining)
+                self._ready.put([_pinned(batch) for batch in step] if pin else step)
+        except BaseException as error:  # StopIteration too: the consumer raises it in its turn.
+            self._ready.put(error)
+
+
+def _pinned(batch: MicroBatch) -> MicroBatch:
+    tensors = {name: tensor for name, tensor in vars(batch).items() if tensor is not None}
+    return replace(batch, **{name: tensor.pin_memory() for name, tensor in tensors.items()})
