@@ -1,0 +1,262 @@
+"""The flag table: the one source for parsing, files, help and the reference."""
+
+# One flag a line reads as a table.
+# ruff: noqa: E501
+
+from dataclasses import replace
+from typing import get_args
+
+from megazero.config.flag import Flag, FlagGroup
+from megazero.config.foreign_flags import HINTS, REFUSED
+from megazero.config.layout import ScheduleName
+from megazero.config.run import KernelBackend
+from megazero.config.tokenizer import TOKENIZER_TYPES
+from megazero.config.values import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    SIZE,
+    SWITCH,
+    choice,
+    integer,
+    path,
+    text,
+    words,
+)
+
+_ROPE = ("position_embedding_type", "rope")
+_FULL = ("recompute_granularity", "full")
+_INTERLEAVED = ("pipeline_schedule", "interleaved")
+_ADAM = ("optimizer", "adam")
+_WSD = ("lr_decay_style", "WSD")
+_FP16 = ("fp16", True)
+_SAVE = ("save", True)
+_LOAD = ("load", True)
+_WANDB = ("wandb_project", True)
+_PROFILE = ("profile", True)
+_METHOD = choice("uniform", "block")
+_BLEND = words("[WEIGHT] PREFIX ...")
+# Megatron-DeepSpeed's --profile takes a word, Megatron-LM's none.
+_PROFILER = replace(SWITCH, convert=lambda raw: raw in ("pt", "pt-full") or SWITCH.convert(raw))
+
+# fmt: off
+SOURCES = FlagGroup("Files and launch", (
+    Flag("config", path("FILE"), "YAML, JSON or TOML with flags as keys. Repeatable; later files and the command line win.", saved=False),
+    Flag("topology", path("FILE"), "The same, for layout flags only. Wins over --config.", saved=False),
+    Flag("deepspeed_config", path("FILE"), "DeepSpeed JSON, for whatever no flag sets.", saved=False),
+    Flag("nproc", SIZE, "Start this many local ranks. Default: the fewest that the layout needs.", saved=False),
+))
+
+ARCHITECTURE = FlagGroup("Architecture", (
+    Flag("num_layers", SIZE, "Transformer blocks. Required.", aliases=("encoder_num_layers",)),
+    Flag("hidden_size", SIZE, "Width of the residual stream. Required."),
+    Flag("num_attention_heads", SIZE, "Query heads. Required."),
+    Flag("ffn_hidden_size", SIZE, "Width of the MLP. Default: 4 x hidden, or with --swiglu 8/3 x hidden, rounded down to a multiple of 64."),
+    Flag("kv_channels", SIZE, "Size of one head. Default: hidden / heads."),
+    Flag("group_query_attention", SWITCH, "Share each key/value head among several query heads."),
+    Flag("num_query_groups", SIZE, "Key/value heads.", 1, needs=("group_query_attention", True)),
+    Flag("num_key_value_heads", SIZE, "The two flags above in one.", implies=("group_query_attention", True), saved=False),
+    Flag("max_position_embeddings", SIZE, "The longest sequence that the model takes. Default: --seq-length."),
+    Flag("vocab_size", SIZE, "Vocabulary before padding. Default: the tokenizer's."),
+    Flag("position_embedding_type", choice("learned_absolute", "rope", "none"), "How positions are encoded.", "learned_absolute"),
+    Flag("use_rotary_position_embeddings", SWITCH, "Older spelling.", implies=_ROPE, saved=False),
+    Flag("no_position_embedding", SWITCH, "No learned positions; rotary ones stay.", saved=False),
+    Flag("rotary_base", POSITIVE, "Base of the rotary frequencies.", 10000.0, aliases=("rotary_position_embeddings_theta",), needs=_ROPE),
+    Flag("rotary_percent", FRACTION, "Share of a head's channels that is rotated.", 1.0, needs=_ROPE),
+    Flag("rotary_interleaved", SWITCH, "Rotate neighbouring channels together, instead of the two halves.", needs=_ROPE),
+    Flag("use_rope_scaling", SWITCH, "Llama 3's stretch of the long wavelengths.", needs=_ROPE),
+    Flag("rope_scaling_factor", POSITIVE, "How far they are stretched.", 8.0, needs=("use_rope_scaling", True)),
+    Flag("normalization", choice("LayerNorm", "RMSNorm"), "The kind of every norm.", "LayerNorm"),
+    Flag("norm_epsilon", POSITIVE, "Added to a norm's variance.", 1e-5, aliases=("layernorm_epsilon",)),
+    Flag("apply_layernorm_1p", SWITCH, "Store a norm's gain around zero and apply 1 + weight."),
+    Flag("qk_layernorm", SWITCH, "Normalise each head's queries and keys."),
+    Flag("swiglu", SWITCH, "A gated SiLU MLP instead of GELU."),
+    Flag("no_bias_gelu_fusion", SWITCH, "Exact GELU instead of the tanh form, as in Megatron."),
+    Flag("disable_bias_linear", SWITCH, "No biases in linear layers. Also makes GELU exact, as in Megatron."),
+    Flag("add_qkv_bias", SWITCH, "Keep the query, key and value biases under --disable-bias-linear."),
+    Flag("untie_embeddings_and_output_weights", SWITCH, "Give the output layer its own weights."),
+))
+
+INITIALISATION = FlagGroup("Initialisation and dropout", (
+    Flag("init_from_hf", path("NAME_OR_DIR"), "Take the architecture and weights from a GPT-2 or Llama model. A checkpoint under --load wins."),
+    Flag("init_method_std", POSITIVE, "Standard deviation of the initial weights.", 0.02),
+    Flag("seed", integer(0, 2**32 - 1), "Decides the initial weights, dropout and the sample order.", 1234),
+    Flag("attention_dropout", PROBABILITY, "Dropout on attention probabilities.", 0.1),
+    Flag("hidden_dropout", PROBABILITY, "Dropout on the embeddings and on each branch's output.", 0.1),
+))
+
+LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
+    Flag("tensor_model_parallel_size", SIZE, "Ranks that share each layer.", 1, aliases=("tp",)),
+    Flag("pipeline_model_parallel_size", SIZE, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
+    Flag("data_parallel_size", SIZE, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
+    Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", "tp-dp-pp"),
+    Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
+    Flag("micro_batch_size", SIZE, "Samples in one forward pass of a replica. Required."),
+    Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),
+    Flag("pipeline_schedule", choice(*get_args(ScheduleName)), "Order of forward and backward passes. Interleaved has 2 chunks a rank unless a flag below says otherwise.", "1f1b"),
+    Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks a rank.", aliases=("virtual_pipeline_model_parallel_size",), implies=_INTERLEAVED, needs=_INTERLEAVED),
+    Flag("num_layers_per_virtual_pipeline_stage", SIZE, "Layers a chunk.", implies=_INTERLEAVED, needs=_INTERLEAVED, saved=False),
+    Flag("zero_stage", integer(0, 3), "Shard optimizer state (1), also gradients (2), also parameters (3).", 0),
+    Flag("use_distributed_optimizer", SWITCH, "Makes --zero-stage default to 1.", saved=False),
+    Flag("zero_shard_size", SIZE, "Shard over this many data-parallel ranks and replicate across the rest. Default: all."),
+    Flag("offload_optimizer", SWITCH, "Keep optimizer state in host memory (stages 1 to 3).", aliases=("optimizer_cpu_offload",)),
+    Flag("offload_param", SWITCH, "Keep parameter shards in host memory (stage 3)."),
+    Flag("overlap", SWITCH, "Run communication beside compute.", True, negation="no_overlap"),
+    Flag("recompute_granularity", choice("none", "selective", "full"), "Which activations backward recomputes.", "none"),
+    Flag("recompute_method", _METHOD, "uniform keeps one input for every N layers; block recomputes only N layers of each stage.", "uniform", needs=_FULL),
+    Flag("recompute_num_layers", SIZE, "That N.", 1, aliases=("checkpoint_num_layers", "activations_checkpoint_num_layers"), needs=_FULL),
+    Flag("recompute_activations", SWITCH, "Older spelling.", implies=("recompute_granularity", "selective"), saved=False),
+    Flag("checkpoint_activations", SWITCH, "Older spelling.", implies=_FULL, saved=False),
+    Flag("activations_checkpoint_method", _METHOD, "Older spelling of --recompute-method.", implies=_FULL, needs=_FULL, saved=False),
+    Flag("make_vocab_size_divisible_by", SIZE, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
+))
+
+DURATION = FlagGroup("Batch and duration", (
+    Flag("seq_length", SIZE, "Tokens a sample. Required.", aliases=("encoder_seq_length",)),
+    Flag("global_batch_size", SIZE, "Samples an iteration. Default: micro-batch x data-parallel size."),
+    Flag("rampup_batch_size", words("START INCREMENT SAMPLES"), "Grow the batch evenly to --global-batch-size over that many samples."),
+    Flag("step_batch_size_schedule", words("TOKENS:BATCH ..."), "Batch sizes by tokens consumed, such as 0:768 250B:1536."),
+    Flag("train_iters", SIZE, "Length of the run in iterations. One of the three lengths is required."),
+    Flag("train_samples", SIZE, "Length in samples."),
+    Flag("train_tokens", SIZE, "Length in tokens. Beside another length, the run ends at the first."),
+    Flag("eval_interval", SIZE, "Validate after every this many iterations."),
+    Flag("eval_iters", COUNT, "Global batches an evaluation.", 100),
+))
+
+OPTIMIZER = FlagGroup("Optimizer", (
+    Flag("optimizer", choice("adam", "sgd"), "adam is AdamW.", "adam"),
+    Flag("weight_decay", NON_NEGATIVE, "For every parameter of two or more dimensions.", 0.01),
+    Flag("adam_beta1", PROBABILITY, "Decay of the mean gradient.", 0.9, needs=_ADAM),
+    Flag("adam_beta2", PROBABILITY, "Decay of the mean squared gradient.", 0.999, needs=_ADAM),
+    Flag("adam_eps", POSITIVE, "Added to Adam's denominator.", 1e-8, needs=_ADAM),
+    Flag("sgd_momentum", PROBABILITY, "Momentum.", 0.9, needs=("optimizer", "sgd")),
+    Flag("clip_grad", NON_NEGATIVE, "Limit on the global gradient norm; 0 is none.", 1.0),
+))
+
+LEARNING_RATE = FlagGroup("Learning rate", (
+    Flag("lr", NON_NEGATIVE, "Peak learning rate. Required."),
+    Flag("min_lr", NON_NEGATIVE, "Where the decay ends.", 0.0),
+    Flag("lr_decay_style", choice("constant", "linear", "cosine", "inverse-square-root", "WSD"), "Shape of the decay.", "linear"),
+    Flag("lr_decay_iters", SIZE, "Length of warm-up and decay together. Default: the whole run."),
+    Flag("lr_decay_samples", SIZE, "The same, in samples."),
+    Flag("lr_decay_tokens", SIZE, "The same, in tokens."),
+    Flag("lr_warmup_iters", COUNT, "Length of the linear warm-up. Default: none."),
+    Flag("lr_warmup_samples", COUNT, "The same, in samples."),
+    Flag("lr_warmup_tokens", COUNT, "The same, in tokens."),
+    Flag("lr_warmup_fraction", FRACTION, "The same, as a share of the decay length."),
+    Flag("lr_warmup_init", NON_NEGATIVE, "Where the warm-up starts.", 0.0),
+    Flag("lr_wsd_decay_iters", SIZE, "Length of the final decay.", needs=_WSD),
+    Flag("lr_wsd_decay_samples", SIZE, "The same, in samples.", needs=_WSD),
+    Flag("lr_wsd_decay_style", choice("exponential", "linear", "cosine", "minus_sqrt"), "Shape of the final decay.", "exponential", needs=_WSD),
+    Flag("decoupled_lr", NON_NEGATIVE, "Peak for the embeddings and the output layer. Default: --lr."),
+    Flag("decoupled_min_lr", NON_NEGATIVE, "Their floor. Default: --min-lr.", needs=("decoupled_lr", True)),
+))
+
+PRECISION = FlagGroup("Precision", (
+    Flag("bf16", SWITCH, "Compute in bfloat16. Master weights and gradients stay in fp32."),
+    Flag("fp16", SWITCH, "Compute in float16, with loss scaling."),
+    Flag("loss_scale", NON_NEGATIVE, "A fixed loss scale; 0 is a dynamic one.", 0.0, needs=_FP16),
+    Flag("initial_loss_scale", POSITIVE, "Where the dynamic scale starts.", 2.0**32, needs=_FP16),
+    Flag("min_loss_scale", POSITIVE, "Its floor.", 1.0, needs=_FP16),
+    Flag("loss_scale_window", SIZE, "Good steps in a row that double it.", 1000, needs=_FP16),
+    Flag("hysteresis", COUNT, "Overflows before it halves.", 2, needs=_FP16),
+    Flag("consecutive_hysteresis", SWITCH, "Count only overflows in a row, as DeepSpeed's key does.", needs=_FP16),
+))
+
+DATA = FlagGroup("Data", (
+    Flag("data_path", _BLEND, "Datasets, without .bin or .idx, each after its weight or all without."),
+    Flag("split", words("TRAIN,VALID,TEST"), "Shares of --data-path or --mock-data.", ["969,30,1"]),
+    Flag("train_data_path", _BLEND, "Training data, instead of --data-path and --split."),
+    Flag("valid_data_path", _BLEND, "Validation data beside it."),
+    Flag("test_data_path", _BLEND, "Test data beside it."),
+    Flag("mock_data", SWITCH, "Megatron's synthetic documents. Needs --vocab-size or a tokenizer."),
+    Flag("data_cache_path", path("DIR"), "Where sample indices are kept. Default: beside the data."),
+    Flag("eod_mask_loss", SWITCH, "No loss where the input is the end-of-document token."),
+    Flag("reset_position_ids", SWITCH, "Restart positions with each document."),
+    Flag("reset_attention_mask", SWITCH, "No attention across documents."),
+    Flag("tokenizer_type", replace(choice(*TOKENIZER_TYPES), metavar="TYPE"), f"One of {', '.join(TOKENIZER_TYPES)}. Default: that of --init-from-hf, NullTokenizer for --mock-data, else GPT2BPETokenizer."),
+    Flag("tokenizer_model", path("FILE_OR_NAME"), "A SentencePiece file, or a Hugging Face name, folder or file."),
+    Flag("vocab_file", path("FILE"), "GPT-2's vocabulary."),
+    Flag("merge_file", path("FILE"), "GPT-2's merges."),
+))
+
+CHECKPOINTS = FlagGroup("Checkpoints", (
+    Flag("save", path("DIR"), "Write checkpoints here."),
+    Flag("save_interval", SIZE, "Save after every this many iterations.", aliases=("persistent_save_interval",), needs=_SAVE),
+    Flag("keep_checkpoints", SIZE, "Prune older ones, only after a newer one is complete. Default: keep all.", needs=_SAVE),
+    Flag("async_save", SWITCH, "Train on while a checkpoint is written.", needs=_SAVE),
+    Flag("load", path("DIR"), "Resume from here, in any layout. An empty folder is a fresh start."),
+    Flag("finetune", SWITCH, "Load the weights only, and start at iteration 0.", needs=_LOAD),
+    Flag("no_load_optim", SWITCH, "Resume without the optimizer's state.", needs=_LOAD),
+    Flag("override_opt_param_scheduler", SWITCH, "Accept a learning-rate schedule that differs from the checkpoint's.", aliases=("override_lr_scheduler",)),
+    Flag("exit_interval", SIZE, "Save and exit when the iteration is a multiple of this."),
+    Flag("exit_duration_in_mins", POSITIVE, "Save and exit after this long."),
+))
+
+LOGGING = FlagGroup("Logging", (
+    Flag("log_interval", SIZE, "Iterations between log lines.", 100),
+    Flag("log_throughput", SWITCH, "Add TFLOP/s a device to the log line."),
+    Flag("log_layer_grad_norms", SWITCH, "Track each layer's gradient norm."),
+    Flag("metrics_file", path("FILE"), "JSON Lines, one line an iteration."),
+    Flag("tensorboard_dir", path("DIR"), "Write TensorBoard events here."),
+    Flag("wandb_project", text("NAME"), "Log to this Weights & Biases project."),
+    Flag("wandb_exp_name", text("NAME"), "The run's name.", needs=_WANDB),
+    Flag("wandb_entity", text("NAME"), "The team or user.", needs=_WANDB),
+    Flag("wandb_save_dir", path("DIR"), "Where the client keeps its files.", needs=_WANDB),
+    Flag("profile", _PROFILER, "Write a PyTorch trace.", False),
+    Flag("profile_step_start", COUNT, "Where the trace starts.", 10, needs=_PROFILE),
+    Flag("profile_step_end", SIZE, "Where it ends.", 12, needs=_PROFILE),
+))
+
+RUNTIME = FlagGroup("Runtime", (
+    Flag("kernel_backend", choice(*get_args(KernelBackend)), "Whose kernels run. On the CPU, triton runs in its interpreter.", "auto"),
+    Flag("compile", SWITCH, "Compile the blocks with torch.compile.", negation="no_compile"),
+    Flag("deterministic_mode", SWITCH, "Run only code that repeats bit for bit."),
+    Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU."),
+    Flag("distributed_timeout_minutes", POSITIVE, "End a stalled job, with a diagnosis, after this long.", 10.0),
+    Flag("max_skipped_steps", SIZE, "Stop after this many non-finite steps in a row that no loss scale can mend.", 10),
+    Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000),
+))
+# fmt: on
+
+GROUPS = (
+    SOURCES,
+    ARCHITECTURE,
+    INITIALISATION,
+    LAYOUT,
+    DURATION,
+    OPTIMIZER,
+    LEARNING_RATE,
+    PRECISION,
+    DATA,
+    CHECKPOINTS,
+    LOGGING,
+    RUNTIME,
+)
+WORKING = {flag.name: flag for group in GROUPS for flag in group.flags}
+BY_SPELLING = {
+    spelling: flag
+    for flag in (*REFUSED, *HINTS, *WORKING.values())
+    for spelling in (flag.name, *flag.aliases, flag.negation)
+    if spelling
+}
+
+# Ways to say one thing. A source that uses one sets aside the others from weaker sources, so that
+# --train-iters on the command line replaces a file's train_samples.
+ALTERNATIVES = (
+    ("train_iters", "train_samples", "train_tokens"),
+    ("lr_decay_iters", "lr_decay_samples", "lr_decay_tokens"),
+    ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_tokens", "lr_warmup_fraction"),
+    ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+    ("global_batch_size", "step_batch_size_schedule"),
+    ("rampup_batch_size", "step_batch_size_schedule"),
+    ("num_query_groups", "num_key_value_heads"),
+    ("recompute_method", "activations_checkpoint_method"),
+    ("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
+    ("bf16", "fp16"),
+    ("mock_data", "data_path", "train_data_path"),
+    ("mock_data", "data_path", "valid_data_path"),
+    ("mock_data", "data_path", "test_data_path"),
+)

@@ -1,0 +1,164 @@
+"""A command line and its files, resolved into a RunConfig."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
+from megazero.config.reference import pretrain_help
+from megazero.config.resolve_data import resolve_data, resolve_tokenizer
+from megazero.config.resolve_deepspeed import apply_deepspeed
+from megazero.config.resolve_layout import resolve_data_size, resolve_layout, resolve_world
+from megazero.config.resolve_model import resolve_model
+from megazero.config.resolve_schedule import (
+    resolve_batch,
+    resolve_lengths,
+    resolve_rates,
+    resolve_training,
+)
+from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, RuntimeConfig
+from megazero.config.settings import Settings
+from megazero.config.sources import from_command_line, from_file, from_mapping
+from megazero.config.validation import check_layout
+from megazero.config.values import refusal
+
+__all__ = ["ParsedRun", "parse_run", "pretrain_help"]
+
+
+@dataclass(frozen=True)
+class ParsedRun:
+    config: RunConfig
+    notices: tuple[str, ...]
+    # By flag name. As a --config file they give `config` again, on a world of the same size.
+    settings: dict[str, object]
+
+
+def parse_run(
+    argv: Sequence[str],
+    *,
+    world_size: int | None = None,
+    defaults: Mapping[str, object] | None = None,
+) -> ParsedRun:
+    """Resolve `argv`, or raise one UsageError with every problem.
+
+    `world_size` is the launcher's. Without it the world is --nproc, or the fewest ranks that the
+    layout needs. `defaults` are flag values that every other source overrides.
+    """
+    settings = _gather(argv, defaults or {})
+    attempt = settings.attempt
+    world = attempt(resolve_world, world_size or 0)
+    attempt(apply_deepspeed, attempt(resolve_data_size, world))
+    world = attempt(resolve_world, world_size or 0)  # DeepSpeed's file may bring a shard size.
+    data_size = attempt(resolve_data_size, world)
+    model = attempt(resolve_model)
+    settings.drop_ineffective()
+    batch = attempt(resolve_batch, data_size)
+    training = attempt(resolve_training, batch)
+    layout = attempt(resolve_layout, model, data_size) if batch else None
+    parts = {
+        "model": model,
+        "layout": layout,
+        "training": training,
+        "learning_rate": attempt(resolve_lengths, attempt(resolve_rates), training),
+        "data": attempt(resolve_data),
+        "tokenizer": attempt(resolve_tokenizer, model),
+        "optimizer": attempt(_optimizer),
+        "precision": attempt(_precision),
+        "checkpoint": attempt(_checkpoint),
+        "logging": attempt(_logging),
+        "runtime": attempt(_runtime),
+    }
+    if model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
+        settings.problems += check_layout(
+            model, layout, seq_length=length, batch=batch, world_size=world
+        )
+    if settings.problems:
+        raise refusal(settings.problems)
+    config = RunConfig(**parts)  # type: ignore[arg-type]  # A part is None only beside a problem.
+    return ParsedRun(config, tuple(dict.fromkeys(settings.notices)), settings.saved())
+
+
+def _gather(argv: Sequence[str], defaults: Mapping[str, object]) -> Settings:
+    command_line = from_command_line(argv)
+    settings = Settings()
+    settings.overlay(from_mapping(defaults, "defaults"), given=False)
+    for file in command_line.values.get("config", ()):
+        settings.overlay(from_file(file))
+    for file in command_line.values.get("topology", ()):
+        settings.overlay(from_file(file, layout_only=True))
+    settings.overlay(command_line)
+    return settings
+
+
+def _optimizer(settings: Settings) -> OptimizerConfig:
+    return OptimizerConfig(
+        kind=settings["optimizer"],
+        weight_decay=settings["weight_decay"],
+        beta1=settings["adam_beta1"],
+        beta2=settings["adam_beta2"],
+        epsilon=settings["adam_eps"],
+        momentum=settings["sgd_momentum"],
+        clip_norm=settings["clip_grad"],
+    )
+
+
+def _precision(settings: Settings) -> PrecisionConfig:
+    if settings.one_of("bf16", "fp16") != "fp16":
+        return PrecisionConfig("bfloat16" if settings["bf16"] else "float32")
+    if settings["loss_scale"]:
+        return PrecisionConfig("float16", LossScaleConfig(settings["loss_scale"], dynamic=False))
+    scale = LossScaleConfig(
+        initial=settings["initial_loss_scale"],
+        minimum=settings["min_loss_scale"],
+        window=settings["loss_scale_window"],
+        hysteresis=settings["hysteresis"],
+        consecutive_hysteresis=settings["consecutive_hysteresis"],
+    )
+    if scale.minimum > scale.initial:
+        settings.fail(
+            f"--min-loss-scale {scale.minimum:g} is above --initial-loss-scale {scale.initial:g}; "
+            "lower it"
+        )
+    return PrecisionConfig("float16", scale)
+
+
+def _checkpoint(settings: Settings) -> CheckpointConfig:
+    return CheckpointConfig(
+        save=settings["save"],
+        load=settings["load"],
+        save_interval=settings["save_interval"],
+        keep=settings["keep_checkpoints"],
+        async_save=settings["async_save"],
+        finetune=settings["finetune"],
+        load_optimizer=not settings["no_load_optim"],
+        override_schedule=settings["override_opt_param_scheduler"],
+        exit_interval=settings["exit_interval"],
+        exit_minutes=settings["exit_duration_in_mins"],
+    )
+
+
+def _logging(settings: Settings) -> LoggingConfig:
+    start, end = settings["profile_step_start"], settings["profile_step_end"]
+    if start >= end:
+        settings.fail(f"--profile-step-end {end} must be above --profile-step-start {start}")
+    return LoggingConfig(
+        interval=settings["log_interval"],
+        throughput=settings["log_throughput"],
+        layer_grad_norms=settings["log_layer_grad_norms"],
+        metrics_file=settings["metrics_file"],
+        tensorboard_dir=settings["tensorboard_dir"],
+        wandb_project=settings["wandb_project"],
+        wandb_name=settings["wandb_exp_name"],
+        wandb_entity=settings["wandb_entity"],
+        wandb_dir=settings["wandb_save_dir"],
+        profile_steps=(start, end) if settings["profile"] else None,
+    )
+
+
+def _runtime(settings: Settings) -> RuntimeConfig:
+    return RuntimeConfig(
+        kernel_backend=settings["kernel_backend"],
+        compile=settings["compile"],
+        deterministic=settings["deterministic_mode"],
+        timeout_minutes=settings["distributed_timeout_minutes"],
+        distributed_backend=settings["distributed_backend"],
+    )

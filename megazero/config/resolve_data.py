@@ -1,0 +1,103 @@
+"""From flags to a DataConfig and a TokenizerConfig."""
+
+import re
+
+from megazero.config.data import Blend, DataConfig, TokenizerConfig
+from megazero.config.flag import dashed
+from megazero.config.flags import WORKING
+from megazero.config.model import ModelConfig
+from megazero.config.settings import Settings
+from megazero.config.tokenizer import tokenizer_config
+from megazero.config.values import NON_NEGATIVE, decimal
+
+_TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
+
+
+def resolve_data(settings: Settings) -> DataConfig:
+    settings.require("seq_length")
+    source = settings.one_of("mock_data", "data_path", "train_data_path")
+    if source is None:
+        settings.lack("--data-path, --train-data-path or --mock-data is required")
+    if source == "train_data_path":
+        if settings["split"] != WORKING["split"].default:
+            settings.ignore("split", "beside --train-data-path")
+    else:
+        for name in ("valid_data_path", "test_data_path"):
+            settings.one_of(source, name)
+    return DataConfig(
+        seq_length=settings["seq_length"],
+        mock=settings["mock_data"],
+        blend=_blend(settings, "data_path"),
+        split=_split(settings),
+        train_blend=_blend(settings, "train_data_path"),
+        valid_blend=_blend(settings, "valid_data_path"),
+        test_blend=_blend(settings, "test_data_path"),
+        cache_path=settings["data_cache_path"],
+        eod_mask_loss=settings["eod_mask_loss"],
+        reset_position_ids=settings["reset_position_ids"],
+        reset_attention_mask=settings["reset_attention_mask"],
+    )
+
+
+def _blend(settings: Settings, name: str) -> Blend | None:
+    words = settings[name]
+    if words is None:
+        return None
+    if len(words) == 1 or not any(map(_is_number, words)):
+        return Blend(tuple(words))
+    if len(words) % 2 or not all(map(_is_number, words[::2])):
+        settings.fail(
+            f"{dashed(name)} needs a weight before every prefix or before none, "
+            f"not {' '.join(words)[:200]!r}"
+        )
+    weights = tuple(map(float, words[::2]))
+    if not all(0 < weight < float("inf") for weight in weights):
+        settings.fail(f"{dashed(name)} needs weights above 0; leave out a dataset that has none")
+    return Blend(tuple(words[1::2]), weights)
+
+
+def _is_number(word: str) -> bool:
+    try:
+        decimal(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _split(settings: Settings) -> tuple[float, float, float]:
+    stated = " ".join(settings["split"])
+    try:
+        # Launch scripts deliver it with its quotes still on.
+        shares = [NON_NEGATIVE.read(word) for word in re.findall(r"[^\s,/:;%'\"\[\]]+", stated)]
+    except ValueError:
+        shares = []
+    if not 1 <= len(shares) <= 3 or not shares[0]:
+        settings.fail(
+            "--split must be one to three shares for training (above 0), validation and test, "
+            f"such as 98,2,0, not {stated!r}"
+        )
+    train, valid, test = (*shares, 0.0, 0.0)[:3]
+    return train, valid, test
+
+
+def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig:
+    kind, source = settings["tokenizer_type"] or "GPT2BPETokenizer", settings["tokenizer_model"]
+    if not any(settings[name] for name in _TOKENIZER_FLAGS):
+        if settings["mock_data"]:
+            kind = "NullTokenizer"
+            if not model.vocab_size:
+                settings.lack("--mock-data needs --vocab-size or a tokenizer")
+        elif settings["init_from_hf"]:
+            kind, source = "HuggingFaceTokenizer", settings["init_from_hf"]
+        else:
+            settings.lack(
+                "a tokenizer is required: --vocab-file and --merge-file, or --tokenizer-type with "
+                "--tokenizer-model, or --tokenizer-type NullTokenizer with --vocab-size"
+            )
+    return tokenizer_config(
+        kind,
+        model=source,
+        vocab_file=settings["vocab_file"],
+        merge_file=settings["merge_file"],
+        vocab_size=model.vocab_size or None,
+    )

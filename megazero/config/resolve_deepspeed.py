@@ -1,0 +1,126 @@
+"""--deepspeed_config: a DeepSpeed file fills in the flags that nothing else sets."""
+
+from typing import Any
+
+from megazero.config.deepspeed import (
+    MICRO,
+    STEPS,
+    TOTAL,
+    batch_sizes,
+    read_optimizer,
+    read_precision,
+    zero_settings,
+)
+from megazero.config.deepspeed_keys import ZERO, Stated, read_keys
+from megazero.config.errors import UsageError
+from megazero.config.flag import spelled
+from megazero.config.settings import Settings
+from megazero.config.sources import Source
+
+_ZERO_FLAGS = {"stage": "zero_stage", "shard_size": "zero_shard_size"}
+_ENGINE_ONLY = (
+    "steps_per_print",
+    ZERO + "reduce_bucket_size",
+    ZERO + "stage3_param_persistence_threshold",
+)
+
+
+def apply_deepspeed(settings: Settings, data_size: int) -> None:
+    if not settings["deepspeed_config"]:
+        return
+    try:
+        stated = read_keys(settings["deepspeed_config"])
+        flags = _batch_flags(settings, stated, data_size) | _optimizer_flags(stated)
+        flags |= _precision_flags(settings, stated)
+    except UsageError as error:
+        settings.overlay(Source(problems=[str(error)], unreadable=True))
+        return
+    flags |= {_ZERO_FLAGS.get(name, name): value for name, value in zero_settings(stated).items()}
+    if "gradient_clipping" in stated.values:
+        flags["clip_grad"] = stated.values["gradient_clipping"]
+    if "scheduler.type" in stated.values:
+        settings.problems.append(
+            f"{stated.origin}: scheduler is not supported in pretraining; "
+            "use --lr-decay-style and its flags"
+        )
+    settings.notices += stated.notices
+    settings.notices += [
+        f"{stated.origin}: {key} has no effect in pretraining"
+        for key in _ENGINE_ONLY
+        if key in stated.values
+    ]
+    for name, value in list(flags.items()):
+        if settings.given(name):
+            del flags[name]
+            if settings[name] != value:
+                settings.notices.append(
+                    f"{spelled((name, settings[name]))} overrides {stated.origin}, "
+                    f"which says {str(value).lower()}"
+                )
+    stage = flags.get("zero_stage", settings["zero_stage"])
+    for name, least in (("offload_optimizer", 1), ("offload_param", 3), ("zero_shard_size", 1)):
+        if stage < least and flags.pop(name, None):
+            settings.notices.append(f"{stated.origin}: {name} has no effect at stage {stage}")
+    settings.settle(flags)
+
+
+def _batch_flags(settings: Settings, stated: Stated, data_size: int) -> dict[str, Any]:
+    total, micro, steps = map(stated.values.get, (TOTAL, MICRO, STEPS))
+    if total and steps:
+        micro, _ = batch_sizes(stated, data_size)
+    elif steps and (micro or settings["micro_batch_size"]):
+        total = (micro or settings["micro_batch_size"]) * steps * data_size
+    elif total and not micro and not settings["micro_batch_size"]:
+        micro, _ = batch_sizes(stated, data_size)
+    flags = {"global_batch_size": total, "micro_batch_size": micro}
+    return {name: value for name, value in flags.items() if value}
+
+
+def _precision_flags(settings: Settings, stated: Stated) -> dict[str, Any]:
+    asked = settings.given("fp16") and settings["fp16"]
+    if asked and "fp16.enabled" in stated.automatic:
+        stated.values["fp16.enabled"] = True
+    scale = read_precision(stated).loss_scale
+    flags: dict[str, Any] = {
+        name: stated.values[f"{name}.enabled"]
+        for name in ("fp16", "bf16")
+        if f"{name}.enabled" in stated.values
+    }
+    for chosen, other in (("fp16", "bf16"), ("bf16", "fp16")):
+        if settings.given(chosen) and settings[chosen] and flags.pop(other, False):
+            settings.notices.append(f"--{chosen} overrides {stated.origin}, which enables {other}")
+    if scale is None:
+        return flags
+    if not scale.dynamic:
+        return flags | {"loss_scale": scale.initial}
+    return flags | {
+        "initial_loss_scale": scale.initial,
+        "min_loss_scale": scale.minimum,
+        "loss_scale_window": scale.window,
+        "hysteresis": scale.hysteresis,
+        "consecutive_hysteresis": scale.consecutive_hysteresis,
+    }
+
+
+def _optimizer_flags(stated: Stated) -> dict[str, Any]:
+    optimizer = read_optimizer(stated)
+    if optimizer is None:
+        return {}
+    params = optimizer.params
+    coupled = optimizer.kind == "Adam" and params["weight_decay"]
+    unusual = ("dampening", "nesterov")
+    if optimizer.kind == "Adagrad" or coupled or any(params.get(key) for key in unusual):
+        raise UsageError(
+            f"{stated.origin}: pretraining has AdamW and SGD with plain momentum, "
+            f"not this {optimizer.kind}; change or remove optimizer"
+        )
+    flags: dict[str, Any] = {"weight_decay": params["weight_decay"]}
+    if "optimizer.params.lr" in stated.values:
+        flags["lr"] = params["lr"]
+    if optimizer.kind == "SGD":
+        flags |= {"optimizer": "sgd", "sgd_momentum": params["momentum"]}
+    else:
+        beta1, beta2 = params["betas"]
+        flags |= {"optimizer": "adam", "adam_beta1": beta1, "adam_beta2": beta2}
+        flags["adam_eps"] = params["eps"]
+    return flags

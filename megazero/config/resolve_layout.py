@@ -1,0 +1,97 @@
+"""From flags and the size of the world to a LayoutConfig."""
+
+import re
+
+from megazero.config.layout import LayoutConfig, RecomputeConfig, ZeroConfig
+from megazero.config.model import ModelConfig
+from megazero.config.settings import Settings
+
+
+def resolve_world(settings: Settings, launched: int) -> int:
+    """How many ranks run. `launched` is the launcher's count, or 0 without a launcher."""
+    nproc = settings["nproc"]
+    if launched and nproc and nproc != launched:
+        settings.problems.append(
+            f"--nproc {nproc} contradicts the launcher, which has started {launched} ranks; "
+            "leave it out"
+        )
+    data = settings["data_parallel_size"] or settings["zero_shard_size"] or 1
+    return launched or nproc or _model_ranks(settings) * data
+
+
+def resolve_data_size(settings: Settings, world: int) -> int:
+    """It need not fit the world: the layout check says so, and what would."""
+    return settings["data_parallel_size"] or max(1, world // _model_ranks(settings))
+
+
+def _model_ranks(settings: Settings) -> int:
+    return settings["tensor_model_parallel_size"] * settings["pipeline_model_parallel_size"]
+
+
+def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> LayoutConfig:
+    if settings["tensor_model_parallel_size"] == 1:
+        settings.ignore("sequence_parallel", "with --tensor-model-parallel-size 1")
+    chunks = _chunks(settings, model.num_layers)
+    axes = re.split(r"[-_,\s]+", settings["order"].lower())
+    return LayoutConfig(
+        tensor=settings["tensor_model_parallel_size"],
+        pipeline=settings["pipeline_model_parallel_size"],
+        data=data_size,
+        order="-".join(axis for axis in axes if axis not in ("cp", "ep")),
+        micro_batch_size=settings["micro_batch_size"],
+        sequence_parallel=settings["sequence_parallel"],
+        schedule=settings["pipeline_schedule"],
+        chunks=chunks,
+        vocab_multiple=settings["make_vocab_size_divisible_by"],
+        zero=_zero(settings),
+        recompute=_recompute(settings),
+    )
+
+
+def _chunks(settings: Settings, num_layers: int) -> int:
+    if settings["pipeline_schedule"] != "interleaved":
+        return 1
+    by_count, by_size = (
+        "num_virtual_stages_per_pipeline_rank",
+        "num_layers_per_virtual_pipeline_stage",
+    )
+    pipeline, chunks = settings["pipeline_model_parallel_size"], settings[by_count] or 2
+    if settings.one_of(by_count, by_size) == by_size:
+        chunks, rest = divmod(num_layers, pipeline * settings[by_size])
+        if rest and chunks > 1 and pipeline > 1:
+            settings.notices.append(
+                f"{num_layers} layers do not fill chunks of {settings[by_size]} evenly; "
+                f"each of the {pipeline} stages gets {chunks} chunks, some of them larger"
+            )
+    if pipeline > 1 and chunks > 1:
+        settings.settle({by_count: chunks})
+        return chunks
+    lacking = "pipeline stage" if pipeline == 1 else "chunk a stage"
+    settings.notices.append(f"the interleaved schedule needs more than one {lacking}; using 1f1b")
+    settings.drop("pipeline_schedule", by_count, by_size)
+    return 1
+
+
+def _zero(settings: Settings) -> ZeroConfig:
+    if settings["use_distributed_optimizer"] and settings["zero_stage"] == 0:
+        if settings.given("zero_stage"):
+            settings.ignore("use_distributed_optimizer", "beside --zero-stage 0")
+        else:
+            settings.settle({"zero_stage": 1})
+    return ZeroConfig(
+        stage=settings["zero_stage"],
+        shard_size=settings["zero_shard_size"],
+        offload_optimizer=settings["offload_optimizer"],
+        offload_param=settings["offload_param"],
+        overlap=settings["overlap"],
+    )
+
+
+def _recompute(settings: Settings) -> RecomputeConfig:
+    if settings["activations_checkpoint_method"]:
+        settings.settle({"recompute_method": settings["activations_checkpoint_method"]})
+    return RecomputeConfig(
+        granularity=settings["recompute_granularity"],
+        method=settings["recompute_method"],
+        num_layers=settings["recompute_num_layers"],
+    )

@@ -1,0 +1,112 @@
+"""Flag values merged from all sources, with the problems and notices that resolving them finds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from megazero.config.errors import UsageError
+from megazero.config.flag import dashed, spelled
+from megazero.config.flags import ALTERNATIVES, WORKING
+from megazero.config.sources import Source
+from megazero.config.values import listing
+
+Result = TypeVar("Result")
+
+
+class _Unresolved(Exception):
+    """A step cannot go on, for a reason that is already among the problems."""
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.notices: list[str] = []
+        self._values: dict[str, Any] = {}
+        self._given: set[str] = set()
+        self._invalid: set[str] = set()
+        self._incomplete = False
+
+    def overlay(self, source: Source, *, given: bool = True) -> None:
+        """Put `source` above all so far. A command's own defaults do not count as `given`."""
+        for names in ALTERNATIVES:
+            if any(source.values.get(name, False) is not False for name in names):
+                self.drop(*names)
+        self._values |= source.values
+        self._given |= source.values.keys() if given else set()
+        self._invalid |= source.invalid
+        self._incomplete |= source.unreadable
+        self.problems += source.problems
+        self.notices += source.notices
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._invalid:
+            raise _Unresolved
+        return self._values.get(name, WORKING[name].fallback)
+
+    def given(self, name: str) -> bool:
+        return name in self._given
+
+    def settle(self, values: Mapping[str, object]) -> None:
+        """Record derived values, so that the saved settings state them."""
+        self._values |= values
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self._values.pop(name, None)
+            self._given.discard(name)
+
+    def ignore(self, name: str, reason: str) -> None:
+        if self.given(name) and self._values[name] is not False:
+            self.notices.append(f"{dashed(name)} has no effect {reason}")
+        self.drop(name)
+
+    def drop_ineffective(self) -> None:
+        for flag in WORKING.values():
+            if flag.needs and not self._effective(flag.name) and not self._incomplete:
+                self.ignore(flag.name, f"without {spelled(flag.needs)}")
+
+    def _effective(self, name: str) -> bool:
+        needs = WORKING[name].needs
+        if needs is None or needs[0] in self._invalid:
+            return True
+        value = self[needs[0]]
+        met = value is not None and value is not False if needs[1] is True else value == needs[1]
+        return met and self._effective(needs[0])
+
+    def one_of(self, *names: str) -> str | None:
+        """Which of these exclusive flags is set."""
+        used = [name for name in names if self[name]]
+        if len(used) > 1:
+            self.fail(f"{listing(map(dashed, used), 'and')} exclude each other; keep one")
+        return used[0] if used else None
+
+    def require(self, *names: str) -> None:
+        missing = [n for n in names if n not in self._values and n not in self._invalid]
+        if missing:
+            verb = "is" if len(missing) == 1 else "are"
+            self.lack(f"{listing(map(dashed, missing), 'and')} {verb} required")
+
+    def lack(self, problem: str) -> NoReturn:
+        """Fail for want of a flag, in silence if an unreadable file may well hold it."""
+        if self._incomplete:
+            raise _Unresolved
+        self.fail(problem)
+
+    def fail(self, problem: str) -> NoReturn:
+        self.problems.append(problem)
+        raise _Unresolved
+
+    def attempt(self, step: Callable[..., Result], *inputs: object) -> Result | None:
+        """`step(self, *inputs)`, or None if it fails or an earlier step has left an input None."""
+        if any(value is None for value in inputs):
+            return None
+        try:
+            return step(self, *inputs)
+        except UsageError as error:
+            self.problems.append(str(error))
+        except _Unresolved:
+            pass
+        return None
+
+    def saved(self) -> dict[str, object]:
+        names = (name for name, flag in WORKING.items() if flag.saved and self._effective(name))
+        return {name: self[name] for name in names if self[name] is not None}

@@ -1,0 +1,229 @@
+"""Whether a layout can run a model, and the nearest one that can."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from megazero.config.flag import spelled
+from megazero.config.layout import LayoutConfig, ZeroConfig
+from megazero.config.model import ModelConfig
+from megazero.config.optimization import BatchSchedule
+from megazero.config.values import listing
+
+_TENSOR = "--tensor-model-parallel-size"
+_PIPELINE = "--pipeline-model-parallel-size"
+_AXES = ("tp", "dp", "pp")
+
+
+def check_layout(
+    model: ModelConfig,
+    layout: LayoutConfig,
+    *,
+    seq_length: int,
+    batch: BatchSchedule,
+    world_size: int | None = None,
+) -> list[str]:
+    """Every problem. The last one ends with a nearby layout for this world, if one works.
+
+    `world_size` is the number of ranks, where that may differ from the layout's.
+    """
+    world = world_size or layout.world_size
+
+    def problems_of(candidate: LayoutConfig) -> Iterator[str]:
+        if candidate.world_size != world:
+            yield _world_problem(candidate, world)
+        yield from _tensor_problems(model, candidate, seq_length)
+        yield from _pipeline_problems(model, candidate)
+        if candidate.world_size == world:
+            yield from _batch_problems(candidate, batch)
+            yield from zero_problems(candidate.zero, candidate.data)
+
+    problems = list(problems_of(layout))
+    if problems:
+        candidates = sorted(_candidates(model, layout, batch, world), key=_distance_from(layout))
+        nearby = next((c for c in candidates if next(problems_of(c), None) is None), None)
+        if nearby:
+            ranks = "1 rank" if world == 1 else f"{world} ranks"
+            problems[-1] += f"\nA layout that works on {ranks}: {_flags(nearby, layout)}"
+    return [*_fixed_problems(model, layout.order, seq_length), *problems]
+
+
+def _fixed_problems(model: ModelConfig, order: str, seq_length: int) -> Iterator[str]:
+    """Those that no choice of sizes mends."""
+    if model.num_heads % model.num_kv_heads:
+        yield (
+            f"--num-attention-heads {model.num_heads} is not divisible by --num-query-groups "
+            f"{model.num_kv_heads}; use {listing(divisors(model.num_heads), 'or')} groups"
+        )
+    if seq_length > model.max_positions:
+        yield (
+            f"--seq-length {seq_length} is more than the model's {model.max_positions} positions "
+            f"(--max-position-embeddings); use at most {model.max_positions}"
+        )
+    if model.positions == "rope" and (model.rotary_size % 2 or not model.rotary_size):
+        yield (
+            f"--rotary-percent {model.rotary_percent} of a head of {model.head_size} channels is "
+            f"{model.rotary_size}, but channels are rotated in pairs; change it or --kv-channels"
+        )
+    if sorted(order.split("-")) != sorted(_AXES):
+        yield f"--order {order} must name tp, dp and pp once each, as in tp-dp-pp"
+
+
+def _world_problem(layout: LayoutConfig, world: int) -> str:
+    sizes = f"{_TENSOR} {layout.tensor} x {_PIPELINE} {layout.pipeline}"
+    ranks = layout.tensor * layout.pipeline
+    if world % ranks:
+        return (
+            f"the world size {world} is not divisible by {sizes} = {ranks}; "
+            f"start a multiple of {ranks} ranks"
+        )
+    return (
+        f"{sizes} x --data-parallel-size {layout.data} = {layout.world_size}, but the world size "
+        f"is {world}; start {layout.world_size} ranks, or leave the data-parallel size out"
+    )
+
+
+def _tensor_problems(model: ModelConfig, layout: LayoutConfig, seq_length: int) -> Iterator[str]:
+    tensor, kv_heads = f"{_TENSOR} {layout.tensor}", model.num_kv_heads
+    rules: dict[str, Callable[[int], bool]] = {
+        f"--num-attention-heads {model.num_heads} is not divisible by {tensor}": (
+            lambda size: model.num_heads % size == 0
+        ),
+        f"--num-query-groups {kv_heads} neither divides nor is divisible by {tensor}": (
+            lambda size: kv_heads == model.num_heads or not kv_heads % size or not size % kv_heads
+        ),
+        f"--ffn-hidden-size {model.ffn_hidden_size} is not divisible by {tensor}": (
+            lambda size: model.ffn_hidden_size % size == 0
+        ),
+        f"the vocabulary of {model.vocab_size} is smaller than {tensor}": (
+            lambda size: not 0 < model.vocab_size < size
+        ),
+    }
+    for problem, holds in rules.items():
+        if not holds(layout.tensor):
+            sizes = (s for s in divisors(model.num_heads) if all(r(s) for r in rules.values()))
+            yield f"{problem}; use {listing(sizes, 'or')}"
+    if layout.sequence_parallel and layout.micro_batch_size * seq_length % layout.tensor:
+        yield (
+            f"--sequence-parallel splits --micro-batch-size {layout.micro_batch_size} x "
+            f"--seq-length {seq_length} tokens, which is not divisible by {tensor}; "
+            f"make it a multiple of {layout.tensor}, or leave the flag out"
+        )
+
+
+def _pipeline_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str]:
+    layers, pipeline = model.num_layers, f"{_PIPELINE} {layout.pipeline}"
+    if layers < layout.pipeline:
+        yield f"--num-layers {layers} is less than {pipeline}; use at most {layers} stages"
+    elif layers < layout.pipeline * layout.chunks:
+        most = layers // layout.pipeline
+        advice = f"at most {most} chunks" if most > 1 else "--pipeline-schedule 1f1b"
+        yield (
+            f"--num-layers {layers} is less than {pipeline} x {layout.chunks} interleaved chunks; "
+            f"use {advice}"
+        )
+    if layout.chunks > 1 and (layout.schedule != "interleaved" or layout.pipeline == 1):
+        yield (
+            f"{layout.chunks} chunks a stage need --pipeline-schedule interleaved and more than "
+            f"one stage, not {layout.schedule} with {pipeline}"
+        )
+
+
+def _batch_problems(layout: LayoutConfig, batch: BatchSchedule) -> Iterator[str]:
+    sizes = [size for _, size in batch.steps]
+    unit = layout.micro_batch_size * layout.data
+    misfit = next((size for size in sizes if size % unit), None)
+    if misfit is None:
+        return
+    below = misfit // unit * unit
+    advice = f"a global batch of {listing(filter(None, (below, below + unit)), 'or')}"
+    if math.gcd(*sizes) % layout.data == 0:
+        advice += (
+            f", or a micro-batch of {listing(divisors(math.gcd(*sizes) // layout.data), 'or')}"
+        )
+    name = "--global-batch-size" if len(sizes) == 1 else "the scheduled global batch size"
+    yield (
+        f"{name} {misfit} is not divisible by --micro-batch-size {layout.micro_batch_size} x "
+        f"data-parallel size {layout.data} = {unit}; use {advice}"
+    )
+
+
+def zero_problems(zero: ZeroConfig, data_size: int) -> Iterator[str]:
+    if zero.shard_size and data_size % zero.shard_size:
+        yield (
+            f"--zero-shard-size {zero.shard_size} does not divide the data-parallel size "
+            f"{data_size}; use {listing(divisors(data_size), 'or')}"
+        )
+    if zero.stage == 0 and zero.shard_size:
+        yield "--zero-shard-size needs --zero-stage 1, 2 or 3, not 0"
+    if zero.stage == 0 and zero.offload_optimizer:
+        yield "--offload-optimizer needs --zero-stage 1, 2 or 3, not 0"
+    if zero.stage < 3 and zero.offload_param:
+        yield f"--offload-param needs --zero-stage 3, not {zero.stage}"
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _candidates(
+    model: ModelConfig, layout: LayoutConfig, batch: BatchSchedule, world: int
+) -> Iterator[LayoutConfig]:
+    """Each grid on this world, with the other settings bent no further than it takes."""
+    zero, batch_unit = layout.zero, math.gcd(*(size for _, size in batch.steps))
+    least_stage = 3 if zero.offload_param else int(bool(zero.offload_optimizer or zero.shard_size))
+    for data in divisors(math.gcd(world, batch_unit)):
+        micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)
+        shards = zero.shard_size and max(s for s in divisors(data) if s <= zero.shard_size)
+        for tensor in divisors(math.gcd(world // data, model.num_heads)):
+            pipeline = world // data // tensor
+            interleaved = layout.schedule == "interleaved"
+            chunks = min(layout.chunks, model.num_layers // pipeline)
+            chunks = max(chunks, 1) if interleaved and pipeline > 1 else 1
+            for sequence_parallel in {layout.sequence_parallel and tensor > 1, False}:
+                yield replace(
+                    layout,
+                    tensor=tensor,
+                    pipeline=pipeline,
+                    data=data,
+                    micro_batch_size=micro,
+                    sequence_parallel=sequence_parallel,
+                    schedule="1f1b" if interleaved and chunks == 1 else layout.schedule,
+                    chunks=chunks,
+                    zero=replace(zero, stage=max(zero.stage, least_stage), shard_size=shards),
+                )
+
+
+def _distance_from(layout: LayoutConfig) -> Callable[[LayoutConfig], tuple[float, int, bool]]:
+    def distance(other: LayoutConfig) -> tuple[float, int, bool]:
+        ratios = (other.tensor / layout.tensor, other.pipeline / layout.pipeline)
+        # Between equals, the one with more replicas communicates least.
+        far = round(sum(abs(math.log(ratio)) for ratio in ratios), 9)
+        return far, -other.data, not other.sequence_parallel
+
+    return distance
+
+
+def _flags(layout: LayoutConfig, original: LayoutConfig) -> str:
+    """The grid and the micro-batch, and whatever else differs from `original`."""
+
+    def details(source: LayoutConfig) -> dict[str, object]:
+        return {
+            "sequence_parallel": source.sequence_parallel,
+            "pipeline_schedule": source.schedule,
+            "num_virtual_stages_per_pipeline_rank": source.chunks if source.chunks > 1 else None,
+            "zero_stage": source.zero.stage,
+            "zero_shard_size": source.zero.shard_size,
+        }
+
+    before = details(original)
+    flags = {
+        "tensor_model_parallel_size": layout.tensor,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "data_parallel_size": layout.data,
+        "micro_batch_size": layout.micro_batch_size,
+    } | {
+        name: value for name, value in details(layout).items() if value not in (None, before[name])
+    }
+    return " ".join(map(spelled, flags.items()))

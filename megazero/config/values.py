@@ -1,0 +1,147 @@
+"""The kinds of value that a setting takes, read alike from words and from files."""
+
+import difflib
+import math
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from megazero.config.errors import UsageError
+
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    expected: str
+    convert: Callable[[Any], Any]  # Raises ValueError for anything but the expected.
+    many: bool = False  # Takes several words of a command line.
+
+    def read(self, raw: object) -> Any:
+        """The value, or a ValueError whose text follows the setting's name in a message."""
+        try:
+            return self.convert(raw)
+        except ValueError:
+            raise ValueError(f"must be {self.expected}, not {reprlib.repr(raw)}") from None
+
+
+def decimal(raw: object) -> Decimal:
+    text = str(raw).strip()
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(text)
+    return Decimal(text)
+
+
+def integer(minimum: int = 0, maximum: int | None = None) -> Kind:
+    def convert(raw: object) -> int:
+        value = decimal(raw)
+        if not minimum <= value <= (maximum or 2**63 - 1) or value != int(value):
+            raise ValueError(value)
+        return int(value)
+
+    bounds = f"from {minimum} to {maximum}" if maximum else f"of at least {minimum}"
+    return Kind("N", f"a whole number {bounds}", convert)
+
+
+def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
+    def convert(raw: object) -> float:
+        value = float(decimal(raw))
+        if not math.isfinite(value) or not allowed(value):
+            raise ValueError(value)
+        return value
+
+    return Kind("X", expected, convert)
+
+
+def choice(*options: str) -> Kind:
+    """One of `options`, in any case and with dashes or underscores."""
+
+    def fold(word: object) -> str:
+        return str(word).strip().lower().replace("_", "-")
+
+    by_spelling = {fold(option): option for option in options}
+
+    def convert(raw: object) -> str:
+        if fold(raw) not in by_spelling:
+            raise ValueError(raw)
+        return by_spelling[fold(raw)]
+
+    return Kind("{" + ",".join(options) + "}", listing(options, "or"), convert)
+
+
+def text(metavar: str) -> Kind:
+    return Kind(metavar, "one non-empty piece of text", _text)
+
+
+def path(metavar: str) -> Kind:
+    return Kind(metavar, "one name or path", lambda raw: _path(_text(raw)))
+
+
+def words(metavar: str) -> Kind:
+    """A list, or one string with spaces in it."""
+
+    def convert(raw: object) -> list[str]:
+        items = raw if isinstance(raw, list | tuple) else _text(raw).split()
+        if not items:
+            raise ValueError(raw)
+        return [_path(_text(item)) for item in items]
+
+    return Kind(metavar, "one or more values", convert, many=True)
+
+
+def _text(raw: object) -> str:
+    if isinstance(raw, bool) or not isinstance(raw, str | int | float | os.PathLike):
+        raise ValueError(raw)
+    if not str(raw).strip() or "\0" in str(raw):
+        raise ValueError(raw)
+    return str(raw).strip()
+
+
+def _path(name: str) -> str:
+    # No shell has seen a file's values. Path() would drop a "./", which a hub name lacks.
+    return os.path.expanduser(name)  # noqa: PTH111
+
+
+def _boolean(raw: object) -> bool:
+    word = str(raw).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(raw)
+    return word in _TRUE
+
+
+SWITCH = Kind("", "true or false", _boolean)
+COUNT = integer(0)
+SIZE = integer(1)
+POSITIVE = number("a number above 0", lambda value: value > 0)
+NON_NEGATIVE = number("a number of at least 0", lambda value: value >= 0)
+PROBABILITY = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+ANYTHING = Kind("", "anything", lambda raw: raw, many=True)
+
+
+def listing(items: Iterable[object], conjunction: str) -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
+
+
+def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """The end of a message about the unknown `word`: its likeliest meaning, if it has one."""
+    names = list(known)
+    close = difflib.get_close_matches(word, names, n=1, cutoff=0.75)
+    close = close or sorted((name for name in names if name.startswith(word)), key=len)
+    return f"; did you mean {spell(close[0])}?" if close and word else ""
+
+
+def refusal(problems: Iterable[str]) -> UsageError:
+    """One error for all of `problems`."""
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        return UsageError(distinct[0])
+    return UsageError("\n  - ".join([f"{len(distinct)} problems with the settings:", *distinct]))
