@@ -36,8 +36,14 @@ def cudnn_attention(
     dropout: float,
     seeds: Tensor | None,
 ) -> Tensor:
-    """The same through cuDNN, which PyTorch does not choose by itself on every card."""
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    """The same with cuDNN first in line, where PyTorch does not put it on every card."""
+    order = [
+        SDPBackend.CUDNN_ATTENTION,
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+        SDPBackend.MATH,
+    ]
+    with sdpa_kernel(order, set_priority=True):
         return attention(query, key, value, document_starts, dropout, seeds)
 
 

@@ -19,3 +19,30 @@ def torch_kernels() -> Kernels:
         sum_squares=optimizer.sum_squares,
         adamw=optimizer.adamw,
     )
+
+
+def triton_kernels() -> Kernels:
+    """Compiled on a GPU, and interpreted on the CPU."""
+    from megazero.kernels import (
+        activation_triton,
+        attention_triton,
+        cross_entropy_triton,
+        dropout_triton,
+        norm_triton,
+        optimizer_triton,
+        rope_triton,
+    )
+
+    return Kernels(
+        attention=attention_triton.attention,
+        norm=norm_triton.norm,
+        add_norm=norm_triton.add_norm,
+        bias_dropout_add=dropout_triton.bias_dropout_add,
+        bias_gelu=activation_triton.bias_gelu,
+        swiglu=activation_triton.swiglu,
+        rope=rope_triton.rope,
+        logit_statistics=cross_entropy_triton.logit_statistics,
+        logit_gradients=cross_entropy_triton.logit_gradients,
+        sum_squares=optimizer_triton.sum_squares,
+        adamw=optimizer_triton.adamw,
+    )

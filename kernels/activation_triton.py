@@ -1,0 +1,141 @@
+"""Bias + GELU and SwiGLU in Triton. Each saves only its input."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megazero.kernels.launch import (
+    column_sums_for,
+    dense,
+    launch_tiles,
+    load_wide,
+    store_column_sums,
+    tile,
+)
+
+# (1 + tanh(u)) / 2 is sigmoid(2u), and GELU's 2u is LINEAR * x + CUBIC * x^3.
+LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+CUBIC = tl.constexpr(LINEAR.value * 0.044715)
+ROOT_HALF = tl.constexpr(math.sqrt(0.5))
+NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+
+
+@triton.jit
+def _bias_gelu(
+    rows: tl.tensor,
+    width: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    column_sums: tl.tensor,
+    TANH: tl.constexpr,
+) -> None:
+    """The value, or the input's gradient if `grad` is given."""
+    row, column, inside = tile(rows, width)
+    offsets = row * width + column
+    z = load_wide(x + offsets, inside)
+    if bias is not None:
+        z += load_wide(bias + column, column < width)
+    if TANH:
+        gate = tl.sigmoid(z * (LINEAR + CUBIC * z * z))
+        slope = gate * (1 - gate) * (LINEAR + 3 * CUBIC * z * z)
+    else:
+        gate = 0.5 + 0.5 * tl.erf(z * ROOT_HALF)
+        slope = NORMAL_PEAK * tl.exp(-0.5 * z * z)
+    y = z * gate if grad is None else load_wide(grad + offsets, inside) * (gate + z * slope)
+    tl.store(out + offsets, y, inside)
+    if column_sums is not None:
+        store_column_sums(column_sums, y, column, width)
+
+
+@torch.library.custom_op("megazero::bias_gelu", mutates_args=())
+def _gelu_forward(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    launch_tiles(_bias_gelu, x, x.contiguous(), dense(bias), None, out, None, TANH=tanh)
+    return out
+
+
+def _gelu_gradient_buffers(x: Tensor, bias: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0) if bias is None else column_sums_for(x)
+
+
+@torch.library.custom_op("megazero::bias_gelu_backward", mutates_args=())
+def _gelu_backward(
+    x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool
+) -> tuple[Tensor, Tensor]:
+    grad_x, sums = _gelu_gradient_buffers(x, bias)
+    inputs = map(dense, (x, bias, grad))
+    launch_tiles(_bias_gelu, x, *inputs, grad_x, None if bias is None else sums, TANH=tanh)
+    return grad_x, sums
+
+
+def _gelu_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, bias, ctx.tanh = inputs
+    ctx.save_for_backward(x, bias)
+
+
+def _gelu_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, bias = ctx.saved_tensors
+    grad_x, sums = _gelu_backward(x, bias, grad, ctx.tanh)
+    return grad_x, None if bias is None else sums.sum(0), None
+
+
+_gelu_forward.register_fake(lambda x, *_: x.new_empty(x.shape))
+_gelu_forward.register_autograd(_gelu_gradients, setup_context=_gelu_save)
+_gelu_backward.register_fake(_gelu_gradient_buffers)
+
+
+def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+    return _gelu_forward(x, bias, tanh)
+
+
+@triton.jit
+def _swiglu(
+    rows: tl.tensor, width: tl.tensor, x: tl.tensor, grad: tl.tensor, out: tl.tensor
+) -> None:
+    """The value, or the input's gradient if `grad` is given. `x` is twice as wide as `width`."""
+    row, column, inside = tile(rows, width)
+    narrow, wide = row * width + column, 2 * row * width + column
+    gate, up = load_wide(x + wide, inside), load_wide(x + wide + width, inside)
+    opening = tl.sigmoid(gate)
+    if grad is None:
+        tl.store(out + narrow, gate * opening * up, inside)
+    else:
+        passed = load_wide(grad + narrow, inside) * opening
+        tl.store(out + wide, passed * up * (1 + gate * (1 - opening)), inside)
+        tl.store(out + wide + width, passed * gate, inside)
+
+
+def _half_as_wide(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+@torch.library.custom_op("megazero::swiglu", mutates_args=())
+def _swiglu_forward(x: Tensor) -> Tensor:
+    out = _half_as_wide(x)
+    launch_tiles(_swiglu, out, x.contiguous(), None, out)
+    return out
+
+
+@torch.library.custom_op("megazero::swiglu_backward", mutates_args=())
+def _swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
+    grad_x = x.new_empty(x.shape)
+    launch_tiles(_swiglu, grad, x.contiguous(), grad.contiguous(), grad_x)
+    return grad_x
+
+
+_swiglu_forward.register_fake(_half_as_wide)
+_swiglu_forward.register_autograd(
+    lambda ctx, grad: _swiglu_backward(*ctx.saved_tensors, grad),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+_swiglu_backward.register_fake(lambda x, grad: x.new_empty(x.shape))
+
+
+def swiglu(x: Tensor) -> Tensor:
+    return _swiglu_forward(x)

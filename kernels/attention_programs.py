@@ -1,0 +1,282 @@
+"""The three Triton kernels of flash attention: the output, the queries' gradient, and the others'.
+
+A program owns ROWS positions of one head and walks over the other side STEP positions at a time,
+so no two programs write the same element. It makes two walks. The first covers the steps that all
+of its rows see whole, with no mask. The second covers the edges on both sides of those: the
+diagonal, a document's boundary and the end of the sequence. Steps that no row sees are skipped.
+
+Tensors arrive as (pointer, batch stride, position stride, head stride). Scores are in base 2.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from megazero.kernels.dropout_triton import dropped, mix
+from megazero.kernels.launch import program
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _head(tensor: tl.tensor, sample: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A [positions, channels] matrix, as its address and its row stride."""
+    return tensor[0] + sample * tensor[1] + head * tensor[3], tensor[2]
+
+
+@triton.jit
+def _addresses(
+    matrix: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    within = tl.arange(0, ROWS).to(tl.int64)[:, None] * matrix[1] + tl.arange(0, WIDTH)[None, :]
+    return matrix[0] + tl.cast(first, tl.int64) * matrix[1] + within
+
+
+@triton.jit
+def _existing(
+    first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return (first + tl.arange(0, ROWS) < length)[:, None] & (tl.arange(0, WIDTH) < SIZE)[None, :]
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    addresses = _addresses(matrix, first, ROWS, WIDTH)
+    if EDGE or SIZE != WIDTH:
+        rows = tl.load(addresses, _existing(first, length, ROWS, SIZE, WIDTH), other=0.0)
+    else:
+        rows = tl.load(addresses)
+    return rows
+
+
+@triton.jit
+def _store(
+    matrix: tl.tensor, first: tl.tensor, length: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    addresses = _addresses(matrix, first, rows.shape[0], rows.shape[1])
+    tl.store(addresses, rows, _existing(first, length, rows.shape[0], SIZE, rows.shape[1]))
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """Left to itself, Triton rounds fp32 operands to TF32."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def _walk(bounds: tl.tensor, EDGE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A loop's limits. `bounds` ascend: edge, whole steps, edge."""
+    low, whole_low, whole_high, high = bounds
+    if EDGE:
+        limits = low, high - (whole_high - whole_low)
+    else:
+        limits = whole_low, whole_high
+    return limits
+
+
+@triton.jit
+def _step(index: tl.tensor, bounds: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    """Where a step starts: the walk over the edges jumps over the whole steps."""
+    if EDGE:
+        index += tl.where(index >= bounds[1], bounds[2] - bounds[1], 0)
+    return index
+
+
+@triton.jit
+def _query_block(
+    starts: tl.tensor, length: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's head among all samples', first query, rows' first keys, and walk's bounds."""
+    blocks = tl.cdiv(length, ROWS)
+    lane = program() // blocks
+    first = ((blocks - 1 - program() % blocks) * ROWS).to(tl.int32)  # The longest walks go first.
+    stop = tl.minimum(first + ROWS, length)
+    if starts is None:
+        oldest = tl.zeros((ROWS,), tl.int32)
+        low = first * 0
+        whole_low = low
+    else:
+        starts += lane // heads * length
+        oldest = tl.load(starts + tl.minimum(first + tl.arange(0, ROWS), stop - 1))
+        low = tl.load(starts + first) // STEP * STEP
+        whole_low = tl.minimum(tl.cdiv(tl.load(starts + stop - 1), STEP) * STEP, first)
+    return lane, first, oldest, (low, whole_low, first, stop)
+
+
+@triton.jit
+def _hide(scores: tl.tensor, column: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Each row sees the columns from its `low` to its `high`."""
+    visible = (column[None, :] >= low[:, None]) & (column[None, :] <= high[:, None])
+    return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def attend(
+    tensors: tl.tensor,
+    log_sums: tl.tensor,
+    starts: tl.tensor,
+    seeds: tl.tensor,
+    row_keys: tl.tensor,
+    numbers: tl.tensor,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Also writes each query's log-sum-exp and dropout key, for the backward."""
+    query, key, value, out = tensors
+    length, heads, scale, threshold, kept = numbers
+    lane, first, oldest, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
+    q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
+    if seeds is not None:
+        row_key = mix(tl.load(seeds + lane) + mix(row + 1))
+        tl.store(row_keys + lane * length + row, row_key, row < length)
+    # Finite, as a row may see nothing of a step, and -inf less -inf is NaN.
+    peak = tl.full((ROWS,), -1e38, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    mixed = tl.zeros((ROWS, WIDTH), tl.float32)
+    for EDGE in tl.static_range(2):
+        begin, end = _walk(bounds, EDGE)
+        for index in range(begin, end, STEP):
+            at = _step(index, bounds, EDGE)
+            column = at + tl.arange(0, STEP)
+            scores = _product(q, tl.trans(_load(keys, at, length, STEP, SIZE, WIDTH, EDGE)))
+            if EDGE:
+                scores = _hide(scores, column, oldest, row)
+            higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+            weights = tl.exp2(scores * (scale * LOG2_E) - higher[:, None])
+            fade = tl.exp2(peak - higher)
+            peak, total = higher, total * fade + tl.sum(weights, 1)
+            if seeds is not None:
+                gone = dropped(row_key[:, None], column[None, :], threshold)
+                weights = tl.where(gone, 0.0, weights)
+            v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
+            mixed = _product(weights, v, mixed * fade[:, None])
+    tl.store(log_sums + lane * length + row, peak + tl.log2(total), row < length)
+    _store(_head(out, sample, head), first, length, mixed * (1 / (total * kept))[:, None], SIZE)
+
+
+@triton.jit
+def query_gradient(
+    tensors: tl.tensor,
+    log_sums: tl.tensor,
+    offsets: tl.tensor,
+    starts: tl.tensor,
+    row_keys: tl.tensor,
+    numbers: tl.tensor,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
+    query, key, value, out, grad_out, grad_query = tensors
+    length, heads, scale, threshold, kept = numbers
+    lane, first, oldest, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
+    q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
+    g = _load(_head(grad_out, sample, head), first, length, ROWS, SIZE, WIDTH, True)
+    o = _load(_head(out, sample, head), first, length, ROWS, SIZE, WIDTH, True)
+    # Dropout's 1 / kept is applied once at the end, so this is scaled the other way.
+    offset = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1) * kept
+    tl.store(offsets + lane * length + row, offset, row < length)
+    log_sum = tl.load(log_sums + lane * length + row, row < length, other=0.0)
+    if row_keys is not None:
+        row_key = tl.load(row_keys + lane * length + row, row < length, other=0)
+    grad_q = tl.zeros((ROWS, WIDTH), tl.float32)
+    for EDGE in tl.static_range(2):
+        begin, end = _walk(bounds, EDGE)
+        for index in range(begin, end, STEP):
+            at = _step(index, bounds, EDGE)
+            column = at + tl.arange(0, STEP)
+            k = _load(keys, at, length, STEP, SIZE, WIDTH, EDGE)
+            v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
+            scores = _product(q, tl.trans(k))
+            if EDGE:
+                scores = _hide(scores, column, oldest, row)
+            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+            grad_weights = _product(g, tl.trans(v))
+            if row_keys is not None:
+                gone = dropped(row_key[:, None], column[None, :], threshold)
+                grad_weights = tl.where(gone, 0.0, grad_weights)
+            grad_q = _product(weights * (grad_weights - offset[:, None]), k, grad_q)
+    _store(_head(grad_query, sample, head), first, length, grad_q * (scale / kept), SIZE)
+
+
+@triton.jit
+def key_value_gradients(
+    tensors: tl.tensor,
+    log_sums: tl.tensor,
+    offsets: tl.tensor,
+    stops: tl.tensor,
+    row_keys: tl.tensor,
+    numbers: tl.tensor,
+    FOLD: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Rows are keys here, and sum over FOLD query heads. Queries from `stops` on miss a key."""
+    query, key, value, grad_out, grad_key, grad_value = tensors
+    length, heads, scale, threshold, kept = numbers
+    blocks = tl.cdiv(length, ROWS)
+    first_lane, first = program() // blocks * FOLD, (program() % blocks * ROWS).to(tl.int32)
+    sample, head, row = first_lane // heads, first_lane % heads, first + tl.arange(0, ROWS)
+    if stops is None:
+        newest = tl.zeros((ROWS,), tl.int32) + (length - 1)
+        first_stop = first * 0 + length
+        last_stop = first_stop
+    else:
+        stops += sample * length
+        newest = tl.load(stops + tl.minimum(row, length - 1)) - 1
+        first_stop = tl.load(stops + first)
+        last_stop = tl.load(stops + tl.minimum(first + ROWS, length) - 1)
+    bounds = first, first + ROWS, tl.maximum(first_stop // STEP * STEP, first + ROWS), last_stop
+    k = _load(_head(key, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
+    v = _load(_head(value, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
+    grad_k = tl.zeros((ROWS, WIDTH), tl.float32)
+    grad_v = tl.zeros((ROWS, WIDTH), tl.float32)
+    for member in range(FOLD):
+        queries, grads = _head(query, sample, head + member), _head(grad_out, sample, head + member)
+        base = (first_lane + member) * length
+        for EDGE in tl.static_range(2):
+            begin, end = _walk(bounds, EDGE)
+            for index in range(begin, end, STEP):
+                at = tl.multiple_of(_step(index, bounds, EDGE), STEP)
+                column = at + tl.arange(0, STEP)
+                q = _load(queries, at, length, STEP, SIZE, WIDTH, EDGE)
+                g = _load(grads, at, length, STEP, SIZE, WIDTH, EDGE)
+                log_sum = tl.load(log_sums + base + column, column < length, other=0.0)
+                offset = tl.load(offsets + base + column, column < length, other=0.0)
+                scores = _product(k, tl.trans(q))
+                if EDGE:
+                    scores = _hide(scores, column, row, newest)
+                weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
+                survivors = weights
+                if row_keys is not None:
+                    row_key = tl.load(row_keys + base + column, column < length, other=0)
+                    gone = dropped(row_key[None, :], row[:, None], threshold)
+                    survivors = tl.where(gone, 0.0, weights)
+                grad_v = _product(survivors, g, grad_v)
+                grad_weights = _product(v, tl.trans(g))
+                if row_keys is not None:
+                    grad_weights = tl.where(gone, 0.0, grad_weights)
+                grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
+    _store(_head(grad_key, sample, head // FOLD), first, length, grad_k * (scale / kept), SIZE)
+    _store(_head(grad_value, sample, head // FOLD), first, length, grad_v * (1 / kept), SIZE)

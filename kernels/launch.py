@@ -1,0 +1,77 @@
+"""What the Triton kernels share: launching, and the tiling of elementwise work."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Tall enough that a bias gradient's partial sums are a small share of the traffic.
+TILE_ROWS = tl.constexpr(32)
+TILE_COLUMNS = tl.constexpr(128)
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+    """Grids have one axis, as CUDA limits the others to 65,535."""
+    if programs == 0:
+        return
+    options["enable_fp_fusion"] = True  # Triton 3.10 stops fusing multiplies and adds by default.
+    if device.type == "cpu":
+        from megazero.kernels import interpreter
+
+        interpreter.run(kernel, programs, *args, **options)
+    else:
+        with torch.cuda.device(device):
+            kernel[(programs,)](*args, **options)
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def rows_and_width(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def launch_tiles(kernel: Any, like: Tensor, *args: Any, **options: Any) -> None:
+    """One program for each tile of `like`, whose rows and width are the first two arguments."""
+    rows, width = rows_and_width(like)
+    tiles = triton.cdiv(rows, TILE_ROWS.value) * triton.cdiv(width, TILE_COLUMNS.value)
+    launch(kernel, like.device, tiles, rows, width, *args, num_warps=8, **options)
+
+
+def column_sums_for(x: Tensor) -> Tensor:
+    """Room for what `store_column_sums` writes. Summing it takes no atomics, and so repeats."""
+    rows, width = rows_and_width(x)
+    return x.new_empty((triton.cdiv(rows, TILE_ROWS.value), width), dtype=torch.float32)
+
+
+@triton.jit
+def program() -> tl.tensor:
+    """Every offset derives from this, and so has 64 bits."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def tile(rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows and columns, shaped to broadcast, and which elements exist."""
+    across = tl.cdiv(width, TILE_COLUMNS)
+    row = program() // across * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = program() % across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_column_sums(sums: tl.tensor, x: tl.tensor, column: tl.tensor, width: tl.tensor) -> None:
+    band = program() // tl.cdiv(width, TILE_COLUMNS)
+    tl.store(sums + band * width + column, tl.sum(x, 0)[None, :], column < width)

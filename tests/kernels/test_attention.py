@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+from megazero.config.errors import UsageError
+from megazero.kernels import attention_tiles, attention_triton
+from megazero.kernels.attention import cudnn_attention
+from tests.kernels import oracle
+from tests.kernels.oracle import DEVICE, assert_matches, normal, random_seeds, starts_of
+
+
+def projections(batch, length, heads, kv_heads, size, dtype):
+    """Views of one sequence-first projection, as a model has them."""
+    fused = normal(length, batch, heads + 2 * kv_heads, size, dtype=dtype).transpose(0, 1)
+    return fused.split([heads, kv_heads, kv_heads], dim=2)
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 8), (67, 24), (35, 256)])
+def test_causal_attention_matches_its_definition(kernels, dtype, length, size):
+    inputs = projections(2, length, 2, 1, size, dtype)
+    assert_matches(kernels.attention, oracle.attention, *inputs, None, 0.0, None)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_packed_documents_match_the_definition(kernels, dtype, dropout):
+    starts = starts_of([1, 70, 2], [32, 32, 9])
+    inputs = projections(2, 73, 4, 2, 16, dtype)
+    seeds = random_seeds(2, 4)
+    assert_matches(kernels.attention, oracle.attention, *inputs, starts, dropout, seeds)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("documents", [None, [5, 390, 22]])
+def test_walks_of_several_full_size_tiles_match_the_definition(kernels, size, documents):
+    inputs = projections(1, 417, 1, 1, size, torch.bfloat16)
+    starts = documents and starts_of(documents)
+    assert_matches(kernels.attention, oracle.attention, *inputs, starts, 0.1, random_seeds(1, 1))
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a card runs its own tiles")
+@pytest.mark.parametrize("chip", ["small", "amd"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_tiles_of_other_chips_give_the_same_result(monkeypatch, chip, size):
+    monkeypatch.setattr(attention_tiles, "chip_of", lambda device: chip)
+    inputs = projections(1, 150, 1, 1, size, torch.float16)
+    starts = starts_of([3, 140, 7])
+    assert_matches(attention_triton.attention, oracle.attention, *inputs, starts, 0.0, None)
+
+
+@pytest.mark.parametrize("enough_programs", [1, 12])
+def test_a_group_may_be_summed_in_one_program_or_several(monkeypatch, enough_programs):
+    monkeypatch.setattr(attention_triton, "ENOUGH_PROGRAMS", enough_programs)
+    inputs = projections(2, 20, 12, 2, 16, torch.float32)
+    seeds = random_seeds(2, 12)
+    assert_matches(attention_triton.attention, oracle.attention, *inputs, None, 0.2, seeds)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_a_document_does_not_see_the_one_before_it(kernels, dropout):
+    inputs = projections(1, 50, 2, 2, 16, torch.float32)
+    rest = starts_of([21, 29]), dropout, random_seeds(1, 2)
+    before = kernels.attention(*inputs, *rest)
+    for x in inputs:
+        x[:, :21] = 100 * normal(1, 21, 2, 16)
+    assert torch.equal(kernels.attention(*inputs, *rest)[:, 21:], before[:, 21:])
+
+
+def test_keys_of_far_documents_are_never_read():
+    query, key, value = projections(1, 96, 1, 1, 16, torch.float32)
+    key[:, :32] = value[:, :32] = query[:, :32] = torch.nan
+    arguments = query, key, value, starts_of([32, 64]), 0.0, None
+    for result in oracle.with_gradients(attention_triton.attention, *arguments):
+        assert result[:, 32:].isfinite().all()
+
+
+def test_large_scores_do_not_overflow(kernels):
+    query, key, value = projections(1, 40, 1, 1, 16, torch.float16)
+    arguments = 200 * query, 200 * key, value, None, 0.1, random_seeds(1, 1)
+    expected = oracle.with_gradients(oracle.attention, *arguments, wide=True)[0]
+    oracle.assert_near(kernels.attention(*arguments), expected)
+
+
+def test_a_head_drops_the_same_weights_wherever_it_lies(kernels):
+    inputs, seeds = projections(2, 40, 2, 2, 16, torch.float32), random_seeds(2, 2)
+    whole = kernels.attention(*inputs, None, 0.5, seeds)
+    part = kernels.attention(*(x[1:, :33, 1:] for x in inputs), None, 0.5, seeds[1:, 1:])
+    oracle.assert_near(part, whole[1:, :33, 1:])
+
+
+def test_preferring_cudnn_changes_no_result():
+    inputs = projections(1, 64, 4, 2, 64, torch.bfloat16)
+    assert_matches(cudnn_attention, oracle.attention, *inputs, None, 0.0, None)
+
+
+def test_a_head_beyond_the_largest_is_refused():
+    with pytest.raises(UsageError, match="up to 256, not 264"):
+        attention_triton.attention(*projections(1, 4, 1, 1, 264, torch.float32), None, 0.0, None)
