@@ -25,6 +25,20 @@ class Slot:
         # While this is a list, gradient work is put there and not done.
         self.deferred: list[Callable[[], None]] | None = None
 
+    @classmethod
+    def declare(
+        cls, spec: ParamSpec, ranks: int, dtype: torch.dtype, device: torch.device
+    ) -> "Slot":
+        """One of `ranks` tensor-parallel shares. It has no memory until a flat buffer binds it."""
+        return cls(spec, nn.Parameter(placeholder(spec.local_shape(ranks), dtype, device)))
+
+    def bind(self, values: Tensor) -> None:
+        self.param.data = values
+
+    def unbind(self, nothing: Tensor) -> None:
+        """Let go of the values. `nothing` is a scalar placeholder."""
+        self.param.data = nothing.expand(self.param.shape)
+
     def add_gradient(self, grad: Tensor) -> None:
         def add(target: Tensor, written: bool) -> None:
             (target.add_ if written else target.copy_)(grad)

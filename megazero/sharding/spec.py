@@ -1,5 +1,6 @@
 """The one declaration of a parameter, from which everything else about it is derived."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -50,9 +51,8 @@ class ParamSpec:
         return len(self.shape) > 1
 
     def pieces(self, rank: int, ranks: int) -> list[Piece]:
-        """What tensor-parallel rank `rank` holds, along the split dimension (0 if it has none)."""
-        if self.split_dim is None:
-            return [Piece(0, 0, self.shape[0] if self.shape else 1, ranks)]
+        """What tensor-parallel rank `rank` holds, along the split dimension."""
+        assert self.split_dim is not None
         pieces, start, local_start = [], 0, 0
         for segment in self.segments or (Segment(self.name, self.shape[self.split_dim]),):
             grains = segment.length // segment.grain
@@ -72,3 +72,14 @@ class ParamSpec:
         longest = sum(piece.length for piece in self.pieces(ranks - 1, ranks))
         padded = -(-longest // self.pad_to) * self.pad_to
         return (*self.shape[: self.split_dim], padded, *self.shape[self.split_dim + 1 :])
+
+    def flat_pieces(self, rank: int, ranks: int) -> list[Piece]:
+        """The pieces, counted in elements of the flattened parameter."""
+        if self.split_dim == 0:
+            row = math.prod(self.shape[1:])
+            return [
+                Piece(piece.start * row, piece.local_start * row, piece.length * row, piece.copies)
+                for piece in self.pieces(rank, ranks)
+            ]
+        copies = ranks if self.split_dim is None else 1
+        return [Piece(0, 0, math.prod(self.local_shape(ranks)), copies)]

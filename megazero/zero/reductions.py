@@ -1,0 +1,48 @@
+"""The gradient reductions in flight."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from megazero.topology.pending import Pending
+from megazero.zero.unit import Unit
+
+
+class Reductions:
+    """Data-parallel ranks must make the same calls in the same order."""
+
+    def __init__(self, overlap: bool) -> None:
+        self._overlap = overlap
+        self._scatters: deque[tuple[Unit, Pending, bool]] = deque()
+        self._replica_sums: dict[Unit, Pending] = {}
+
+    def start(self, unit: Unit, *, last: bool) -> None:
+        """Reduce the unit's open gradient. After the step's `last`, its replicas are summed."""
+        # A buffer that is not resident is memory on loan: keep one on the wire, behind the one
+        # that backward fills.
+        self._finish_scatters(leave=3 if unit.gradients.resident else 0)
+        self._scatters.append((unit, unit.gradients.start_reduce(), last))
+        if not self._overlap or unit.placement.shards.size == 1:
+            self._finish_scatters()
+        if not self._overlap:
+            self._finish_replica_sums()
+
+    def finish(self, units: Iterable[Unit]) -> None:
+        """Afterwards each shard holds the sum over all data-parallel ranks."""
+        self._finish_scatters()
+        for unit in units:
+            if unit.has_gradient and not unit.gradients.summed_over_replicas:
+                self._replica_sums[unit] = unit.gradients.start_replica_sum()
+        self._finish_replica_sums()
+
+    def _finish_scatters(self, leave: int = 0) -> None:
+        while len(self._scatters) > leave:
+            unit, scatter, last = self._scatters.popleft()
+            self._replica_sums.pop(unit, Pending()).wait()  # It owns the shard.
+            scatter.wait()
+            if last:
+                self._replica_sums[unit] = unit.gradients.start_replica_sum()
+
+    def _finish_replica_sums(self) -> None:
+        for pending in self._replica_sums.values():
+            pending.wait()
+        self._replica_sums.clear()

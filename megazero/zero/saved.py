@@ -1,0 +1,62 @@
+"""Keeps autograd from holding on to gathered parameters between forward and backward."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from megazero.zero.unit import Unit
+
+
+@dataclass(frozen=True)
+class _Reference:
+    unit: Unit
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class _Kept:
+    tensor: Tensor
+    version: int
+
+
+def save_by_reference(
+    gathered: Callable[[], Iterable[Unit]], need: Callable[[Unit], None]
+) -> saved_tensors_hooks:
+    """A context in which autograd saves a view of a gathered unit as its place in the unit.
+
+    Backward calls `need(unit)`, which must leave the unit gathered, and takes the view again.
+    """
+
+    def pack(tensor: Tensor) -> _Reference | _Kept:
+        if tensor.layout == torch.strided and torch._C._has_storage(tensor):
+            for unit in gathered():
+                whole = unit.parameters.whole
+                if (
+                    whole is not None
+                    and whole.dtype == tensor.dtype
+                    and torch._C._is_alias_of(whole, tensor)
+                ):
+                    offset = int(tensor.storage_offset())
+                    return _Reference(unit, tensor.size(), tensor.stride(), offset)
+        # Detached, or an output would own its own graph node in a cycle.
+        return _Kept(tensor.detach(), tensor._version)
+
+    def unpack(saved: _Reference | _Kept) -> Tensor:
+        if isinstance(saved, _Kept):
+            if saved.tensor._version != saved.version:  # Hooks turn autograd's own check off.
+                raise RuntimeError(
+                    f"a tensor of shape {tuple(saved.tensor.shape)} that backward needs has been "
+                    "modified by an inplace operation"
+                )
+            return saved.tensor
+        need(saved.unit)
+        whole = saved.unit.parameters.whole
+        assert whole is not None
+        return whole.as_strided(saved.size, saved.stride, saved.offset)
+
+    return saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,123 @@
+"""A unit: the parameters that are gathered, reduced and updated together. Usually one block."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megazero.config.layout import ZeroConfig
+from megazero.sharding.boxes import Part, parts_of
+from megazero.sharding.slot import Slot
+from megazero.topology.group import Group
+from megazero.topology.topology import Topology
+from megazero.zero.flat import FlatLayout
+from megazero.zero.gradients import UnitGradients
+from megazero.zero.host import HostLink
+from megazero.zero.parameters import UnitParameters
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What all of a rank's units share. Stage 0 is the case of one rank a shard group."""
+
+    config: ZeroConfig
+    topology: Topology
+    shards: Group  # The data-parallel ranks that divide a unit between them.
+    replicas: Group  # Those that hold the same shard.
+    link: HostLink
+
+    @classmethod
+    def of(cls, config: ZeroConfig, topology: Topology) -> "Placement":
+        size = (config.shard_size or topology.data.size) if config.stage else 1
+        shards = topology.blocks("shard", "data", size)
+        replicas = topology.across_blocks("replica", "data", size)
+        return cls(config, topology, shards, replicas, HostLink(topology.device))
+
+
+class Unit:
+    """Gradients and optimizer state are allocated on first use, so a frozen unit has none."""
+
+    def __init__(
+        self,
+        name: str,
+        slots: Sequence[Slot],
+        placement: Placement,
+        dtype: torch.dtype,
+        *,
+        persistent: bool = False,
+    ) -> None:
+        """A `persistent` unit keeps its whole parameters at stage 3 too."""
+        self.name = name
+        self.slots = list(slots)
+        self.placement = placement
+        config, shards = placement.config, placement.shards
+        self.layout = FlatLayout([tuple(s.param.shape) for s in slots], shards.rank, shards.size)
+        offloaded = config.offload_param and not persistent
+        self.parameters = UnitParameters(
+            self.slots,
+            self.layout,
+            shards,
+            placement.link,
+            dtype,
+            resident=not offloaded and (persistent or config.stage < 3 or shards.size == 1),
+            offloaded=offloaded,
+        )
+        # The optimizer's fp32 shards by name; "master" where the weights are not fp32 themselves.
+        self.state: dict[str, Tensor] = {}
+        # Updates so far, for each slot: one that went unused in a step falls behind.
+        self.steps = torch.zeros(len(slots), dtype=torch.float32, device=placement.link.device)
+
+    def __repr__(self) -> str:
+        return f"Unit({self.name!r})"
+
+    @cached_property
+    def gradients(self) -> UnitGradients:
+        placement = self.placement
+        return UnitGradients(
+            self.slots,
+            self.layout,
+            placement.shards,
+            placement.replicas,
+            placement.link.device,
+            resident=placement.config.stage < 2 or placement.shards.size == 1,
+        )
+
+    @property
+    def has_gradient(self) -> bool:
+        return "gradients" in vars(self) and self.gradients.reduced
+
+    @property
+    def trainable(self) -> bool:
+        return any(slot.param.requires_grad for slot in self.slots)
+
+    @property
+    def weights(self) -> Tensor:
+        """The shard in the highest precision that is kept."""
+        return self.state.get("master", self.parameters.shard)
+
+    def add_state(self, name: str, fill: float = 0.0) -> Tensor:
+        """An fp32 shard of optimizer state, made if it is not there."""
+        if name not in self.state:
+            size, link = self.layout.shard_size, self.placement.link
+            if self.placement.config.offload_optimizer:
+                self.state[name] = link.zeros(size, torch.float32).fill_(fill)
+            else:
+                self.state[name] = self.steps.new_full((size,), fill)
+        return self.state[name]
+
+    def add_master(self) -> None:
+        if self.parameters.shard.dtype != torch.float32 and "master" not in self.state:
+            self.add_state("master").copy_(self.parameters.shard)
+
+    def parts(self, shard: Tensor) -> Iterator[Part]:
+        """The boxes of logical tensors in `shard`: the weights, the gradient or any state."""
+        tensor = self.placement.topology.tensor
+        for index, (start, stop) in enumerate(self.layout.ranges):
+            spec, first = self.slots[index].spec, self.layout.first_element(index)
+            yield from parts_of(spec, tensor.rank, tensor.size, shard[start:stop], first)
+
+    def clear_gradients(self) -> None:
+        if "gradients" in vars(self):
+            self.gradients.clear()
