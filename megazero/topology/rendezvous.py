@@ -1,6 +1,9 @@
 """Joining the job that torchrun, or the local launcher, describes in the environment."""
 
 import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -26,6 +29,30 @@ def check_devices(local_ranks: int, backend: str | None) -> None:
             f"{local_ranks} ranks on this machine need a GPU each, and it has {gpus}; "
             "use a smaller layout, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
+
+
+@contextmanager
+def host_store(ranks: int) -> Iterator[dict[str, str]]:
+    """Serve a local job's rendezvous on loopback. Gives the environment that its ranks need.
+
+    The launcher hosts it, as torchrun does, so that it outlives any one rank.
+    """
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    loopback = socket.if_nameindex()[0][1]
+    yield {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback),
+    }
+    del store
 
 
 def init_distributed(

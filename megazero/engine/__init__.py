@@ -1,0 +1,1 @@
+"""Joins a model to ZeRO, the pipeline and the optimizer."""

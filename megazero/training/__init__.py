@@ -1,0 +1,1 @@
+"""The pretraining command: its launcher, its loop and what it reports."""

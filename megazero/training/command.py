@@ -1,0 +1,27 @@
+"""`megazero pretrain` and `pretrain_gpt.py`. Heavy imports wait until the settings are good."""
+
+import os
+from collections.abc import Sequence
+
+from megazero.config.parse import pretrain_help
+
+
+def main(argv: Sequence[str]) -> int:
+    if "-h" in argv or "--help" in argv:
+        print(pretrain_help())
+        return 0
+    from megazero.training.job import prepare_job
+
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    job = prepare_job(argv, int(os.environ["WORLD_SIZE"]) if launched else None)
+    from megazero.checkpoint.huggingface import weight_files
+    from megazero.training.launcher import launch
+    from megazero.training.loop import train
+
+    config = job.config
+    if launched or config.layout.world_size == 1:
+        train(job)
+        return 0
+    if config.training.init_from_hf:
+        weight_files(config.training.init_from_hf)  # One download, not one a rank.
+    return launch(config.layout.world_size, train, job, backend=config.runtime.distributed_backend)

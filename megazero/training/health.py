@@ -1,0 +1,77 @@
+"""Stops a run whose numbers have gone bad, and says where."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megazero.config.errors import RunError
+from megazero.pipeline.batch import MicroBatch
+from megazero.training.trainer import StepReport, Trainer
+
+
+class Health:
+    """All ranks see the same reports, so they reach the same verdict."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._bad_steps = 0
+
+    def check(self, report: StepReport, batches: Sequence[MicroBatch]) -> str | None:
+        """A notice if the step was skipped. Raises after too many in a row."""
+        if not report.skipped:
+            self._bad_steps = 0
+            return None
+        skipped = f"iteration {report.iteration} was skipped"
+        forward_is_sound = math.isfinite(report.loss)
+        if forward_is_sound and self._trainer.scaler.can_fall:
+            return f"{skipped}: the gradient overflowed at a loss scale of {report.loss_scale:g}"
+        self._bad_steps += 1
+        if self._bad_steps < self._trainer.config.training.max_skipped_steps:
+            return f"{skipped}: its {'gradient' if forward_is_sound else 'loss'} is not finite"
+        cause = self._bad_gradient() if forward_is_sound else self._bad_forward(batches)
+        raise RunError(
+            f"stopped at iteration {report.iteration}, after {self._bad_steps} skipped steps in a "
+            f"row (--max-skipped-steps): {cause}"
+        )
+
+    def _bad_gradient(self) -> str:
+        norms = self._trainer.optimizer.grad_norms()
+        names = [slot.spec.name for unit in self._trainer.engine.state.units for slot in unit.slots]
+        bad = self._in_forward_order([n for n in names if not math.isfinite(norms.get(n, 0))])
+        if not bad:
+            return "the gradient's norm overflowed"
+        others = f", and those of {len(bad) - 1} parameters before it" if len(bad) > 1 else ""
+        return f"the gradient of {bad[-1]} is not finite{others}"  # Backward spreads it from there.
+
+    def _bad_forward(self, batches: Sequence[MicroBatch]) -> str:
+        """Run the step again, and look at every layer's output."""
+        engine, bad = self._trainer.engine, []
+
+        def inspect(layer: Any, _: object, output: Tensor) -> None:
+            if not output.isfinite().all():
+                bad.append(next(iter(layer.units)))
+
+        layers = [layer for stage in engine.model.stages.values() for layer in stage]
+        hooks = [layer.register_forward_hook(inspect) for layer in layers]
+        engine.compute_gradients(batches)
+        engine.state.clear_gradients()
+        for hook in hooks:
+            hook.remove()
+        place = next(iter(self._in_forward_order(bad)), "the output layer")
+        fp16 = self._trainer.config.precision.dtype == "float16"
+        advice = "; fp16 ends at 65504, whatever the loss scale, so use --bf16" if fp16 else ""
+        return f"the forward pass overflowed in {place}{advice}"
+
+    def _in_forward_order(self, names: Sequence[str]) -> list[str]:
+        """Every rank's `names` of units and parameters, sorted from the input to the output."""
+        places: dict[str, tuple[int, int]] = {}
+        for number, layers in self._trainer.engine.model.stages.items():
+            for layer in layers:
+                for unit, slots in layer.units.items():
+                    for name in (unit, *(slot.spec.name for slot in slots)):
+                        places.setdefault(name, (number, len(places)))
+        everyone = self._trainer.topology.world.all_gather_object([(places[n], n) for n in names])
+        ordered = sorted(entry for theirs in everyone for entry in theirs)
+        return list(dict.fromkeys(name for _, name in ordered))

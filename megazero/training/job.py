@@ -1,0 +1,37 @@
+"""From a command line to a run that can start. All of it happens before any rank does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from megazero.config.errors import UsageError
+from megazero.config.parse import parse_run
+from megazero.config.run import RunConfig
+from megazero.config.validation import check_layout
+from megazero.config.values import refusal
+from megazero.data.splits import check_sources
+from megazero.data.tokenizers import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig  # With the vocabulary's size filled in.
+    eod: int | None
+    notices: tuple[str, ...]
+    settings: Mapping[str, object]  # The resolved flags, as --config reads them.
+
+
+def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
+    parsed = parse_run(argv, world_size=world_size)
+    config = parsed.config
+    check_sources(config.data)
+    tokenizer = load_tokenizer(config.tokenizer)
+    model = replace(config.model, vocab_size=config.model.vocab_size or tokenizer.vocab_size)
+    if model.vocab_size < tokenizer.vocab_size:
+        raise UsageError(
+            f"the model's vocabulary has {model.vocab_size} tokens and the tokenizer's "
+            f"{tokenizer.vocab_size}; leave --vocab-size out, or use the model's own tokenizer"
+        )
+    seq_length, batch = config.data.seq_length, config.training.batch
+    if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch):
+        raise refusal(problems)
+    return Job(replace(config, model=model), tokenizer.eod, parsed.notices, parsed.settings)

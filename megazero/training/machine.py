@@ -1,0 +1,34 @@
+"""Settings of this process, and what it can tell about its memory."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def prepare_process(device: torch.device, deterministic: bool) -> None:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+        torch.use_deterministic_algorithms(True)
+        # Nothing reads memory that it has not written, and filling it all would cost a pass.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # PyTorch caches no CPU memory. glibc would hand each large tensor back to the kernel, and
+        # take a page fault for every 4 KiB of the next.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The allocator's peak on a GPU, and the resident size's on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

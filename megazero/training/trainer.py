@@ -1,0 +1,158 @@
+"""One rank's model and optimizer, and the step that trains them."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+from megazero.checkpoint.huggingface import HuggingFaceWeights
+from megazero.config.run import RunConfig
+from megazero.engine.staged import StagedEngine
+from megazero.kernels.choice import choose_kernels
+from megazero.kernels.workload import Workload
+from megazero.models.decoder import Decoder
+from megazero.pipeline.batch import MicroBatch
+from megazero.sharding.initialization import initialize
+from megazero.sharding.slot import Slot
+from megazero.topology.rendezvous import init_distributed
+from megazero.topology.topology import Topology
+from megazero.training.learning_rate import learning_rate
+from megazero.training.machine import peak_memory_bytes, prepare_process
+from megazero.zero.optimizer import ShardedOptimizer
+from megazero.zero.rules import AdamW, MomentumSgd, Settings
+from megazero.zero.scaler import LossScaler
+
+
+@dataclass
+class Progress:
+    """With the weights, the optimizer and the loss scale, all that a run remembers."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    trained_samples: int = 0  # Those of steps that were not skipped: the learning rate's clock.
+    validation_samples: int = 0
+
+
+@dataclass(frozen=True)
+class StepReport:
+    iteration: int
+    consumed_samples: int
+    batch_size: int
+    loss: float
+    grad_norm: float
+    learning_rate: float  # The one that this update used.
+    next_learning_rate: float
+    loss_scale: float
+    seconds: float
+    peak_memory_bytes: int  # The highest over the ranks.
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+def join_job(config: RunConfig) -> Topology:
+    layout, timeout = config.layout, timedelta(minutes=config.runtime.timeout_minutes)
+    init_distributed(config.runtime.distributed_backend, timeout=timeout)
+    return Topology(
+        layout.tensor, layout.pipeline, layout.data, order=layout.order, timeout=timeout
+    )
+
+
+class Trainer:
+    """The weights are zero until `initialize_weights`, or a checkpoint, sets them."""
+
+    def __init__(
+        self, config: RunConfig, topology: Topology, kernel_names: Mapping[str, str] | None = None
+    ) -> None:
+        """`kernel_names` are the backends that the run has used so far."""
+        self.config, self.topology = config, topology
+        layout, runtime, seq_length = config.layout, config.runtime, config.data.seq_length
+        prepare_process(topology.device, runtime.deterministic)
+        dtype = getattr(torch, config.precision.dtype)
+        workload = Workload.of(
+            config.model,
+            dtype=dtype,
+            micro_batch_size=layout.micro_batch_size,
+            seq_length=seq_length,
+            tensor_size=layout.tensor,
+            document_masks=config.data.reset_attention_mask,
+        )
+        self.kernel_choice = choose_kernels(
+            runtime.kernel_backend,
+            workload,
+            topology.device,
+            deterministic=runtime.deterministic,
+            group=topology.world,
+            previous=kernel_names,
+        )
+        kernels = self.kernel_choice.kernels
+        self.model = Decoder(
+            config.model, layout, topology, kernels, seq_length=seq_length, dtype=dtype
+        )
+        if runtime.compile:
+            self.model.compile()
+        self.engine = StagedEngine(self.model, topology, layout)
+        optimizer = config.optimizer
+        rule = AdamW(kernels) if optimizer.kind == "adam" else MomentumSgd(optimizer.momentum)
+        self.optimizer = ShardedOptimizer(self.engine.state, rule, kernels, optimizer.clip_norm)
+        self.scaler = LossScaler(config.precision.loss_scale)
+        self.progress = Progress()
+
+    def initialize_weights(self) -> None:
+        training = self.config.training
+        if training.init_from_hf:
+            self.engine.state.fill(
+                HuggingFaceWeights(training.init_from_hf, self.config.model).read
+            )
+        else:
+            self.engine.state.fill(lambda part: initialize(part, training.seed))
+
+    def step(self, batches: Sequence[MicroBatch]) -> StepReport:
+        """Train on this rank's micro-batches of the next global batch."""
+        started, progress, world = time.perf_counter(), self.progress, self.topology.world
+        rate, loss_scale = self._learning_rate(), self.scaler.scale
+        loss_share = self.engine.compute_gradients(batches, loss_scale)
+        # Whatever the ranks must tell each other rides along with the norm.
+        memory = torch.zeros(world.size, dtype=torch.float64, device=self.topology.device)
+        memory[world.rank].fill_(peak_memory_bytes(self.topology.device))
+        sums = torch.cat([loss_share[None], memory])
+        result = self.optimizer.step(self._settings, loss_scale, sums)
+        loss, *memories = result.sums
+
+        batch_size = self.config.training.batch.size_at(progress.consumed_samples)
+        progress.iteration += 1
+        progress.consumed_samples += batch_size
+        progress.trained_samples += 0 if result.skipped else batch_size
+        if math.isfinite(loss):  # No loss scale mends a forward that overflowed.
+            self.scaler.update(result.skipped)
+        return StepReport(
+            iteration=progress.iteration,
+            consumed_samples=progress.consumed_samples,
+            batch_size=batch_size,
+            loss=loss,
+            grad_norm=result.grad_norm,
+            learning_rate=rate,
+            next_learning_rate=self._learning_rate(),
+            loss_scale=loss_scale,
+            seconds=time.perf_counter() - started,
+            peak_memory_bytes=int(max(memories)),
+        )
+
+    def _learning_rate(self, embedding: bool = False) -> float:
+        samples = self.progress.trained_samples
+        return learning_rate(self.config.learning_rate, samples, embedding=embedding)
+
+    def _settings(self, slot: Slot) -> Settings | None:
+        if not slot.param.requires_grad:
+            return None
+        optimizer = self.config.optimizer
+        return {
+            "lr": self._learning_rate(slot.spec.embedding),
+            "weight_decay": optimizer.weight_decay if slot.spec.decays else 0.0,
+            "betas": (optimizer.beta1, optimizer.beta2),
+            "eps": optimizer.epsilon,
+        }
