@@ -13,6 +13,7 @@ from megazero.topology.group import Group
 from megazero.topology.journal import Journal
 from megazero.topology.rendezvous import init_distributed, local_device
 from megazero.topology.transport import ExchangeTransport, Transport
+from megazero.topology.watchdog import Watchdog
 
 _Partition = tuple[tuple[int, ...], ...]
 
@@ -44,6 +45,7 @@ class Topology:
             )
         self.device = local_device()
         self.journal = Journal()
+        self.watchdog = Watchdog()
         self.grid = RankGrid.ordered(order, tensor=tensor, pipeline=pipeline, data=data)
         self._timeout = timeout
         self._groups: dict[tuple[_Partition, bool], Group] = {}
