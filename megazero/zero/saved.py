@@ -39,7 +39,7 @@ def save_by_reference(
                 if (
                     whole is not None
                     and whole.dtype == tensor.dtype
-                    and torch._C._is_alias_of(whole, tensor)
+                    and whole.untyped_storage() is tensor.untyped_storage()
                 ):
                     offset = int(tensor.storage_offset())
                     return _Reference(unit, tensor.size(), tensor.stride(), offset)

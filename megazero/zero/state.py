@@ -65,7 +65,8 @@ class ShardedState:
         """Whole fp32 tensors by name, on the CPU of every rank. The device holds one at a time."""
         self.placement.link.synchronize()
         topology = self.placement.topology
-        shapes, parts = {}, []
+        shapes: dict[str, tuple[int, ...]] = {}
+        parts: list[Part] = []
         for unit in self.units:
             if (shard := shard_of(unit)) is not None:
                 shapes |= {slot.spec.name: slot.spec.shape for slot in unit.slots}
