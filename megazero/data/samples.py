@@ -1,6 +1,6 @@
 """Documents shuffled, joined and cut into samples, in exactly Megatron's order."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +49,7 @@ class PackedSamples:
             order = np.tile(np.arange(part.start, part.stop, dtype=np.int32), epochs)
             _shuffle(order, None if split_at is None else (epochs - 1) * len(part), random)
             count = (epochs * tokens - 1) // seq_length
-            shuffled = np.arange(count, dtype=np.uint32 if count < 2**32 else np.int64)
+            shuffled = np.arange(count, dtype=_counting_type(count))
             _shuffle(shuffled, split_at, random)
             return [order, *_sample_starts(documents.lengths, order, count, seq_length), shuffled]
 
@@ -91,6 +91,10 @@ def _plan_epochs(tokens: int, wanted: int | None, seq_length: int) -> tuple[int,
     return epochs, before_last if apart else None
 
 
+def _counting_type(count: int) -> type[np.integer[Any]]:
+    return np.uint32 if count < 2**32 else np.int64
+
+
 def _shuffle(array: Integers, split_at: int | None, random: np.random.RandomState) -> None:
     for piece in [array] if split_at is None else np.split(array, [split_at]):
         random.shuffle(piece)
@@ -100,7 +104,7 @@ def _sample_starts(
     lengths: Integers, order: Integers, count: int, seq_length: int
 ) -> tuple[Integers, Integers]:
     """For each sample, the place in `order` of its first document, and the offset in that."""
-    places = np.empty(count, np.uint32 if len(order) < 2**32 else np.int64)
+    places = np.empty(count, _counting_type(len(order)))
     offsets = np.empty(count, np.int32)
     lengths = np.array(lengths)  # An aligned copy in memory, for the scattered reads.
     done = passed = 0

@@ -116,8 +116,8 @@ class _Gpt2(_Backed):
             ids = dict(json.loads(vocab_text))
         with _reading(merges, f"the merges of {vocab} (--merge-file)"):
             merges_text = merges.read_text("utf-8-sig")
-            lines = [line for line in merges_text.split("\n") if line.strip()]
-            pairs = [tuple(line.split()) for line in lines if not line.startswith("#version")]
+            lines = [line.split() for line in merges_text.split("\n") if line[:8] != "#version"]
+            pairs = [(left, right) for left, right in filter(None, lines)]
             backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()

@@ -1,0 +1,258 @@
+"""Documents from JSON Lines, plain text and Parquet files, streamed in batches."""
+
+import glob
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from megazero.config.errors import UsageError
+from megazero.data.streams import READ_ERRORS, as_text, optional_package
+
+Format = Literal["jsonl", "text", "parquet"]
+# A line or row number, and a line of JSON, or the values of the keys, or why there are none.
+Record = tuple[int, str | tuple[Any, ...] | UsageError]
+
+MAX_DOCUMENT_SIZE = 2**24
+_BATCH_CHARACTERS, _BATCH_RECORDS = 2**19, 2**13
+_PARQUET_ROWS = 64
+
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jl")
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", "")
+_JSON_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: tuple[Path, ...]
+    keys: tuple[str, ...] = ("text",)
+    format: Format | None = None  # None: by each file's name and content.
+    text_document: Literal["line", "paragraph", "file"] = "line"
+    max_document_size: int = MAX_DOCUMENT_SIZE  # In characters.
+    skip_bad_lines: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records of one file. JSON is still unparsed, so that workers share that cost."""
+
+    path: Path
+    format: Format
+    keys: tuple[str, ...]
+    records: list[Record]
+    bytes_read: int  # Of the whole corpus on disk, so far.
+
+    def texts(self, record: Record) -> tuple[str, ...]:
+        """One text for each key; a null is empty. Raises UsageError, without the place."""
+        content = record[1]
+        if isinstance(content, UsageError):
+            raise content
+        values = _parse(content, self.keys) if isinstance(content, str) else content
+        return tuple(map(_checked, self.keys, values))
+
+    def located(self, record: Record, problem: UsageError) -> UsageError:
+        return _located(self.path, self.format, record[0], problem)
+
+
+def find_files(patterns: Iterable[str]) -> tuple[Path, ...]:
+    """Patterns in the order given, and each one's matches by name."""
+    files = []
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        if path.is_dir():
+            raise UsageError(
+                f"--input {pattern} is a folder; name its files, as in '{path / '*.jsonl'}'"
+            )
+        names = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+        matches = [Path(name) for name in sorted(names) if not Path(name).is_dir()]
+        if not matches:
+            raise UsageError(f"--input {pattern} matches no file")
+        files += matches
+    return tuple(files)
+
+
+def read_batches(corpus: Corpus) -> Iterator[Batch]:
+    finished = 0
+    for path in corpus.files:
+        try:
+            with path.open("rb") as file, _open_records(corpus, path, file) as (format_, records):
+                for group in _grouped(corpus, path, format_, records):
+                    position = finished + (file.tell() if file.seekable() else 0)
+                    yield Batch(path, format_, corpus.keys, group, position)
+            finished += path.stat().st_size
+        except READ_ERRORS as error:
+            reason = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
+            raise UsageError(f"cannot read {path}: {reason}") from error
+
+
+def _grouped(
+    corpus: Corpus, path: Path, format_: Format, records: Iterator[Record]
+) -> Iterator[list[Record]]:
+    group: list[Record] = []
+    characters = 0
+    for number, content in records:
+        values = content if isinstance(content, tuple) else (content,)
+        size = sum(len(value) for value in values if isinstance(value, str))
+        if size > corpus.max_document_size:
+            content = UsageError(
+                f"the document is over the limit of {corpus.max_document_size} characters; "
+                "split it, or raise --max-document-size"
+            )
+            if not corpus.skip_bad_lines:  # Now, before any more of it is read.
+                raise _located(path, format_, number, content)
+        group.append((number, content))
+        characters += size
+        if characters >= _BATCH_CHARACTERS or len(group) >= _BATCH_RECORDS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
+
+
+def _located(path: Path, format_: Format, number: int, problem: UsageError) -> UsageError:
+    return UsageError(f"{path}, {'row' if format_ == 'parquet' else 'line'} {number}: {problem}")
+
+
+@contextmanager
+def _open_records(
+    corpus: Corpus, path: Path, file: io.BufferedReader
+) -> Iterator[tuple[Format, Iterator[Record]]]:
+    named_parquet = path.suffix.lower() == ".parquet" or file.peek(5).startswith(b"PAR1\x15")
+    if corpus.format == "parquet" or (corpus.format is None and named_parquet):
+        yield "parquet", _parquet_records(path, file, corpus.keys)
+    else:
+        with as_text(file) as text:
+            yield _line_records(corpus, path, _lines(text, corpus.max_document_size))
+
+
+def _line_records(
+    corpus: Corpus, path: Path, lines: Iterator[tuple[int, str]]
+) -> tuple[Format, Iterator[Record]]:
+    first = next((line for line in lines if line[1].strip()), None)
+    if first is None:
+        return "text", iter(())
+    format_ = corpus.format or _guess_format(path, first[1])
+    lines = itertools.chain([first], lines)
+    if format_ == "jsonl":
+        return format_, (line for line in lines if line[1].strip())
+    if len(corpus.keys) > 1:
+        raise UsageError(f"{path} is plain text, so it cannot fill several --json-keys")
+    return format_, _text_records(lines, corpus)
+
+
+def _guess_format(path: Path, first_line: str) -> Format:
+    suffix = Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
+    if "\0" in first_line:
+        raise UsageError(
+            f"{path} is not UTF-8 text; unpack it if it is an archive, or save it as UTF-8"
+        )
+    if suffix in _JSON_SUFFIXES or _JSON_START.match(first_line):
+        return "jsonl"
+    if suffix in _TEXT_SUFFIXES:
+        return "text"
+    raise UsageError(
+        f"cannot tell the format of {path}; convert it to JSON Lines, or give --input-format text"
+    )
+
+
+def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One over the limit comes cut short, yet still over it."""
+    room = limit + 2  # For a byte-order mark and the line's end.
+    for number in itertools.count(1):
+        line = text.readline(room)
+        if not line:
+            return
+        # Files joined by `cat` have a byte-order mark where each of them starts.
+        yield number, line.removeprefix("\ufeff").removesuffix("\n")
+        while line and not line.endswith("\n"):
+            line = text.readline(room)
+
+
+def _text_records(lines: Iterator[tuple[int, str]], corpus: Corpus) -> Iterator[Record]:
+    if corpus.text_document == "line":
+        yield from ((number, (line,)) for number, line in lines if line.strip())
+        return
+    whole_file = corpus.text_document == "file"
+    for wanted, group in itertools.groupby(lines, lambda line: whole_file or bool(line[1].strip())):
+        if wanted:
+            yield _joined(group, corpus.max_document_size)
+
+
+def _joined(lines: Iterator[tuple[int, str]], limit: int) -> Record:
+    first, line = next(lines)
+    text = io.StringIO()
+    size = text.write(line)
+    for _, line in lines:
+        size += text.write(f"\n{line}")
+        if size > limit:
+            return first, (text.getvalue(),)
+    return first, (text.getvalue().rstrip("\n"),)
+
+
+def _parquet_records(path: Path, file: io.BufferedReader, keys: Sequence[str]) -> Iterator[Record]:
+    arrow = optional_package("pyarrow", f"reading {path}")
+    parquet = optional_package("pyarrow.parquet", f"reading {path}")
+    try:
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        columns = table.schema_arrow.names
+        for key in keys:
+            if key not in columns:
+                raise UsageError(f"{path} has no column {_absent(key, columns)}")
+        numbers = itertools.count(1)
+        for rows in table.iter_batches(_PARQUET_ROWS, columns=list(keys), use_threads=False):
+            for values in zip(*(rows[key].to_pylist() for key in keys), strict=True):
+                yield next(numbers), tuple(map(_decoded, values))
+    except arrow.ArrowException as error:
+        raise UsageError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _decoded(value: Any) -> Any:
+    """Some writers do not mark their text columns as text."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def _parse(line: str, keys: Sequence[str]) -> tuple[Any, ...]:
+    try:
+        record = json.loads(line, strict=False)  # Raw tabs inside strings are unambiguous.
+    except (ValueError, RecursionError) as error:
+        if "\0" in line:
+            raise UsageError("this is not UTF-8 text; save the file as UTF-8") from None
+        if line.strip() != "{" and not line.lstrip().startswith("["):
+            reason = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
+            raise UsageError(f"this is not valid JSON ({reason}): {line[:60]!r}") from None
+        record = None
+    if not isinstance(record, dict):
+        raise UsageError(
+            f"JSON Lines has one whole object on each line, not {line[:60]!r}; `jq -c '.[]'` "
+            "converts an array, and `jq -c .` indented objects"
+        )
+    for key in keys:
+        if key not in record:
+            raise UsageError(f"there is no key {_absent(key, list(record))}")
+    return tuple(record[key] for key in keys)
+
+
+def _absent(key: str, present: Sequence[str]) -> str:
+    return f"{key!r}; choose among {list(present[:20])} with --json-keys"
+
+
+def _checked(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise UsageError(f"{key!r} must be a string, not {repr(value)[:60]}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        code = ord(value[error.start])
+        # Python keeps a byte that it could not decode as one of these surrogates.
+        if 0xDC80 <= code <= 0xDCFF:
+            raise UsageError(f"byte 0x{code & 0xFF:02x} is not UTF-8; save it as UTF-8") from None
+        raise UsageError(f"\\u{code:04x} is half of a surrogate pair, not a character") from None
+    return value
