@@ -148,7 +148,7 @@ def _line_records(
 
 def _guess_format(path: Path, first_line: str) -> Format:
     suffix = Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
-    if "\0" in first_line:
+    if first_line.count("\0") > 1 + len(first_line) // 10:  # A stray one is still text.
         raise UsageError(
             f"{path} is not UTF-8 text; unpack it if it is an archive, or save it as UTF-8"
         )
@@ -221,8 +221,6 @@ def _parse(line: str, keys: Sequence[str]) -> tuple[Any, ...]:
     try:
         record = json.loads(line, strict=False)  # Raw tabs inside strings are unambiguous.
     except (ValueError, RecursionError) as error:
-        if "\0" in line:
-            raise UsageError("this is not UTF-8 text; save the file as UTF-8") from None
         if line.strip() != "{" and not line.lstrip().startswith("["):
             reason = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
             raise UsageError(f"this is not valid JSON ({reason}): {line[:60]!r}") from None
