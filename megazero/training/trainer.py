@@ -34,6 +34,7 @@ class Progress:
     consumed_samples: int = 0
     trained_samples: int = 0  # Those of steps that were not skipped: the learning rate's clock.
     validation_samples: int = 0
+    run_id: str = ""  # The same on all ranks, and after every resume.
 
 
 @dataclass(frozen=True)
