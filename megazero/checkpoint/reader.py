@@ -1,0 +1,197 @@
+"""Loading: each rank reads the boxes that it holds, from whichever ranks wrote them."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megazero.checkpoint import storage
+from megazero.checkpoint.errors import DamagedCheckpoint, together
+from megazero.checkpoint.manifest import SHARD, Manifest, box_key, shard_name
+from megazero.checkpoint.tensor_file import PIECE_BYTES, read_box, read_offsets
+from megazero.config.errors import UsageError
+from megazero.sharding.boxes import Box, Part
+from megazero.topology.topology import Topology
+
+if TYPE_CHECKING:
+    from megazero.zero.state import ShardedState
+    from megazero.zero.unit import Unit
+
+
+class Checkpoint:
+    """One checkpoint's folder. Nothing here communicates; `verify` it before trusting a read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = storage.located(folder)
+        self._manifest = manifest = Manifest.read(self.folder)
+        self.metadata, self.tensors = manifest.metadata, manifest.tensors
+        self._offsets = cache(lambda shard: read_offsets(self.path(shard)))
+        self._cuts = cache(lambda number: np.array(manifest.cuts[number], np.int64))
+
+    def path(self, name: str) -> Path:
+        """Of one of its files."""
+        if name not in self._manifest.files:
+            raise DamagedCheckpoint(f"{self.folder} was saved without {name}")
+        return self.folder / name
+
+    def read(self, name: str, state: str | None = None) -> Tensor:
+        """A whole tensor, or that optimizer `state` of it, on the CPU."""
+        stored = self.tensors[name]
+        dtype = stored.dtype if state is None else torch.float32
+        whole = torch.empty(stored.shape, dtype=dtype, device="cpu")
+        self.read_into(whole, name, Box.whole(stored.shape), state)
+        return whole
+
+    def read_into(self, target: Tensor, name: str, box: Box, state: str | None = None) -> None:
+        dtype = self.tensors[name].dtype if state is None else torch.float32
+        for writer, held in self._boxes(name, box):
+            shard, key = shard_name(writer, state is not None), box_key(name, held, state)
+            offset, wanted = self._offsets(shard).get(key), held.overlap(box)
+            if offset is None or wanted is None:
+                raise DamagedCheckpoint(f"{self.folder / shard} lacks {key}")
+            into = target.detach()[wanted.within(box).slices]
+            read_box(self.path(shard), offset, dtype, held.shape, wanted.within(held), into)
+
+    def verify(self, *, optimizer: bool = True, rank: int = 0, ranks: int = 1) -> None:
+        """Check this rank's share of the bytes. In the layout that saved, it is near its own."""
+        size = self._manifest.block_size
+        files = {
+            name: file
+            for name, file in self._manifest.files.items()
+            if optimizer or not (SHARD.fullmatch(name) and name.startswith("optimizer"))
+        }
+        total, passed = sum(file.size for file in files.values()), 0
+        for name, file in files.items():
+            for block, expected in enumerate(file.crc32):
+                start, stop = block * size, min((block + 1) * size, file.size)
+                if (passed + (start + stop) // 2) * ranks // total == rank and (
+                    problem := self._check_block(name, start, stop, expected)
+                ):
+                    raise DamagedCheckpoint(f"{self.folder / name} {problem}{self._lost(name)}")
+            passed += file.size
+
+    def _check_block(self, name: str, start: int, stop: int, expected: int) -> str | None:
+        path, saved, checksum = self.folder / name, self._manifest.files[name].size, 0
+        try:
+            if (size := path.stat().st_size) != saved:
+                return f"has {size} bytes, and was saved with {saved}"
+            with path.open("rb") as file:
+                file.seek(start)
+                for at in range(start, stop, PIECE_BYTES):
+                    checksum = zlib.crc32(file.read(min(PIECE_BYTES, stop - at)), checksum)
+        except FileNotFoundError:
+            return "is missing"
+        except OSError as error:
+            return f"cannot be read: {error.strerror}"
+        return None if checksum == expected else f"fails its checksum in bytes {start} to {stop}"
+
+    def _lost(self, file: str) -> str:
+        """Name a tensor that a damaged shard no longer lists, if its header can be read."""
+        if not (shard := SHARD.fullmatch(file)):
+            return ""
+        try:
+            keys = read_offsets(self.folder / file)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return ""
+        for name, tensor in self.tensors.items():
+            for state in tensor.state if shard[1] == "optimizer" else (None,):
+                for _, box in self._boxes(name, Box.whole(tensor.shape), writer=int(shard[2])):
+                    if (key := box_key(name, box, state)) not in keys:
+                        return f"; it lacks {key}"
+        return ""
+
+    def _boxes(self, name: str, box: Box, writer: int | None = None) -> Iterator[tuple[int, Box]]:
+        """The stored boxes that meet `box`, each with the rank that wrote it."""
+        if box.numel == 0:
+            return
+        cut: NDArray[np.int64] = self._cuts(self.tensors[name].cut)
+        dims = len(box.shape)
+        starts, shapes = cut[:, 1 : 1 + dims], cut[:, 1 + dims :]
+        meets = ((starts < np.add(box.start, box.shape)) & (starts + shapes > box.start)).all(1)
+        for rank, *entry in cut[meets if writer is None else cut[:, 0] == writer].tolist():
+            yield rank, Box(tuple(entry[:dims]), tuple(entry[dims:]))
+
+
+def open_checkpoint(folder: Path, topology: Topology, *, optimizer: bool = True) -> Checkpoint:
+    """Collective. The ranks check its files between them, and all hear of any damage.
+
+    Without `optimizer`, the files of the optimizer's state are not needed.
+    """
+
+    def verified() -> Checkpoint:
+        checkpoint = Checkpoint(folder)
+        checkpoint.verify(optimizer=optimizer, rank=topology.world.rank, ranks=topology.world.size)
+        return checkpoint
+
+    return together(topology, f"checking {folder}", verified)
+
+
+def load_state(
+    checkpoint: Checkpoint,
+    state: "ShardedState",
+    optimizer_state: Mapping[str, float] | None = None,
+    *,
+    strict: bool = True,
+) -> None:
+    """Collective. Set the weights and, given an update rule's `state`, that and the step counts.
+
+    Unless `strict`, a parameter that only one side has is passed over. A checkpoint that does not
+    fit is refused before anything changes.
+    """
+    topology, stored = state.placement.topology, checkpoint.tensors
+    ours = {slot.spec.name: slot.spec.shape for unit in state.units for slot in unit.slots}
+    stages = topology.pipeline.all_gather_object(ours)
+    shapes = {name: tuple(shape) for stage in stages for name, shape in stage.items()}
+    if problems := list(_misfits(checkpoint, shapes, optimizer_state, strict)):
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise UsageError(f"{checkpoint.folder} does not fit: {'; '.join(problems[:5])}{more}")
+
+    def read(part: Part, kind: str | None = None) -> None:
+        if (tensor := stored.get(part.spec.name)) and kind in (None, *tensor.state):
+            checkpoint.read_into(part.view, part.spec.name, part.box, kind)
+
+    def read_unit(unit: "Unit") -> None:
+        steps = [stored[s.spec.name].steps if s.spec.name in stored else 0 for s in unit.slots]
+        if unit.trainable or any(steps):  # One that was frozen since may be thawed again.
+            unit.add_master()
+        for part in unit.parts(unit.weights):
+            read(part)
+        if optimizer_state is None:
+            return
+        unit.steps.copy_(torch.tensor(steps))
+        for kind, start in optimizer_state.items():
+            if any(steps) or kind in unit.state:
+                for part in unit.parts(unit.add_state(kind, start).fill_(start)):
+                    read(part, kind)
+
+    state.settle()
+    together(topology, f"loading {checkpoint.folder}", lambda: list(map(read_unit, state.units)))
+    state.fill(lambda _: None)  # The shards are set: this hands them to the model.
+
+
+def _misfits(
+    checkpoint: Checkpoint,
+    shapes: Mapping[str, tuple[int, ...]],
+    optimizer_state: Mapping[str, float] | None,
+    strict: bool,
+) -> Iterator[str]:
+    for name, shape in shapes.items():
+        if (tensor := checkpoint.tensors.get(name)) is None:
+            if strict:
+                yield f"it has no tensor {name}"
+        elif tensor.shape != shape:
+            yield f"its {name} has the shape {tensor.shape}, and the model's {shape}"
+        elif optimizer_state is not None and tensor.steps and {*tensor.state} != {*optimizer_state}:
+            yield (
+                f"its optimizer kept {list(tensor.state)} for {name}, "
+                f"and this one keeps {list(optimizer_state)}"
+            )
+    for name, tensor in checkpoint.tensors.items():
+        if strict and tensor.parameter and name not in shapes:
+            yield f"the model has no parameter {name}"
