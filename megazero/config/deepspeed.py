@@ -68,8 +68,8 @@ class EngineConfig:
     micro_batch_size: int
     accumulation_steps: int = 1
     clip_norm: float = 1.0  # 0 turns clipping off.
-    zero: ZeroConfig = ZeroConfig()
-    precision: PrecisionConfig = PrecisionConfig()
+    zero: ZeroConfig = field(default_factory=ZeroConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     auto_cast: bool = False  # Cast floating-point inputs to fp16.
     bucket_size: int = 500_000_000  # Elements.
     persistence_threshold: int = 100_000  # Smaller parameters stay whole at stage 3.
@@ -102,17 +102,20 @@ def read_deepspeed(
     if problems:
         raise refusal(problems)
     micro, steps = parts.pop("batch")
-    threshold = values.get(ZERO + "stage3_param_persistence_threshold")
+    if automatic := sorted(stated.automatic - {TOTAL, MICRO, STEPS}):
+        stated.notices.append(
+            f'{stated.origin}: "auto" or null means the default for {listing(automatic, "and")}'
+        )
     return EngineConfig(
         micro_batch_size=micro,
         accumulation_steps=steps,
         clip_norm=values.get("gradient_clipping", EngineConfig.clip_norm),
         auto_cast=values.get("fp16.enabled", False) and values.get("fp16.auto_cast", False),
-        bucket_size=int(values.get(ZERO + "reduce_bucket_size", EngineConfig.bucket_size)),
-        persistence_threshold=int(
-            EngineConfig.persistence_threshold if threshold is None else threshold
+        bucket_size=values.get(ZERO + "reduce_bucket_size", EngineConfig.bucket_size),
+        persistence_threshold=values.get(
+            ZERO + "stage3_param_persistence_threshold", EngineConfig.persistence_threshold
         ),
-        steps_per_print=int(values.get("steps_per_print", 0)) or None,
+        steps_per_print=values.get("steps_per_print"),
         notices=tuple(stated.notices),
         **parts,
     )
@@ -139,37 +142,35 @@ def batch_sizes(stated: Stated, data_size: int) -> tuple[int, int]:
     return micro, total // (micro * data_size)
 
 
-def zero_settings(stated: Stated) -> dict[str, Any]:
-    """The fields of ZeroConfig that the configuration states."""
+def zero_settings(stated: Stated, stage: int) -> dict[str, Any]:
+    """The fields of ZeroConfig that the configuration states, and that apply at `stage`."""
     values = {key.removeprefix(ZERO): value for key, value in stated.values.items()}
-    fields = {
-        "stage": values.get("stage"),
-        "overlap": values.get("overlap_comm"),
-        "shard_size": max(values.get("mics_shard_size", 0), 0) or None,
-    }
-    for name, old in (("offload_optimizer", "cpu_offload"), ("offload_param", "cpu_offload_param")):
-        device = values.get(f"{name}.device")
-        fields[name] = values.get(old) if device is None else device == "cpu"
+    fields = {"stage": values.get("stage"), "overlap": values.get("overlap_comm")}
+
+    def offloaded(key: str, older_key: str) -> bool | None:
+        device = values.get(f"{key}.device")
+        return values.get(older_key) if device is None else device == "cpu"
+
+    for name, value, least_stage in (
+        ("offload_optimizer", offloaded("offload_optimizer", "cpu_offload"), 1),
+        ("offload_param", offloaded("offload_param", "cpu_offload_param"), 3),
+        ("shard_size", max(values.get("mics_shard_size", 0), 0) or None, 1),
+    ):
+        if stage >= least_stage:
+            fields[name] = value
+        elif value:  # DeepSpeed ignores it too, and files shared between stages rely on that.
+            stated.notices.append(f"{stated.origin}: {name} has no effect at stage {stage}")
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def _zero(stated: Stated, data_size: int) -> ZeroConfig:
-    fields = zero_settings(stated)
-    stage = fields.get("stage", 0)
-    # DeepSpeed ignores these below their stages, and files shared between stages rely on it.
-    for name, key, least in (
-        ("offload_optimizer", "offload_optimizer", 1),
-        ("offload_param", "offload_param", 3),
-        ("shard_size", "mics_shard_size", 1),
-    ):
-        if stage < least and fields.pop(name, None):
-            stated.notices.append(f"{stated.origin}: {ZERO}{key} has no effect at stage {stage}")
-    if data_size % fields.get("shard_size", 1):
+    zero = ZeroConfig(**zero_settings(stated, stated.values.get(ZERO + "stage", 0)))
+    if zero.shard_size and data_size % zero.shard_size:
         raise UsageError(
-            f"{stated.origin}: {ZERO}mics_shard_size {fields['shard_size']} does not divide the "
+            f"{stated.origin}: {ZERO}mics_shard_size {zero.shard_size} does not divide the "
             f"data-parallel size {data_size}; use {listing(divisors(data_size), 'or')}"
         )
-    return ZeroConfig(**fields)
+    return zero
 
 
 def read_precision(stated: Stated) -> PrecisionConfig:
@@ -196,7 +197,7 @@ def _section(stated: Stated, name: str, keys: Mapping[str, Any]) -> tuple[Any, d
     """A section's type and its params, which must be among the `keys` of that type."""
     prefix = f"{name}.params."
     params = {k.removeprefix(prefix): v for k, v in stated.values.items() if k.startswith(prefix)}
-    kind = stated.values.get(f"{name}.type")
+    kind: Any = stated.values.get(f"{name}.type")
     if kind is None and (params or f"{name}.type" in stated.automatic):
         raise UsageError(f"{stated.origin}: {name}.type must be {listing(keys, 'or')}")
     if foreign := [key for key in params if key not in keys[kind]]:

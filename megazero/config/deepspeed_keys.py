@@ -1,7 +1,8 @@
 """DeepSpeed's JSON keys, by dotted path: which work, which are hints and which are refused."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -18,7 +19,6 @@ from megazero.config.values import (
     Kind,
     choice,
     integer,
-    number,
     refusal,
     suggestion,
 )
@@ -35,7 +35,8 @@ def _under(section: str, **kinds: Kind) -> dict[str, Kind]:
     return {section + key: kind for key, kind in kinds.items()}
 
 
-_ANY_NUMBER = number("a number", lambda _: True)
+# Accelerate says "never" with infinity.
+_INTERVAL = replace(SIZE, convert=lambda raw: None if raw == math.inf else SIZE.convert(raw))
 _DEVICE = Kind("", "cpu or none (NVMe is not supported)", choice("cpu", "none").convert)
 _DTYPE = choice("fp32", "fp16", "bf16", "bfp16")
 
@@ -44,7 +45,7 @@ _WORKING = {
     "train_micro_batch_size_per_gpu": SIZE,
     "gradient_accumulation_steps": SIZE,
     "gradient_clipping": NON_NEGATIVE,
-    "steps_per_print": number("a number of at least 1", lambda value: value >= 1),
+    "steps_per_print": _INTERVAL,
     "bf16.enabled": SWITCH,
     **_under(
         "fp16.",
@@ -61,8 +62,8 @@ _WORKING = {
         ZERO,
         stage=integer(0, 3),
         overlap_comm=SWITCH,
-        reduce_bucket_size=number("a number of at least 1", lambda value: value >= 1),
-        stage3_param_persistence_threshold=NON_NEGATIVE,
+        reduce_bucket_size=SIZE,
+        stage3_param_persistence_threshold=COUNT,
         mics_shard_size=integer(-1),
         cpu_offload=SWITCH,
         cpu_offload_param=SWITCH,
@@ -132,8 +133,8 @@ _HINTS = {
         **_under(ZERO + "offload_optimizer.", pin_memory=SWITCH, ratio=FRACTION, fast_init=SWITCH),
         **_under(ZERO + "offload_optimizer.", buffer_count=COUNT),
         **_under(ZERO + "offload_optimizer.", pipeline_read=SWITCH, pipeline_write=SWITCH),
-        **_under(ZERO + "offload_param.", pin_memory=SWITCH, max_in_cpu=_ANY_NUMBER),
-        **_under(ZERO + "offload_param.", buffer_count=COUNT, buffer_size=_ANY_NUMBER),
+        **_under(ZERO + "offload_param.", pin_memory=SWITCH, max_in_cpu=NON_NEGATIVE),
+        **_under(ZERO + "offload_param.", buffer_count=COUNT, buffer_size=NON_NEGATIVE),
     },
     "any layout loads a checkpoint, and full_state_dict() always gathers": _under(
         ZERO,
@@ -167,12 +168,16 @@ _HINT_REASONS = {key: reason for reason, kinds in _HINTS.items() for key in kind
 
 # Sections that only report or tune. Their contents are not read.
 _IGNORED_SECTIONS = (
-    "flops_profiler tensorboard wandb csv_monitor comet comms_logger timers aio checkpoint".split()
+    *("flops_profiler", "tensorboard", "wandb", "csv_monitor", "comet", "comms_logger"),
+    *("timers", "aio", "checkpoint"),
 )
 # Sections for features that megazero lacks. One whose "enabled" is false asks for nothing.
-_REFUSED_SECTIONS = """curriculum_learning data_efficiency compression_training amp torch_autocast
-    progressive_layer_drop sparse_attention elasticity autotuning hybrid_engine pipeline
-    tensor_parallel eigenvalue quantize_training weight_quantization nebula compile""".split()
+_REFUSED_SECTIONS = (
+    *("curriculum_learning", "data_efficiency", "progressive_layer_drop", "sparse_attention"),
+    *("compression_training", "quantize_training", "weight_quantization", "eigenvalue"),
+    *("amp", "torch_autocast", "pipeline", "tensor_parallel", "compile"),
+    *("elasticity", "autotuning", "hybrid_engine", "nebula"),
+)
 # Switches that are supported in one position only.
 _FIXED = {
     ZERO + "zero_quantized_weights": False,
@@ -196,11 +201,11 @@ _SYNONYMS = {
 
 @dataclass
 class Stated:
-    """What a DeepSpeed configuration says, checked key by key. "auto" and null say nothing."""
+    """What a DeepSpeed configuration says, checked key by key."""
 
     origin: str
     values: dict[str, Any] = field(default_factory=dict)
-    automatic: set[str] = field(default_factory=set)
+    automatic: set[str] = field(default_factory=set)  # Keys that are "auto" or null.
     notices: list[str] = field(default_factory=list)
 
 
@@ -231,14 +236,14 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
                 stated.notices.append(f"{stated.origin}: {key} has no effect")
         elif key not in _KINDS and key not in _SECTIONS and key not in _UNUSED_PATHS:
             yield f"unknown key {key}{_likeliest(key)}"
-        elif raw is None or key in _UNUSED_PATHS:
+        elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING):
             continue
         elif key in _SECTIONS:
             if isinstance(raw, Mapping):
                 yield from _walk(raw, key + ".", stated)
             else:
                 yield f"{key} must be a section with keys of its own, not {raw!r}"
-        elif isinstance(raw, str) and raw.lower() == "auto":
+        elif raw is None or str(raw).lower() == "auto":
             stated.automatic.add(key)
         else:
             yield from _take(key, raw, stated)

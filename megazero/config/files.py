@@ -22,7 +22,7 @@ _TOML_BOOLEAN = re.compile(r"^([\w \t-]+=[ \t]*)(True|False|TRUE|FALSE)\b", re.M
 
 def read_mapping(file: str | PathLike[str], *, syntax: str | None = None) -> dict[str, Any]:
     """A file's keys and values. `syntax` is a suffix; by default the file's own, else YAML's."""
-    content = read_text(file)
+    content = _read_text(file)
     parse = {".json": _json, ".toml": _toml}.get(syntax or Path(file).suffix.lower(), _yaml)
     try:
         mapping = parse(content)
@@ -35,7 +35,7 @@ def read_mapping(file: str | PathLike[str], *, syntax: str | None = None) -> dic
     return mapping
 
 
-def read_text(file: str | PathLike[str]) -> str:
+def _read_text(file: str | PathLike[str]) -> str:
     try:
         with Path(file).open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -51,7 +51,10 @@ def read_text(file: str | PathLike[str]) -> str:
         raise UsageError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
     if "\0" in decoded:
         raise UsageError(f"{file} is not text in UTF-8; save the file as UTF-8")
-    return re.sub(r"\r\n?", "\n", decoded)
+    if not decoded.strip():
+        raise UsageError(f"{file} is empty")
+    # Text pasted from a web page brings no-break spaces, which look like spaces in any editor.
+    return re.sub(r"\r\n?", "\n", decoded).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,11 +99,11 @@ def _yaml(content: str) -> Any:
     def value_of(node: yaml.Node, depth: int) -> Any:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
-        if depth == 2:  # No setting is this deep, and aliases could make it vast.
+        if depth == 3:  # No setting is this deep, and aliases could make it vast.
             return {}
         if isinstance(node, yaml.SequenceNode):
             return [value_of(item, depth + 1) for item in node.value]
-        return _unique((str(value_of(k, 2)), value_of(v, depth + 1)) for k, v in node.value)
+        return _unique((str(value_of(k, 3)), value_of(v, depth + 1)) for k, v in node.value)
 
     try:
         root = yaml.compose(content, Loader=yaml.SafeLoader)

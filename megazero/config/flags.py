@@ -3,6 +3,7 @@
 # One flag a line reads as a table.
 # ruff: noqa: E501
 
+import os
 from dataclasses import replace
 from typing import get_args
 
@@ -37,7 +38,7 @@ _LOAD = ("load", True)
 _WANDB = ("wandb_project", True)
 _PROFILE = ("profile", True)
 _METHOD = choice("uniform", "block")
-_BLEND = words("[WEIGHT] PREFIX ...")
+_BLEND = words("[WEIGHT] PREFIX ...", whole=lambda prefix: os.path.exists(prefix + ".idx"))  # noqa: PTH110
 # Megatron-DeepSpeed's --profile takes a word, Megatron-LM's none.
 _PROFILER = replace(SWITCH, convert=lambda raw: raw in ("pt", "pt-full") or SWITCH.convert(raw))
 
@@ -96,7 +97,7 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("micro_batch_size", SIZE, "Samples in one forward pass of a replica. Required."),
     Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),
     Flag("pipeline_schedule", choice(*get_args(ScheduleName)), "Order of forward and backward passes. Interleaved has 2 chunks a rank unless a flag below says otherwise.", "1f1b"),
-    Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks a rank.", aliases=("virtual_pipeline_model_parallel_size",), implies=_INTERLEAVED, needs=_INTERLEAVED),
+    Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks a rank.", implies=_INTERLEAVED, needs=_INTERLEAVED),
     Flag("num_layers_per_virtual_pipeline_stage", SIZE, "Layers a chunk.", implies=_INTERLEAVED, needs=_INTERLEAVED, saved=False),
     Flag("zero_stage", integer(0, 3), "Shard optimizer state (1), also gradients (2), also parameters (3).", 0),
     Flag("use_distributed_optimizer", SWITCH, "Makes --zero-stage default to 1.", saved=False),
@@ -184,7 +185,7 @@ DATA = FlagGroup("Data", (
 
 CHECKPOINTS = FlagGroup("Checkpoints", (
     Flag("save", path("DIR"), "Write checkpoints here."),
-    Flag("save_interval", SIZE, "Save after every this many iterations.", aliases=("persistent_save_interval",), needs=_SAVE),
+    Flag("save_interval", SIZE, "Save after every this many iterations.", needs=_SAVE),
     Flag("keep_checkpoints", SIZE, "Prune older ones, only after a newer one is complete. Default: keep all.", needs=_SAVE),
     Flag("async_save", SWITCH, "Train on while a checkpoint is written.", needs=_SAVE),
     Flag("load", path("DIR"), "Resume from here, in any layout. An empty folder is a fresh start."),

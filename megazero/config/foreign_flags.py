@@ -1,5 +1,7 @@
 """Megatron's flags that do nothing here (hints) or ask for what megazero lacks (refused)."""
 
+import re
+
 from megazero.config.flag import Flag, key_of
 from megazero.config.values import ANYTHING
 
@@ -10,10 +12,10 @@ def _hints(reason: str, names: str) -> list[Flag]:
 
 def _refused(reason: str, names: str) -> list[Flag]:
     """`name=a,b` lets those values through. A name that ends in * stands for a family."""
-    entries = (entry.partition("=") for entry in names.split())
+    entries = (re.split("[=,]", entry) for entry in names.split())
     return [
-        Flag(key_of(name), ANYTHING, reason, status="refused", harmless=tuple(values.split(",")))
-        for name, _, values in entries
+        Flag(key_of(name), ANYTHING, reason, status="refused", harmless=tuple(values))
+        for name, *values in entries
     ]
 
 
@@ -98,6 +100,10 @@ HINTS = (
         "randomness follows from the seed and the step, so no generator state exists",
         "no-load-rng no-save-rng",
     ),
+    *_hints(
+        "the flags set the learning rate, and a resume names any change from the checkpoint's",
+        "use-checkpoint-opt-param-scheduler use-checkpoint-lr-scheduler",
+    ),
     *_hints("checkpoints always hold the optimizer's state", "no-save-optim"),
     *_hints("SIGTERM always saves and exits", "exit-signal-handler"),
     *_hints(
@@ -174,8 +180,7 @@ REFUSED = (
     *_refused("tokenizers are used as they are", "vocab-extra-ids=0 trust-remote-code"),
     *_refused(
         "a run resumes from the newest checkpoint under --load, with the flags that it is given",
-        """ckpt-step load-tag use-checkpoint-args use-checkpoint-opt-param-scheduler
-        use-checkpoint-lr-scheduler pretrained-checkpoint exit-on-missing-checkpoint
+        """ckpt-step load-tag use-checkpoint-args pretrained-checkpoint exit-on-missing-checkpoint
         reset-iteration no-load-lr-state non-persistent-* save-retain-interval""",
     ),
     *_refused("use --config", "yaml-cfg"),

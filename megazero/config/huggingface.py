@@ -173,8 +173,9 @@ def hf_from_model(model: ModelConfig) -> dict[str, Any]:
             "--position-embedding-type none": model.positions == "none",
             "RMSNorm without rotary positions": model.norm != "layernorm",
             "--swiglu without rotary positions": model.activation == "swiglu",
-            "--group-query-attention without rotary positions": model.num_kv_heads
-            != model.num_heads,
+            "--group-query-attention without rotary positions": (
+                model.num_kv_heads != model.num_heads
+            ),
             "--kv-channels other than hidden / heads": (
                 model.head_size * model.num_heads != model.hidden_size
             ),
@@ -184,9 +185,8 @@ def hf_from_model(model: ModelConfig) -> dict[str, Any]:
         }
     lacking["--qk-layernorm"] = model.qk_norm
     if features := [feature for feature, used in lacking.items() if used]:
-        raise UsageError(
-            f"neither GPT-2 nor Llama in transformers can hold a model with {listing(features, 'and')}"
-        )
+        named = listing(features, "and")
+        raise UsageError(f"neither GPT-2 nor Llama in transformers can hold a model with {named}")
     return (_llama_json(model) if llama else _gpt2_json(model)) | {
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": model.tied_embeddings,

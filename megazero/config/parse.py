@@ -14,6 +14,7 @@ from megazero.config.resolve_schedule import (
     resolve_lengths,
     resolve_rates,
     resolve_training,
+    resolve_unit,
 )
 from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, RuntimeConfig
 from megazero.config.settings import Settings
@@ -45,15 +46,14 @@ def parse_run(
     """
     settings = _gather(argv, defaults or {})
     attempt = settings.attempt
+    attempt(apply_deepspeed, world_size or 0)
     world = attempt(resolve_world, world_size or 0)
-    attempt(apply_deepspeed, attempt(resolve_data_size, world))
-    world = attempt(resolve_world, world_size or 0)  # DeepSpeed's file may bring a shard size.
     data_size = attempt(resolve_data_size, world)
     model = attempt(resolve_model)
     settings.drop_ineffective()
     batch = attempt(resolve_batch, data_size)
-    training = attempt(resolve_training, batch)
-    layout = attempt(resolve_layout, model, data_size) if batch else None
+    training = attempt(resolve_training, batch, attempt(resolve_unit))
+    layout = attempt(resolve_layout, model, data_size)
     parts = {
         "model": model,
         "layout": layout,

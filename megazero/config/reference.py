@@ -39,8 +39,9 @@ def flag_reference() -> str:
     lines = [
         "# Flags",
         "",
-        "Every flag of `megazero pretrain`. [configuration.md](configuration.md) explains how flags",
-        "and files combine. `python -m megazero.config.reference > docs/flags.md` writes this page.",
+        "Every flag of `megazero pretrain`. [configuration.md](configuration.md) explains how",
+        "flags and files combine. `python -m megazero.config.reference > docs/flags.md` writes",
+        "this page.",
     ]
     for group in GROUPS:
         lines += [

@@ -14,7 +14,6 @@ _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_fi
 
 
 def resolve_data(settings: Settings) -> DataConfig:
-    settings.require("seq_length")
     source = settings.one_of("mock_data", "data_path", "train_data_path")
     if source is None:
         settings.lack("--data-path, --train-data-path or --mock-data is required")
@@ -24,6 +23,7 @@ def resolve_data(settings: Settings) -> DataConfig:
     else:
         for name in ("valid_data_path", "test_data_path"):
             settings.one_of(source, name)
+    settings.require("seq_length")
     return DataConfig(
         seq_length=settings["seq_length"],
         mock=settings["mock_data"],
@@ -94,10 +94,19 @@ def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig
                 "a tokenizer is required: --vocab-file and --merge-file, or --tokenizer-type with "
                 "--tokenizer-model, or --tokenizer-type NullTokenizer with --vocab-size"
             )
-    return tokenizer_config(
+    tokenizer = tokenizer_config(
         kind,
         model=source,
         vocab_file=settings["vocab_file"],
         merge_file=settings["merge_file"],
         vocab_size=model.vocab_size or None,
     )
+    used = {
+        "tokenizer_model": tokenizer.model,
+        "vocab_file": tokenizer.vocab_file,
+        "merge_file": tokenizer.merge_file,
+    }
+    for name in used:
+        if used[name] is None:
+            settings.ignore(name, f"with --tokenizer-type {kind}")
+    return tokenizer

@@ -14,30 +14,33 @@ from megazero.config.deepspeed import (
 from megazero.config.deepspeed_keys import ZERO, Stated, read_keys
 from megazero.config.errors import UsageError
 from megazero.config.flag import spelled
+from megazero.config.resolve_layout import resolve_data_size, resolve_world
 from megazero.config.settings import Settings
 from megazero.config.sources import Source
 
 _ZERO_FLAGS = {"stage": "zero_stage", "shard_size": "zero_shard_size"}
 _ENGINE_ONLY = (
     "steps_per_print",
+    "fp16.auto_cast",
     ZERO + "reduce_bucket_size",
     ZERO + "stage3_param_persistence_threshold",
 )
 
 
-def apply_deepspeed(settings: Settings, data_size: int) -> None:
+def apply_deepspeed(settings: Settings, launched: int) -> None:
     if not settings["deepspeed_config"]:
         return
     try:
         stated = read_keys(settings["deepspeed_config"])
-        flags = _batch_flags(settings, stated, data_size) | _optimizer_flags(stated)
-        flags |= _precision_flags(settings, stated)
+        _fill(settings, stated, _zero_flags(settings, stated))
+        data_size = resolve_data_size(settings, resolve_world(settings, launched))
+        _fill(settings, stated, _batch_flags(settings, stated, data_size))
+        _fill(settings, stated, _precision_flags(settings, stated))
+        _fill(settings, stated, _optimizer_flags(stated))
+        _fill(settings, stated, {"clip_grad": stated.values.get("gradient_clipping")})
     except UsageError as error:
         settings.overlay(Source(problems=[str(error)], unreadable=True))
         return
-    flags |= {_ZERO_FLAGS.get(name, name): value for name, value in zero_settings(stated).items()}
-    if "gradient_clipping" in stated.values:
-        flags["clip_grad"] = stated.values["gradient_clipping"]
     if "scheduler.type" in stated.values:
         settings.problems.append(
             f"{stated.origin}: scheduler is not supported in pretraining; "
@@ -47,21 +50,28 @@ def apply_deepspeed(settings: Settings, data_size: int) -> None:
     settings.notices += [
         f"{stated.origin}: {key} has no effect in pretraining"
         for key in _ENGINE_ONLY
-        if key in stated.values
+        if stated.values.get(key)
     ]
-    for name, value in list(flags.items()):
-        if settings.given(name):
-            del flags[name]
-            if settings[name] != value:
-                settings.notices.append(
-                    f"{spelled((name, settings[name]))} overrides {stated.origin}, "
-                    f"which says {str(value).lower()}"
-                )
-    stage = flags.get("zero_stage", settings["zero_stage"])
-    for name, least in (("offload_optimizer", 1), ("offload_param", 3), ("zero_shard_size", 1)):
-        if stage < least and flags.pop(name, None):
-            settings.notices.append(f"{stated.origin}: {name} has no effect at stage {stage}")
-    settings.settle(flags)
+
+
+def _fill(settings: Settings, stated: Stated, flags: dict[str, Any]) -> None:
+    for name, value in flags.items():
+        if value is None:
+            continue
+        if not settings.given(name):
+            settings.settle({name: value})
+        elif settings[name] != value:
+            settings.notices.append(
+                f"{spelled((name, settings[name]))} overrides {stated.origin}, "
+                f"which gives {str(value).lower()}"
+            )
+
+
+def _zero_flags(settings: Settings, stated: Stated) -> dict[str, Any]:
+    stage = settings["zero_stage"]
+    if not settings.given("zero_stage"):
+        stage = stated.values.get(ZERO + "stage", stage)
+    return {_ZERO_FLAGS.get(key, key): value for key, value in zero_settings(stated, stage).items()}
 
 
 def _batch_flags(settings: Settings, stated: Stated, data_size: int) -> dict[str, Any]:
@@ -72,8 +82,7 @@ def _batch_flags(settings: Settings, stated: Stated, data_size: int) -> dict[str
         total = (micro or settings["micro_batch_size"]) * steps * data_size
     elif total and not micro and not settings["micro_batch_size"]:
         micro, _ = batch_sizes(stated, data_size)
-    flags = {"global_batch_size": total, "micro_batch_size": micro}
-    return {name: value for name, value in flags.items() if value}
+    return {"global_batch_size": total, "micro_batch_size": micro}
 
 
 def _precision_flags(settings: Settings, stated: Stated) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def _model_ranks(settings: Settings) -> int:
 
 
 def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> LayoutConfig:
+    settings.require("micro_batch_size")
     if settings["tensor_model_parallel_size"] == 1:
         settings.ignore("sequence_parallel", "with --tensor-model-parallel-size 1")
     chunks = _chunks(settings, model.num_layers)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megazero.config.files import read_mapping
 from megazero.config.flag import dashed, spelled
-from megazero.config.flags import ARCHITECTURE
+from megazero.config.flags import ARCHITECTURE, WORKING
 from megazero.config.huggingface import locate, model_from_hf
 from megazero.config.model import ModelConfig, RopeScaling
 from megazero.config.settings import Settings
@@ -14,7 +14,8 @@ from megazero.config.settings import Settings
 
 def resolve_model(settings: Settings) -> ModelConfig:
     if settings["num_key_value_heads"]:
-        settings.one_of("num_key_value_heads", *filter(settings.given, ["num_query_groups"]))
+        if settings.given("num_query_groups"):
+            settings.one_of("num_key_value_heads", "num_query_groups")
         settings.settle({"num_query_groups": settings["num_key_value_heads"]})
     model = _imported(settings) if settings["init_from_hf"] else _described(settings)
     return replace(
@@ -53,19 +54,8 @@ def _imported(settings: Settings) -> ModelConfig:
     source = settings["init_from_hf"]
     model = model_from_hf(read_mapping(locate(source, "config.json"), syntax=".json"))
     own = {flag.name: flag.fallback for flag in ARCHITECTURE.flags} | _flags_of(model)
-    stated = {name: settings[name] for name in own if settings.given(name)}
-    for name, value in stated.items():
-        changed = {name: value}
-        if name == "num_key_value_heads":
-            name, changed = "num_query_groups", {"num_query_groups": value}
-        if name == "no_position_embedding" and value and model.positions == "learned":
-            changed = {"position_embedding_type": "none"}
-        if _architecture(own | changed) != _architecture(own):
-            theirs = f"has {spelled((name, own[name]))}" if own[name] else "does without it"
-            settings.problems.append(
-                f"{spelled((name, value))} contradicts --init-from-hf {source}, which {theirs}; "
-                "leave the flag out"
-            )
+    for name in filter(settings.given, own):
+        _compare(settings, name, own)
     settings.drop(*own)
     settings.settle({name: value for name, value in own.items() if value is not None})
     for name in ("attention_dropout", "hidden_dropout"):
@@ -75,6 +65,21 @@ def _imported(settings: Settings) -> ModelConfig:
                 f"{source} was configured with {getattr(model, name)}"
             )
     return model
+
+
+def _compare(settings: Settings, name: str, own: dict[str, Any]) -> None:
+    """Report a given flag that departs from the imported model's `own` flags."""
+    source, given = f"--init-from-hf {settings['init_from_hf']}", spelled((name, settings[name]))
+    value = settings[name]
+    if name == "num_key_value_heads":
+        name = "num_query_groups"
+    elif name == "no_position_embedding" and value and own["position_embedding_type"] != "rope":
+        name, value = "position_embedding_type", "none"
+    if _architecture(own | {name: value}) != _architecture(own):
+        theirs = f"has {spelled((name, own[name]))}" if own[name] else "does without it"
+        settings.problems.append(f"{given} contradicts {source}, which {theirs}; leave it out")
+    elif value != own[name] and WORKING[name].saved:
+        settings.notices.append(f"{given} has no effect on {source}")
 
 
 def _architecture(flags: Mapping[str, Any]) -> ModelConfig:

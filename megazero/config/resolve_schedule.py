@@ -37,7 +37,12 @@ def _ramped(settings: Settings, final: int) -> BatchSchedule:
             f"{flag} never reaches --global-batch-size {final}: "
             "it must be the start plus a whole number of increments"
         )
-    sizes = {-(-k * samples // max(count, 1)): start + k * increment for k in range(count + 1)}
+    sizes = {0: start}
+    for step in range(1, count + 1):
+        threshold = -(-step * samples // count)
+        # Megatron divides in floating point, which sometimes takes a step one sample later.
+        threshold += bool(samples) and threshold / (samples / count) < step
+        sizes[threshold] = start + step * increment
     return BatchSchedule(tuple(sizes.items()))
 
 
@@ -62,8 +67,14 @@ def _stepped(settings: Settings) -> BatchSchedule:
     return BatchSchedule(tuple(sizes.items()))
 
 
-def resolve_training(settings: Settings, batch: BatchSchedule) -> TrainingConfig:
-    iterations, samples = _length(settings, batch)
+def resolve_unit(settings: Settings) -> str:
+    """The flag that gives the run's length. --train-tokens may also cut another one short."""
+    unit = settings.one_of("train_iters", "train_samples") or settings.one_of("train_tokens")
+    return unit or settings.lack("--train-iters, --train-samples or --train-tokens is required")
+
+
+def resolve_training(settings: Settings, batch: BatchSchedule, unit: str) -> TrainingConfig:
+    iterations, samples = _length(settings, batch, unit)
     return TrainingConfig(
         batch=batch,
         iterations=iterations,
@@ -77,10 +88,9 @@ def resolve_training(settings: Settings, batch: BatchSchedule) -> TrainingConfig
     )
 
 
-def _length(settings: Settings, batch: BatchSchedule) -> tuple[int, int]:
+def _length(settings: Settings, batch: BatchSchedule, unit: str) -> tuple[int, int]:
     """The iterations, and the samples that Megatron asks its dataset for."""
     limits, samples = [], 0
-    unit = settings.one_of("train_iters", "train_samples")
     if unit == "train_iters":
         limits.append(settings[unit])
         samples = settings[unit] * batch.final_size
@@ -91,8 +101,6 @@ def _length(settings: Settings, batch: BatchSchedule) -> tuple[int, int]:
         limits.append(_reaching(batch, samples) if finish else _reaching(batch, samples + 1) - 1)
     if settings["train_tokens"]:
         limits.append(_reaching(batch, -(-settings["train_tokens"] // settings["seq_length"])))
-    if not limits:
-        settings.lack("--train-iters, --train-samples or --train-tokens is required")
     if min(limits) == 0:
         settings.fail(f"--train-samples {samples} is less than one batch of {batch.size_at(0)}")
     return min(limits), max(samples, _consumed(batch, min(limits)))
@@ -146,8 +154,8 @@ def resolve_lengths(
 ) -> LearningRateConfig:
     def samples_of(*names: str, whole: float = 0.0) -> float:
         if names[-1].endswith("_tokens") and settings[names[-1]]:
-            for name in names[:-1]:  # Megatron-DeepSpeed's scripts give both, and tokens win.
-                settings.ignore(name, f"beside {dashed(names[-1])}")
+            for other in names[:-1]:  # Megatron-DeepSpeed's scripts give both, and tokens win.
+                settings.ignore(other, f"beside {dashed(names[-1])}")
         name = settings.one_of(*names)
         if name is None:
             return 0.0

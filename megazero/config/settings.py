@@ -30,6 +30,7 @@ class Settings:
         for names in ALTERNATIVES:
             if any(source.values.get(name, False) is not False for name in names):
                 self.drop(*names)
+        self.drop(*source.cleared)
         self._values |= source.values
         self._given |= source.values.keys() if given else set()
         self._invalid |= source.invalid
@@ -81,9 +82,10 @@ class Settings:
 
     def require(self, *names: str) -> None:
         missing = [n for n in names if n not in self._values and n not in self._invalid]
+        if not self._incomplete:
+            self.problems += [f"{dashed(name)} is required" for name in missing]
         if missing:
-            verb = "is" if len(missing) == 1 else "are"
-            self.lack(f"{listing(map(dashed, missing), 'and')} {verb} required")
+            raise _Unresolved
 
     def lack(self, problem: str) -> NoReturn:
         """Fail for want of a flag, in silence if an unreadable file may well hold it."""

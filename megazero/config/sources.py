@@ -1,7 +1,7 @@
 """Flag values from one source: a command line, a file or a mapping."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ _FILE_FLAGS = ("config", "topology")
 @dataclass
 class Source:
     values: dict[str, Any] = field(default_factory=dict)
+    cleared: set[str] = field(default_factory=set)  # A file's null restores the default.
     invalid: set[str] = field(default_factory=set)  # Flags whose values are among the problems.
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -108,7 +109,9 @@ def from_mapping(
             source.problems.append(f"{label} is not a layout key; move it to a --config file")
         else:
             seen[flag.name] = spelling
-            if raw is not None:
+            if raw is None:
+                source.cleared.add(flag.name)
+            else:
                 source.add(flag, key, raw, label)
     return source.with_implications()
 
@@ -132,6 +135,6 @@ def _find(key: str) -> Flag | None:
     return BY_SPELLING.get(key) or next(families, None)
 
 
-def _likeliest(key: str, spell: Any) -> str:
+def _likeliest(key: str, spell: Callable[[str], str]) -> str:
     usable = (spelling for spelling, flag in BY_SPELLING.items() if flag.status != "refused")
     return suggestion(key.lower(), usable, spell)

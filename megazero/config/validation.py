@@ -36,7 +36,7 @@ def check_layout(
         yield from _pipeline_problems(model, candidate)
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
-            yield from zero_problems(candidate.zero, candidate.data)
+            yield from _zero_problems(candidate.zero, candidate.data)
 
     problems = list(problems_of(layout))
     if problems:
@@ -44,7 +44,8 @@ def check_layout(
         nearby = next((c for c in candidates if next(problems_of(c), None) is None), None)
         if nearby:
             ranks = "1 rank" if world == 1 else f"{world} ranks"
-            problems[-1] += f"\nA layout that works on {ranks}: {_flags(nearby, layout)}"
+            flags = _flags(nearby, layout, seq_length)
+            problems[-1] += f"\nA layout that works on {ranks}: {flags}"
     return [*_fixed_problems(model, layout.order, seq_length), *problems]
 
 
@@ -148,7 +149,7 @@ def _batch_problems(layout: LayoutConfig, batch: BatchSchedule) -> Iterator[str]
     )
 
 
-def zero_problems(zero: ZeroConfig, data_size: int) -> Iterator[str]:
+def _zero_problems(zero: ZeroConfig, data_size: int) -> Iterator[str]:
     if zero.shard_size and data_size % zero.shard_size:
         yield (
             f"--zero-shard-size {zero.shard_size} does not divide the data-parallel size "
@@ -173,14 +174,14 @@ def _candidates(
     """Each grid on this world, with the other settings bent no further than it takes."""
     zero, batch_unit = layout.zero, math.gcd(*(size for _, size in batch.steps))
     least_stage = 3 if zero.offload_param else int(bool(zero.offload_optimizer or zero.shard_size))
+    interleaved = layout.schedule == "interleaved"
     for data in divisors(math.gcd(world, batch_unit)):
         micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)
         shards = zero.shard_size and max(s for s in divisors(data) if s <= zero.shard_size)
         for tensor in divisors(math.gcd(world // data, model.num_heads)):
             pipeline = world // data // tensor
-            interleaved = layout.schedule == "interleaved"
-            chunks = min(layout.chunks, model.num_layers // pipeline)
-            chunks = max(chunks, 1) if interleaved and pipeline > 1 else 1
+            fits = pipeline == layout.pipeline > 1 and model.num_layers >= pipeline * layout.chunks
+            chunks = layout.chunks if fits and interleaved else 1
             for sequence_parallel in {layout.sequence_parallel and tensor > 1, False}:
                 yield replace(
                     layout,
@@ -205,25 +206,22 @@ def _distance_from(layout: LayoutConfig) -> Callable[[LayoutConfig], tuple[float
     return distance
 
 
-def _flags(layout: LayoutConfig, original: LayoutConfig) -> str:
-    """The grid and the micro-batch, and whatever else differs from `original`."""
-
-    def details(source: LayoutConfig) -> dict[str, object]:
-        return {
-            "sequence_parallel": source.sequence_parallel,
-            "pipeline_schedule": source.schedule,
-            "num_virtual_stages_per_pipeline_rank": source.chunks if source.chunks > 1 else None,
-            "zero_stage": source.zero.stage,
-            "zero_shard_size": source.zero.shard_size,
-        }
-
-    before = details(original)
-    flags = {
+def _flags(layout: LayoutConfig, original: LayoutConfig, seq_length: int) -> str:
+    """Flags that give `layout` when they are added to those of `original`."""
+    flags: dict[str, object] = {
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
         "data_parallel_size": layout.data,
         "micro_batch_size": layout.micro_batch_size,
-    } | {
-        name: value for name, value in details(layout).items() if value not in (None, before[name])
     }
+    # A flag that was dropped on an axis of size 1 comes back when that axis grows.
+    may_split = original.sequence_parallel or original.tensor == 1
+    if may_split and layout.micro_batch_size * seq_length % layout.tensor:
+        flags["sequence_parallel"] = False
+    if layout.schedule != original.schedule or original.pipeline == 1 < layout.pipeline:
+        flags["pipeline_schedule"] = layout.schedule
+    if layout.zero.stage != original.zero.stage:
+        flags["zero_stage"] = layout.zero.stage
+    if layout.zero.shard_size != original.zero.shard_size:
+        flags["zero_shard_size"] = layout.zero.shard_size
     return " ".join(map(spelled, flags.items()))

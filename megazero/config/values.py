@@ -84,16 +84,17 @@ def path(metavar: str) -> Kind:
     return Kind(metavar, "one name or path", lambda raw: _path(_text(raw)))
 
 
-def words(metavar: str) -> Kind:
-    """A list, or one string with spaces in it."""
+def words(metavar: str, *, whole: Callable[[str], bool] = lambda _: False) -> Kind:
+    """A list, or one string, which is cut at its spaces unless it makes sense `whole`."""
 
     def convert(raw: object) -> list[str]:
-        items = raw if isinstance(raw, list | tuple) else _text(raw).split()
-        if not items:
+        if not isinstance(raw, list | tuple):
+            raw = [raw] if whole(_path(_text(raw))) else _text(raw).split()
+        if not raw:
             raise ValueError(raw)
-        return [_path(_text(item)) for item in items]
+        return [_path(_text(item)) for item in raw]
 
-    return Kind(metavar, "one or more values", convert, many=True)
+    return Kind(metavar, "one value or a flat list of values", convert, many=True)
 
 
 def _text(raw: object) -> str:

@@ -1,0 +1,8 @@
+# For GPT-3 175B on a multiple of 128 GPUs, with tensor parallelism inside each node.
+tp: 8
+pp: 16
+sequence_parallel: true
+num_layers_per_virtual_pipeline_stage: 2
+recompute_granularity: selective
+zero_stage: 1
+micro_batch_size: 1

@@ -1,0 +1,333 @@
+import json
+import subprocess
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+from megazero.config.data import Blend
+from megazero.config.flag import dashed
+from megazero.config.flags import WORKING
+from megazero.config.foreign_flags import HINTS, REFUSED
+from megazero.config.model import RopeScaling
+from megazero.config.parse import pretrain_help
+from megazero.config.reference import flag_reference
+from tests.config.runs import config, parse, refusal, reloaded
+
+ROOT = Path(__file__).parents[2]
+ROPE = "--position-embedding-type rope"
+FULL = "--recompute-granularity full"
+WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 5"
+BPE = "--vocab-file v --merge-file m"
+
+# The flag with a value, the field that it decides, that field's value, and flags that it needs.
+EFFECTS = [
+    ("--config seed.json", "training.seed", 7),
+    ("--topology stage.json", "layout.zero.stage", 2),
+    ("--deepspeed_config deepspeed.json", "optimizer.clip_norm", 0.5),
+    ("--nproc 3", "layout.data", 3),
+    ("--num-layers 5", "model.num_layers", 5),
+    ("--hidden-size 48", "model.ffn_hidden_size", 192),
+    ("--num-attention-heads 4", "model.head_size", 24),
+    ("--ffn-hidden-size 50", "model.ffn_hidden_size", 50),
+    ("--kv-channels 10", "model.head_size", 10),
+    ("--group-query-attention", "model.num_kv_heads", 1),
+    ("--num-query-groups 3", "model.num_kv_heads", 3, "--group-query-attention"),
+    ("--num-key-value-heads 4", "model.num_kv_heads", 4),
+    ("--max-position-embeddings 64", "model.max_positions", 64),
+    ("--vocab-size 77", "tokenizer.vocab_size", 77),
+    ("--position-embedding-type rope", "model.positions", "rope"),
+    ("--use-rotary-position-embeddings", "model.positions", "rope"),
+    ("--no-position-embedding", "model.positions", "none"),
+    ("--rotary-base 500000", "model.rotary_base", 5e5, ROPE),
+    ("--rotary-percent 0.5", "model.rotary_size", 4, ROPE),
+    ("--rotary-interleaved", "model.rotary_interleaved", True, ROPE),
+    ("--use-rope-scaling", "model.rope_scaling", RopeScaling(8, 1, 4, 8192), ROPE),
+    ("--rope-scaling-factor 32", "model.rope_scaling.factor", 32, f"{ROPE} --use-rope-scaling"),
+    ("--normalization rmsnorm", "model.norm", "rmsnorm"),
+    ("--norm-epsilon 1e-6", "model.norm_epsilon", 1e-6),
+    ("--apply-layernorm-1p", "model.zero_centered_gain", True),
+    ("--qk-layernorm", "model.qk_norm", True),
+    ("--swiglu", "model.activation", "swiglu"),
+    ("--swiglu", "model.ffn_hidden_size", 10880, "--hidden-size 4096 --num-attention-heads 32"),
+    ("--no-bias-gelu-fusion", "model.activation", "gelu"),
+    ("--disable-bias-linear", "model.linear_bias", False),
+    ("--disable-bias-linear", "model.activation", "gelu"),
+    ("--add-qkv-bias", "model.qkv_bias", True, "--disable-bias-linear"),
+    ("--untie-embeddings-and-output-weights", "model.tied_embeddings", False),
+    ("--init-from-hf model", "model.hidden_size", 768),
+    ("--init-method-std 0.1", "model.init_std", 0.1),
+    ("--seed 5", "training.seed", 5),
+    ("--attention-dropout 0", "model.attention_dropout", 0),
+    ("--hidden-dropout 0.3", "model.hidden_dropout", 0.3),
+    ("--tensor-model-parallel-size 3", "layout.tensor", 3),
+    ("--pipeline-model-parallel-size 5", "layout.pipeline", 5),
+    ("--data-parallel-size 3", "layout.data", 3),
+    ("--order dp-cp-ep-tp-pp", "layout.order", "dp-tp-pp"),
+    ("--use-tp-pp-dp-mapping", "layout.order", "tp-pp-dp"),
+    ("--micro-batch-size 3", "layout.micro_batch_size", 3),
+    ("--sequence-parallel", "layout.sequence_parallel", True, "--tp 2"),
+    ("--pipeline-schedule zero-bubble", "layout.schedule", "zero-bubble"),
+    ("--pipeline-schedule interleaved", "layout.chunks", 2, "--pp 2"),
+    ("--num-virtual-stages-per-pipeline-rank 3", "layout.chunks", 3, "--pp 2"),
+    ("--num-layers-per-virtual-pipeline-stage 1", "layout.chunks", 6, "--pp 2"),
+    ("--zero-stage 3", "layout.zero.stage", 3, "--use-distributed-optimizer"),
+    ("--use-distributed-optimizer", "layout.zero.stage", 1),
+    ("--zero-shard-size 2", "layout.zero.shard_size", 2, "--zero-stage 1"),
+    ("--offload-optimizer", "layout.zero.offload_optimizer", True, "--zero-stage 1"),
+    ("--offload-param", "layout.zero.offload_param", True, "--zero-stage 3"),
+    ("--no-overlap", "layout.zero.overlap", False),
+    ("--overlap", "layout.zero.overlap", True, "--no-overlap"),
+    ("--recompute-granularity full", "layout.recompute.granularity", "full"),
+    ("--recompute-method block", "layout.recompute.method", "block", FULL),
+    ("--recompute-num-layers 2", "layout.recompute.num_layers", 2, FULL),
+    ("--recompute-activations", "layout.recompute.granularity", "selective"),
+    ("--checkpoint-activations", "layout.recompute.granularity", "full"),
+    ("--activations-checkpoint-method block", "layout.recompute.method", "block"),
+    ("--make-vocab-size-divisible-by 8", "layout.vocab_multiple", 8),
+    ("--seq-length 8", "data.seq_length", 8),
+    ("--global-batch-size 6", "training.batch.steps", ((0, 6),)),
+    (
+        "--rampup-batch-size 2 4 9",
+        "training.batch.steps",
+        ((0, 2), (9, 6)),
+        "--global-batch-size 6",
+    ),
+    ("--step-batch-size-schedule '0:2, 1.6K:4'", "training.batch.steps", ((0, 2), (100, 4))),
+    ("--train-iters 7", "training.samples", 14),
+    ("--train-samples 15", "training.iterations", 7),
+    ("--train-tokens 65", "training.iterations", 3),
+    ("--eval-interval 4", "training.eval_interval", 4),
+    ("--eval-iters 0", "training.eval_iterations", 0),
+    ("--optimizer sgd", "optimizer.kind", "sgd"),
+    ("--weight-decay 0.1", "optimizer.weight_decay", 0.1),
+    ("--adam-beta1 0.8", "optimizer.beta1", 0.8),
+    ("--adam-beta2 0.95", "optimizer.beta2", 0.95),
+    ("--adam-eps 1e-6", "optimizer.epsilon", 1e-6),
+    ("--sgd-momentum 0", "optimizer.momentum", 0, "--optimizer sgd"),
+    ("--clip-grad 0", "optimizer.clip_norm", 0),
+    ("--lr 0.5", "learning_rate.peak", 0.5),
+    ("--min-lr 1e-3", "learning_rate.floor", 1e-3),
+    ("--lr-decay-style cosine", "learning_rate.style", "cosine"),
+    ("--lr-decay-iters 30", "learning_rate.decay_samples", 60),
+    ("--lr-decay-samples 30", "learning_rate.decay_samples", 30),
+    ("--lr-decay-tokens 40", "learning_rate.decay_samples", 2.5),
+    ("--lr-warmup-iters 3", "learning_rate.warmup_samples", 6),
+    ("--lr-warmup-samples 3", "learning_rate.warmup_samples", 3),
+    ("--lr-warmup-tokens 48", "learning_rate.warmup_samples", 3),
+    ("--lr-warmup-fraction .25", "learning_rate.warmup_samples", 7.5, "--lr-decay-samples 30"),
+    ("--lr-warmup-init 1e-4", "learning_rate.warmup_start", 1e-4),
+    ("--lr-wsd-decay-iters 9", "learning_rate.wsd_samples", 18, WSD),
+    ("--lr-wsd-decay-samples 9", "learning_rate.wsd_samples", 9, "--config wsd.json"),
+    ("--lr-wsd-decay-style minus_sqrt", "learning_rate.wsd_style", "minus_sqrt", WSD),
+    ("--decoupled-lr 0.2", "learning_rate.embedding_peak", 0.2),
+    ("--decoupled-min-lr 0.1", "learning_rate.embedding_floor", 0.1, "--decoupled-lr 0.2"),
+    ("--bf16", "precision.dtype", "bfloat16"),
+    ("--fp16", "precision.dtype", "float16"),
+    ("--loss-scale 128", "precision.loss_scale.dynamic", False, "--fp16"),
+    ("--initial-loss-scale 64", "precision.loss_scale.initial", 64, "--fp16"),
+    ("--min-loss-scale 2", "precision.loss_scale.minimum", 2, "--fp16"),
+    ("--loss-scale-window 9", "precision.loss_scale.window", 9, "--fp16"),
+    ("--hysteresis 1", "precision.loss_scale.hysteresis", 1, "--fp16"),
+    ("--consecutive-hysteresis", "precision.loss_scale.consecutive_hysteresis", True, "--fp16"),
+    ("--data-path .3 a 7e-1 b", "data.blend", Blend(("a", "b"), (0.3, 0.7)), BPE),
+    ("--split \"'99,1'\"", "data.split", (99, 1, 0)),
+    ("--train-data-path a b", "data.train_blend", Blend(("a", "b")), BPE),
+    ("--valid-data-path c", "data.valid_blend", Blend(("c",)), f"{BPE} --train-data-path a"),
+    ("--test-data-path c", "data.test_blend", Blend(("c",)), f"{BPE} --train-data-path a"),
+    ("--mock-data", "data.mock", True, f"{BPE} --config real.json"),
+    ("--data-cache-path c", "data.cache_path", "c"),
+    ("--eod-mask-loss", "data.eod_mask_loss", True),
+    ("--reset-position-ids", "data.reset_position_ids", True),
+    ("--reset-attention-mask", "data.reset_attention_mask", True),
+    ("--tokenizer-type NullTokenizer", "tokenizer.kind", "null", BPE),
+    ("--tokenizer-model u", "tokenizer.model", "u", "--config llama2.json"),
+    ("--vocab-file w", "tokenizer.vocab_file", "w", BPE),
+    ("--merge-file n", "tokenizer.merge_file", "n", BPE),
+    ("--save s", "checkpoint.save", "s"),
+    ("--save-interval 3", "checkpoint.save_interval", 3, "--save s"),
+    ("--keep-checkpoints 2", "checkpoint.keep", 2, "--save s"),
+    ("--async-save", "checkpoint.async_save", True, "--save s"),
+    ("--load s", "checkpoint.load", "s"),
+    ("--finetune", "checkpoint.finetune", True, "--load s"),
+    ("--no-load-optim", "checkpoint.load_optimizer", False, "--load s"),
+    ("--override-opt_param-scheduler", "checkpoint.override_schedule", True),
+    ("--exit-interval 4", "checkpoint.exit_interval", 4),
+    ("--exit-duration-in-mins 0.5", "checkpoint.exit_minutes", 0.5),
+    ("--log-interval 1", "logging.interval", 1),
+    ("--log-throughput", "logging.throughput", True),
+    ("--log-layer-grad-norms", "logging.layer_grad_norms", True),
+    ("--metrics-file m", "logging.metrics_file", "m"),
+    ("--tensorboard-dir t", "logging.tensorboard_dir", "t"),
+    ("--wandb-project p", "logging.wandb_project", "p"),
+    ("--wandb-exp-name n", "logging.wandb_name", "n", "--wandb-project p"),
+    ("--wandb-entity e", "logging.wandb_entity", "e", "--wandb-project p"),
+    ("--wandb-save-dir d", "logging.wandb_dir", "d", "--wandb-project p"),
+    ("--profile pt-full", "logging.profile_steps", (10, 12)),
+    ("--profile-step-start 3", "logging.profile_steps", (3, 12), "--profile"),
+    ("--profile-step-end 20", "logging.profile_steps", (10, 20), "--profile"),
+    ("--kernel-backend torch", "runtime.kernel_backend", "torch"),
+    ("--compile", "runtime.compile", True),
+    ("--no-compile", "runtime.compile", False, "--compile"),
+    ("--deterministic-mode", "runtime.deterministic", True),
+    ("--distributed-backend gloo", "runtime.distributed_backend", "gloo"),
+    ("--distributed-timeout-minutes 0.25", "runtime.timeout_minutes", 0.25),
+    ("--max-skipped-steps 3", "training.max_skipped_steps", 3),
+    ("--replica-check-interval 0", "training.replica_check_interval", 0),
+]
+FILES = {
+    "seed.json": {"seed": 7},
+    "stage.json": {"zero_stage": 2},
+    "deepspeed.json": {"gradient_clipping": 0.5},
+    "wsd.json": {"lr_decay_style": "WSD", "lr_wsd_decay_iters": 5},
+    "real.json": {"data_path": "a"},
+    "llama2.json": {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": "t"},
+    "model/config.json": {"model_type": "gpt2"},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flags")
+    (folder / "model").mkdir()
+    for name, content in FILES.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize("effect", EFFECTS, ids=lambda effect: effect[0])
+def test_flag_changes_its_field_and_survives_saving(effect, folder, monkeypatch):
+    flag, field, expected, *needed = effect
+    monkeypatch.chdir(folder)
+    read, without = attrgetter(field), " ".join(needed)
+    run = parse(f"{without} {flag}")
+    assert read(config(without)) != expected
+    assert read(run.config) == expected
+    again = reloaded(run, folder)
+    assert (again.config, again.notices) == (run.config, ())
+
+
+def test_every_working_flag_has_its_effect_shown():
+    shown = {effect[0].split()[0].replace("_", "-") for effect in EFFECTS}
+    assert set(map(dashed, WORKING)) <= shown
+
+
+def test_no_two_flags_share_a_spelling():
+    flags = (*WORKING.values(), *HINTS, *REFUSED)
+    spellings = [name for f in flags for name in (f.name, f.negation, *f.aliases) if name]
+    assert len(spellings) == len(set(spellings))
+
+
+def test_each_hint_gets_one_notice_and_changes_nothing():
+    run = parse(" ".join(f"{dashed(hint.name)} 1" for hint in HINTS))
+    assert run.config == config()
+    assert [notice.split()[0] for notice in run.notices] == [dashed(hint.name) for hint in HINTS]
+
+
+def test_refused_flags_are_named():
+    names = [dashed(flag.name).replace("*", "x") for flag in REFUSED]
+    message = refusal(" ".join(f"{name} 2" for name in names))
+    assert [name for name in names if f"{name} is refused" not in message] == []
+
+
+def test_refused_flag_passes_with_a_value_that_asks_for_nothing():
+    assert config("--context-parallel-size 1 --num-experts 1") == config()
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        (
+            "--num-query-groups 2",
+            "--num-query-groups has no effect without --group-query-attention",
+        ),
+        ("--rotary-base 5", "--rotary-base has no effect without --position-embedding-type rope"),
+        ("--recompute-num-layers 2", f"--recompute-num-layers has no effect without {FULL}"),
+        ("--save-interval 5", "--save-interval has no effect without --save"),
+        ("--sequence-parallel", "--sequence-parallel has no effect with --tensor-model-parallel"),
+        ("--pipeline-schedule interleaved", "needs more than one pipeline stage; using 1f1b"),
+        ("--tokenizer-type NullTokenizer --vocab-file v", "--vocab-file has no effect with"),
+        ("--zero-stage 0 --use-distributed-optimizer", "has no effect beside --zero-stage 0"),
+    ],
+)
+def test_flag_that_cannot_apply_gets_a_notice(flags, notice):
+    run = parse(flags)
+    assert run.config == config()
+    assert len(run.notices) == 1
+    assert notice in run.notices[0]
+
+
+def test_last_value_wins_in_any_spelling():
+    assert config("--tp 2 --tensor_model_parallel_size=3").layout.tensor == 3
+
+
+def test_all_problems_come_in_one_error():
+    message = refusal(
+        "--recompute-granularty full --fp8-format hybrid --lr fast --seed --bf16 --fp16 --tp 8"
+    )
+    for problem in (
+        "6 problems",
+        "unknown flag --recompute-granularty; did you mean --recompute-granularity?",
+        "--fp8-format is refused",
+        "--lr must be a number of at least 0, not 'fast'",
+        "--seed needs a value",
+        "--bf16 and --fp16 exclude each other",
+        "--num-attention-heads 12 is not divisible by --tensor-model-parallel-size 8",
+    ):
+        assert problem in message
+
+
+def test_empty_command_line_names_what_is_required():
+    message = refusal("", defaults=None)
+    for flag in ("--num-layers", "--seq-length", "--train-tokens", "--lr", "--mock-data"):
+        assert message.count(f"{flag} is required") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("train --seed 1", "'train' follows no flag"),
+        ("--hidden 64", "did you mean --hidden-size?"),
+        ("--seed 1 2", "--seed takes one value, not '1 2'"),
+        ("--swiglu please", "--swiglu must be true or false"),
+        ("--num-layers 2.5", "whole number of at least 1, not '2.5'"),
+        ("--num-layers -1", "whole number of at least 1, not '-1'"),
+        ("--lr nan", "--lr must be a number"),
+        ("--hidden-dropout 1", "from 0 to below 1"),
+        ("--hidden-size 100", "--hidden-size 100 is not divisible by --num-attention-heads 12"),
+        ("--position-embedding-type yarn", "must be learned_absolute, rope or none, not 'yarn'"),
+        ("--min-lr 1", "--min-lr 1.0 is above --lr 0.01"),
+        ("--split 0,1", "--split must be one to three shares"),
+        ("--split 9,-1", "--split must be one to three shares"),
+        (f"{BPE} --data-path 1 a b", "a weight before every prefix or before none"),
+        (f"{BPE} --data-path 0 a 1 b", "weights above 0"),
+        ("--data-path a --mock-data", "--mock-data and --data-path exclude each other"),
+        ("--data-path a", "a tokenizer is required"),
+        ("--profile --profile-step-end 3", "must be above --profile-step-start 10"),
+    ],
+)
+def test_wrong_flag_is_explained(flags, problem):
+    assert problem in refusal(flags)
+
+
+def test_prefix_with_a_space_stays_whole_where_it_exists(tmp_path):
+    (tmp_path / "my data.idx").touch()
+    whole = config(f"{BPE} --data-path '{tmp_path}/my data'").data.blend
+    assert whole == Blend((f"{tmp_path}/my data",))
+    assert config(f"{BPE} --data-path '1 a 3 b'").data.blend == Blend(("a", "b"), (1, 3))
+
+
+def test_help_lists_every_flag():
+    words = set(pretrain_help().replace(",", " ").split())
+    assert set(map(dashed, WORKING)) <= words
+
+
+def test_help_imports_nothing_slow():
+    code = "import sys, megazero.config.parse as p; p.pretrain_help(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=60)
+    assert not {"torch", "numpy", "yaml", "rich", "huggingface_hub"} & set(loaded.split())
+
+
+def test_flag_reference_is_current():
+    assert (ROOT / "docs/flags.md").read_text() == flag_reference() + "\n"
