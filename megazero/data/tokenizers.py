@@ -103,7 +103,7 @@ class _Backed:
         self.eod: int | None = None if end is None else backend.token_to_id(end)
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text).ids
+        return self._backend.encode_batch_fast([text])[0].ids  # Unlike `encode`, keeps no offsets.
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
