@@ -1,4 +1,7 @@
 """What the fork server imports once, so that each rank starts at once."""
 
+import pytest  # noqa: F401
 import torch
 import torch._dynamo  # noqa: F401
+
+import megazero.training.loop  # noqa: F401

@@ -1,0 +1,104 @@
+"""transformers' models, trained in one process of plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.training.harness import LENGTH, VOCABULARY, Step, global_batch
+
+
+def tiny_model(style, *, tied=True, layers=7, kv_heads=6):
+    import transformers  # Not at the top: the ranks import this module, and it takes seconds.
+
+    torch.manual_seed(0)
+    shared = {"vocab_size": VOCABULARY, "tie_word_embeddings": tied}
+    shared |= {"bos_token_id": None, "eos_token_id": None}
+    if style == "gpt2":
+        sizes = {"n_layer": layers, "n_embd": 24, "n_head": 12, "n_positions": LENGTH + 3}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **shared))
+    else:
+        # An original length of 16 puts rotary pairs in each of the scaling's three bands.
+        rope = {"rope_type": "llama3", "rope_theta": 30.0, "factor": 8.0}
+        rope |= {"low_freq_factor": 0.5, "high_freq_factor": 2.0}
+        config = transformers.LlamaConfig(
+            num_hidden_layers=layers,
+            hidden_size=24,
+            intermediate_size=36,
+            num_attention_heads=12,
+            num_key_value_heads=kv_heads,
+            head_dim=8,
+            max_position_embeddings=128,
+            rope_parameters=rope | {"original_max_position_embeddings": 16},
+            **shared,
+        )
+        model = transformers.LlamaForCausalLM(config)
+    with torch.no_grad():
+        for parameter in model.parameters():  # No bias is 0, and no gain is 1.
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def in_our_names(model, value):
+    """`value(parameter)` for each, fused and transposed as megazero holds them."""
+    found = {}
+
+    def add(name, *modules, transpose=False):
+        for kind in ("weight", "bias"):
+            if getattr(modules[0], kind, None) is not None:
+                tensors = [value(getattr(module, kind)) for module in modules]
+                if tensors[0] is not None:
+                    found[f"{name}.{kind}"] = torch.cat(
+                        [t.t() if transpose else t for t in tensors]
+                    )
+
+    add("embedding", model.get_input_embeddings())
+    if not model.config.tie_word_embeddings:
+        add("output", model.lm_head)
+    if model.config.model_type == "gpt2":
+        add("positions", model.transformer.wpe)
+        add("final_norm", model.transformer.ln_f)
+        for number, block in enumerate(model.transformer.h):
+            add(f"layers.{number}.attention_norm", block.ln_1)
+            add(f"layers.{number}.attention.qkv", block.attn.c_attn, transpose=True)
+            add(f"layers.{number}.attention.out", block.attn.c_proj, transpose=True)
+            add(f"layers.{number}.mlp_norm", block.ln_2)
+            add(f"layers.{number}.mlp.up", block.mlp.c_fc, transpose=True)
+            add(f"layers.{number}.mlp.down", block.mlp.c_proj, transpose=True)
+        return found
+    add("final_norm", model.model.norm)
+    for number, block in enumerate(model.model.layers):
+        attention, mlp = block.self_attn, block.mlp
+        add(f"layers.{number}.attention_norm", block.input_layernorm)
+        add(f"layers.{number}.attention.qkv", attention.q_proj, attention.k_proj, attention.v_proj)
+        add(f"layers.{number}.attention.out", attention.o_proj)
+        add(f"layers.{number}.mlp_norm", block.post_attention_layernorm)
+        add(f"layers.{number}.mlp.up", mlp.gate_proj, mlp.up_proj)
+        add(f"layers.{number}.mlp.down", mlp.down_proj)
+    return found
+
+
+def masked_loss(model, tokens, mask):
+    logits = model(tokens[:, :-1]).logits
+    losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+    return (losses * mask.flatten()).sum() / mask.sum()
+
+
+def train_plainly(model, optimizer="adam", steps=2, clip=1.0, loss_of=None):
+    """With the settings of the harness's command line."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    if optimizer == "adam":
+        update = torch.optim.AdamW(groups, lr=0.01, eps=1e-3)
+    else:
+        update = torch.optim.SGD(groups, lr=0.01, momentum=0.9)
+    results = []
+    for step in range(steps):
+        loss = loss_of(step) if loss_of else masked_loss(model, *global_batch(step))
+        loss.backward()
+        gradients = in_our_names(model, lambda parameter: parameter.grad)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        update.step()
+        update.zero_grad()
+        results.append(Step(loss.item(), norm.item(), gradients))
+    return results
