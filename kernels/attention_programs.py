@@ -59,6 +59,13 @@ def _load(
 
 
 @triton.jit
+def _per_query(
+    vector: tl.tensor, at: tl.tensor, length: tl.tensor, EDGE: tl.constexpr
+) -> tl.tensor:
+    return tl.load(vector + at, at < length, other=0) if EDGE else tl.load(vector + at)
+
+
+@triton.jit
 def _store(
     matrix: tl.tensor, first: tl.tensor, length: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr
 ) -> None:
@@ -76,11 +83,7 @@ def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 def _walk(bounds: tl.tensor, EDGE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A loop's limits. `bounds` ascend: edge, whole steps, edge."""
     low, whole_low, whole_high, high = bounds
-    if EDGE:
-        limits = low, high - (whole_high - whole_low)
-    else:
-        limits = whole_low, whole_high
-    return limits
+    return low if EDGE else whole_low, high - (whole_high - whole_low) if EDGE else whole_high
 
 
 @triton.jit
@@ -94,29 +97,30 @@ def _step(index: tl.tensor, bounds: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _query_block(
     starts: tl.tensor, length: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's head among all samples', first query, rows' first keys, and walk's bounds."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's head among all samples', its first query, and its walk's bounds."""
     blocks = tl.cdiv(length, ROWS)
     lane = program() // blocks
     first = ((blocks - 1 - program() % blocks) * ROWS).to(tl.int32)  # The longest walks go first.
     stop = tl.minimum(first + ROWS, length)
     if starts is None:
-        oldest = tl.zeros((ROWS,), tl.int32)
         low = first * 0
         whole_low = low
     else:
         starts += lane // heads * length
-        oldest = tl.load(starts + tl.minimum(first + tl.arange(0, ROWS), stop - 1))
         low = tl.load(starts + first) // STEP * STEP
         whole_low = tl.minimum(tl.cdiv(tl.load(starts + stop - 1), STEP) * STEP, first)
-    return lane, first, oldest, (low, whole_low, first, stop)
+    return lane, first, (low, whole_low, first, stop)
 
 
 @triton.jit
 def _hide(scores: tl.tensor, column: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Each row sees the columns from its `low` to its `high`."""
-    visible = (column[None, :] >= low[:, None]) & (column[None, :] <= high[:, None])
-    return tl.where(visible, scores, -float("inf"))
+    """Each row sees the columns from its `low` to its `high`. Either may be None."""
+    if low is not None:
+        scores = tl.where(column[None, :] >= low[:, None], scores, -float("inf"))
+    if high is not None:
+        scores = tl.where(column[None, :] <= high[:, None], scores, -float("inf"))
+    return scores
 
 
 @triton.jit
@@ -136,8 +140,10 @@ def attend(
     """Also writes each query's log-sum-exp and dropout key, for the backward."""
     query, key, value, out = tensors
     length, heads, scale, threshold, kept = numbers
-    lane, first, oldest, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    if starts is not None:
+        starts = tl.load(starts + sample * length + row, row < length, other=0)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     if seeds is not None:
@@ -154,7 +160,7 @@ def attend(
             column = at + tl.arange(0, STEP)
             scores = _product(q, tl.trans(_load(keys, at, length, STEP, SIZE, WIDTH, EDGE)))
             if EDGE:
-                scores = _hide(scores, column, oldest, row)
+                scores = _hide(scores, column, starts, row)
             higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
             weights = tl.exp2(scores * (scale * LOG2_E) - higher[:, None])
             fade = tl.exp2(peak - higher)
@@ -185,8 +191,10 @@ def query_gradient(
     """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
     query, key, value, out, grad_out, grad_query = tensors
     length, heads, scale, threshold, kept = numbers
-    lane, first, oldest, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    if starts is not None:
+        starts = tl.load(starts + sample * length + row, row < length, other=0)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     g = _load(_head(grad_out, sample, head), first, length, ROWS, SIZE, WIDTH, True)
@@ -207,7 +215,7 @@ def query_gradient(
             v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
             scores = _product(q, tl.trans(k))
             if EDGE:
-                scores = _hide(scores, column, oldest, row)
+                scores = _hide(scores, column, starts, row)
             weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
             grad_weights = _product(g, tl.trans(v))
             if row_keys is not None:
@@ -239,12 +247,11 @@ def key_value_gradients(
     first_lane, first = program() // blocks * FOLD, (program() % blocks * ROWS).to(tl.int32)
     sample, head, row = first_lane // heads, first_lane % heads, first + tl.arange(0, ROWS)
     if stops is None:
-        newest = tl.zeros((ROWS,), tl.int32) + (length - 1)
         first_stop = first * 0 + length
         last_stop = first_stop
     else:
         stops += sample * length
-        newest = tl.load(stops + tl.minimum(row, length - 1)) - 1
+        newest = tl.load(stops + row, row < length, other=0) - 1
         first_stop = tl.load(stops + first)
         last_stop = tl.load(stops + tl.minimum(first + ROWS, length) - 1)
     bounds = first, first + ROWS, tl.maximum(first_stop // STEP * STEP, first + ROWS), last_stop
@@ -252,31 +259,33 @@ def key_value_gradients(
     v = _load(_head(value, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
     grad_k = tl.zeros((ROWS, WIDTH), tl.float32)
     grad_v = tl.zeros((ROWS, WIDTH), tl.float32)
-    for member in range(FOLD):
-        queries, grads = _head(query, sample, head + member), _head(grad_out, sample, head + member)
-        base = (first_lane + member) * length
-        for EDGE in tl.static_range(2):
-            begin, end = _walk(bounds, EDGE)
-            for index in range(begin, end, STEP):
-                at = tl.multiple_of(_step(index, bounds, EDGE), STEP)
-                column = at + tl.arange(0, STEP)
-                q = _load(queries, at, length, STEP, SIZE, WIDTH, EDGE)
-                g = _load(grads, at, length, STEP, SIZE, WIDTH, EDGE)
-                log_sum = tl.load(log_sums + base + column, column < length, other=0.0)
-                offset = tl.load(offsets + base + column, column < length, other=0.0)
-                scores = _product(k, tl.trans(q))
-                if EDGE:
-                    scores = _hide(scores, column, row, newest)
-                weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
-                survivors = weights
-                if row_keys is not None:
-                    row_key = tl.load(row_keys + base + column, column < length, other=0)
-                    gone = dropped(row_key[None, :], row[:, None], threshold)
-                    survivors = tl.where(gone, 0.0, weights)
-                grad_v = _product(survivors, g, grad_v)
-                grad_weights = _product(v, tl.trans(g))
-                if row_keys is not None:
-                    grad_weights = tl.where(gone, 0.0, grad_weights)
-                grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
+    for EDGE in tl.static_range(2):
+        begin, end = _walk(bounds, EDGE)
+        # One loop over steps and heads: nested loops would drain the pipeline, and spill.
+        for turn in range(tl.cdiv(end - begin, STEP) * FOLD):
+            at = tl.multiple_of(_step(begin + turn // FOLD * STEP, bounds, EDGE), STEP)
+            column, member = at + tl.arange(0, STEP), turn % FOLD
+            queries = _head(query, sample, head + member)
+            grads = _head(grad_out, sample, head + member)
+            base = (first_lane + member) * length
+            q = _load(queries, at, length, STEP, SIZE, WIDTH, EDGE)
+            g = _load(grads, at, length, STEP, SIZE, WIDTH, EDGE)
+            # Queries past the end load as zeros, and so add nothing.
+            log_sum = _per_query(log_sums + base, column, length, EDGE)
+            offset = _per_query(offsets + base, column, length, EDGE)
+            scores = _product(k, tl.trans(q))
+            if EDGE:
+                scores = _hide(scores, column, row, None if stops is None else newest)
+            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
+            survivors = weights
+            if row_keys is not None:
+                row_key = _per_query(row_keys + base, column, length, EDGE)
+                gone = dropped(row_key[None, :], row[:, None], threshold)
+                survivors = tl.where(gone, 0.0, weights)
+            grad_v = _product(survivors, g, grad_v)
+            grad_weights = _product(v, tl.trans(g))
+            if row_keys is not None:
+                grad_weights = tl.where(gone, 0.0, grad_weights)
+            grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
     _store(_head(grad_key, sample, head // FOLD), first, length, grad_k * (scale / kept), SIZE)
     _store(_head(grad_value, sample, head // FOLD), first, length, grad_v * (1 / kept), SIZE)

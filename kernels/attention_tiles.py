@@ -34,16 +34,23 @@ def chip_of(device: torch.device) -> Chip:
     return "large" if torch.cuda.get_device_capability(device)[0] in (9, 10) else "small"
 
 
-def tiles_for(chip: Chip, width: int, dtype: torch.dtype) -> Tiles:
-    """`width` is the head size rounded up to a power of two."""
+def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool) -> Tiles:
+    """`width` is the head size rounded up to a power of two.
+
+    The large chips' tiles are the largest that spill no registers on an H100. The `masks` of
+    documents and dropout take registers too, and short documents waste less in short steps.
+    """
     if dtype == torch.float32:  # Exact products use no tensor cores.
         tile = Tile(32, 32, 4, 1) if width <= 64 else Tile(16, 16, 4, 1)
         return Tiles(tile, tile, tile)
     match chip, max(width, 64):
+        case "large", 64 if masks:
+            return Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3))
         case "large", 64:
-            return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3))
+            return Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3))
         case "large", 128:
-            return Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
+            forward = Tile(128, 64 if masks else 128, 8, 3)
+            return Tiles(forward, Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
         case "large", _:
             return Tiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2))
         case "small", 64:

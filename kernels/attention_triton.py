@@ -23,14 +23,15 @@ def _strided(*tensors: Tensor) -> tuple[tuple[Any, ...], ...]:
 class _Problem:
     """What the three launches have in common."""
 
-    def __init__(self, query: Tensor, key: Tensor, dropout: float) -> None:
+    def __init__(self, query: Tensor, key: Tensor, starts: Tensor | None, dropout: float) -> None:
         self.batch, self.length, self.heads, size = query.shape
         if size > LARGEST_HEAD:
             raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
         self.device, self.group = query.device, self.heads // key.shape[2]
         width = max(16, triton.next_power_of_2(size))
         chip = attention_tiles.chip_of(self.device)
-        self.tiles = attention_tiles.tiles_for(chip, width, query.dtype)
+        masks = starts is not None or dropout > 0
+        self.tiles = attention_tiles.tiles_for(chip, width, query.dtype, masks)
         self.numbers = self.length, self.heads, size**-0.5, drop_threshold(dropout), 1.0 - dropout
         self.constants = {"GROUP": self.group, "SIZE": size, "WIDTH": width}
 
@@ -67,7 +68,7 @@ def _forward(
     seeds: Tensor | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = _Problem(query, key, dropout)
+    problem = _Problem(query, key, starts, dropout)
     out, log_sums, row_keys = _output_buffers(query, key, value, starts, seeds)
     masks = dense(starts), dense(seeds), None if seeds is None else row_keys
     tensors = _strided(query, key, value, out)
@@ -95,7 +96,7 @@ def _backward(
     grad: Tensor,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = _Problem(query, key, dropout)
+    problem = _Problem(query, key, starts, dropout)
     inputs, starts = _strided(query, key, value), dense(starts)
     grad, grad_query = unit_stride(grad), query.new_empty(query.shape)
     per_query = log_sums, torch.empty_like(log_sums)

@@ -1,7 +1,27 @@
 """The implementations that each backend offers."""
 
-from megazero.kernels import activation, attention, cross_entropy, dropout, norm, optimizer, rope
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megazero.kernels import (
+    activation,
+    apex,
+    attention,
+    cross_entropy,
+    dropout,
+    norm,
+    optimizer,
+    rope,
+)
 from megazero.kernels.interface import Kernels
+
+
+@dataclass(frozen=True)
+class Backend:
+    implementations: Mapping[str, Callable[..., Any]]  # By their fields in `Kernels`.
+    version: str = ""  # What, besides PyTorch and this package, its results depend on.
 
 
 def torch_kernels() -> Kernels:
@@ -46,3 +66,29 @@ def triton_kernels() -> Kernels:
         sum_squares=optimizer_triton.sum_squares,
         adamw=optimizer_triton.adamw,
     )
+
+
+def torch_backend() -> Backend:
+    return Backend(vars(torch_kernels()))
+
+
+def cudnn_backend() -> Backend:
+    return Backend({"attention": attention.cudnn_attention})
+
+
+def triton_backend() -> Backend:
+    import triton
+
+    return Backend(vars(triton_kernels()), triton.__version__)
+
+
+def apex_backend() -> Backend:
+    if not apex.is_installed():
+        raise ImportError(
+            "NVIDIA's apex is not installed with its CUDA extensions; build it from "
+            "github.com/NVIDIA/apex (the apex on PyPI is an unrelated package)"
+        )
+    loaded = apex.Apex()
+    built = [Path(file).stat().st_mtime for file in loaded.files]  # Its version is always 0.1.
+    offered = {name: getattr(loaded, name) for name in ("norm", "add_norm", "adamw")}
+    return Backend(offered, str(built))

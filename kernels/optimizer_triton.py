@@ -19,6 +19,7 @@ from megazero.kernels.launch import launch, load_wide, program
 
 ADAM_BLOCK = 2048
 NORM_BLOCK = 8192
+END_PIECE = tl.constexpr(256)
 COEFFICIENTS = tl.constexpr(8)
 
 
@@ -35,25 +36,24 @@ def _plan(ranges: Ranges, block: int, device: torch.device) -> tuple[Tensor, Ten
 def _assignment(
     owners: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's range, its block's offsets, which lie in the range, and whether all do."""
+    """This program's range, where its block begins, and the bounds of the range within it."""
     index = tl.load(owners + program())
     start, stop = tl.load(table + 4 * index), tl.load(table + 4 * index + 1)
     first = (start // BLOCK + program() - tl.load(table + 4 * index + 2)) * BLOCK
-    offsets = first + tl.arange(0, BLOCK)
-    whole = (first >= start) & (first + BLOCK <= stop)
-    return index, offsets, (offsets >= start) & (offsets < stop), whole
+    return index, first, tl.maximum(start, first), tl.minimum(stop, first + BLOCK)
 
 
 @triton.jit
 def _square_blocks(
     flat: tl.tensor, owners: tl.tensor, table: tl.tensor, partial: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    _, offsets, inside, whole = _assignment(owners, table, BLOCK)
-    if whole:
+    _, first, start, stop = _assignment(owners, table, BLOCK)
+    offsets = first + tl.arange(0, BLOCK)
+    if stop - start == BLOCK:
         x = tl.load(flat + offsets).to(tl.float32)
         total = tl.sum(x * x, 0)
     else:
-        x = load_wide(flat + offsets, inside)
+        x = load_wide(flat + offsets, (offsets >= start) & (offsets < stop))
         total = tl.sum(x * x, 0)
     tl.store(partial + program(), total)
 
@@ -81,14 +81,24 @@ def sum_squares(flat: Tensor, ranges: Ranges) -> Tensor:
 
 
 @triton.jit
+def _bias_correction(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """1 - beta^step, which cancels too much for fp32 in the first steps."""
+    return (1 - tl.exp(log_beta.to(tl.float64) * step.to(tl.float64))).to(tl.float32)
+
+
+@triton.jit
 def _update(
-    buffers: tl.tensor, half: tl.tensor, offsets: tl.tensor, mask: tl.tensor, factors: tl.tensor
+    buffers: tl.tensor, half: tl.tensor, offsets: tl.tensor, mask: tl.tensor, scalars: tl.tensor
 ) -> None:
     master, grad, exp_avg, exp_avg_sq = buffers
-    unscale, decay, rate1, rate2, step_size, correction2, epsilon = factors
-    weight = tl.load(master + offsets, mask)
-    g = tl.load(grad + offsets, mask).to(tl.float32) * unscale
+    own, step, grad_divisor = scalars
+    weight, g = tl.load(master + offsets, mask), tl.load(grad + offsets, mask).to(tl.float32)
     mean, square = tl.load(exp_avg + offsets, mask), tl.load(exp_avg_sq + offsets, mask)
+    # Worked out while those loads are in flight.
+    decay, rate1, rate2 = tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    step_size = tl.load(own + 4) / _bias_correction(tl.load(own + 5), step)
+    correction2, epsilon = tl.rsqrt(_bias_correction(tl.load(own + 6), step)), tl.load(own + 7)
+    g *= 1 / grad_divisor
     mean += rate1 * (g - mean)
     square = (1 - rate2) * square + rate2 * g * g
     weight = decay * weight - step_size * mean / (tl.sqrt(square) * correction2 + epsilon)
@@ -97,12 +107,6 @@ def _update(
     tl.store(exp_avg_sq + offsets, square, mask)
     if half is not None:
         tl.store(half + offsets, weight, mask)
-
-
-@triton.jit
-def _bias_correction(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """1 - beta^step, which cancels too much for fp32 in the first steps."""
-    return (1 - tl.exp(log_beta.to(tl.float64) * step.to(tl.float64))).to(tl.float32)
 
 
 @triton.jit
@@ -117,22 +121,17 @@ def _adamw(
     skip: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, offsets, inside, whole = _assignment(owners, table, BLOCK)
-    own, step = coefficients + COEFFICIENTS * index, tl.load(steps + index)
-    factors = (
-        1 / tl.load(grad_divisor),
-        tl.load(own + 1),
-        tl.load(own + 2),
-        tl.load(own + 3),
-        tl.load(own + 4) / _bias_correction(tl.load(own + 5), step),
-        tl.rsqrt(_bias_correction(tl.load(own + 6), step)),
-        tl.load(own + 7),
-    )
+    index, first, start, stop = _assignment(owners, table, BLOCK)
+    own = coefficients + COEFFICIENTS * index
+    scalars = own, tl.load(steps + index), tl.load(grad_divisor)
     if (tl.load(skip) == 0) & (tl.load(own) != 0):
-        if whole:
-            _update(buffers, half, offsets, None, factors)
+        if stop - start == BLOCK:
+            _update(buffers, half, first + tl.arange(0, BLOCK), None, scalars)
         else:
-            _update(buffers, half, offsets, inside, factors)
+            # In pieces: the registers of a whole masked block would be reserved for every program.
+            for piece in range(start, stop, END_PIECE):
+                offsets = piece + tl.arange(0, END_PIECE).to(tl.int64)
+                _update(buffers, half, offsets, offsets < stop, scalars)
 
 
 def _coefficients(own: AdamSettings | None) -> tuple[float, ...]:

@@ -62,7 +62,7 @@ def _describe(kernel, target):
 
 
 def compile_launches(target_name, function):
-    """What `function` would launch on that target. It is called on CPU tensors, and nothing runs."""
+    """What `function` would launch on that target. It gets CPU tensors, and nothing runs."""
     target, compiled = TARGETS[target_name], []
     driver = SimpleNamespace(
         get_current_device=lambda: target_name,

@@ -1,0 +1,197 @@
+"""Time each Triton kernel beside PyTorch's fastest, forward and backward together.
+
+    python -m benchmarks.kernel_bench
+
+Without a GPU it runs at tiny sizes under Triton's interpreter, and the times mean nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from megazero.config.model import ModelConfig
+from megazero.kernels.attention import cudnn_attention
+from megazero.kernels.backends import torch_kernels, triton_kernels
+from megazero.kernels.probes import Probe, optimizer_probe, probes
+from megazero.kernels.trial import describe, mismatch, seconds_per_call
+from megazero.kernels.workload import Workload
+
+# On an H100, as multiples of the rival's speed.
+CAUSAL_TARGET = 0.9
+PACKED_TARGET = 2.0
+ADAMW_TARGET = 0.85
+ADAMW_BYTES = 30  # An element: four fp32 reads, three fp32 writes and a 16-bit one.
+
+Rivals = dict[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    seconds: float
+    rival: str
+    rival_seconds: float
+    target: float | None = None
+    problem: str | None = None  # Why the kernel's result is wrong.
+
+    @property
+    def speedup(self) -> float:
+        return self.rival_seconds / self.seconds
+
+    def cells(self) -> tuple[str, ...]:
+        """Under `HEADINGS`."""
+        goal = ""
+        if self.target is not None:
+            goal = f"{self.target:g}x, {'met' if self.speedup >= self.target else 'missed'}"
+        ours, theirs = (f"{1e3 * s:.3f}" for s in (self.seconds, self.rival_seconds))
+        speedup = f"{self.speedup:.2f}x"
+        return self.case, ours, self.rival, theirs, speedup, goal, self.problem or "right"
+
+
+HEADINGS = ("case", "ms", "rival", "rival ms", "speed", "H100 target", "values")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int
+    batch: int
+    length: int
+    vocabulary: int
+    flat_elements: int
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Sizes":
+        if device.type == "cuda":
+            return cls(2048, 4, 4096, 50257, 2**27)
+        return cls(128, 1, 16, 101, 2**12)
+
+    def workload(self, head_size: int = 128, packed: bool = False, **changes: Any) -> Workload:
+        """A GPT's block in bf16, without attention dropout unless `changes` say otherwise."""
+        heads, inner = self.hidden // head_size, 4 * self.hidden
+        model = ModelConfig(
+            1,
+            self.hidden,
+            inner,
+            heads,
+            heads,
+            head_size,
+            self.length,
+            self.vocabulary,
+            attention_dropout=0.0,
+        )
+        return Workload(
+            replace(model, **changes), torch.bfloat16, self.batch, self.length, 1, packed
+        )
+
+
+def _row(
+    case: str, probe: Probe, rivals: Rivals, device: torch.device, target: float | None = None
+) -> Row:
+    ours = getattr(triton_kernels(), probe.operation)
+    problem = mismatch(probe.bind(ours)(), probe.expected())
+    times, failures = {}, []
+    for name, rival in rivals.items():
+        try:
+            times[name] = seconds_per_call(probe.bind(rival), device)
+        except Exception as error:  # Out of memory, or no compiler: the other rivals still count.
+            failures.append(f"{name} failed: {describe(error)}")
+    best = min(times, key=times.__getitem__, default="")
+    rival = "; ".join(filter(None, [best, *failures]))
+    seconds = seconds_per_call(probe.bind(ours), device)
+    return Row(case, seconds, rival, times.get(best, torch.nan), target, problem)
+
+
+def _flex_attention(starts: Tensor) -> Callable[..., Tensor]:
+    """Its block mask is built once, outside the timing."""
+    batch, length = starts.shape
+
+    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= starts[sample, query])
+
+    mask = create_block_mask(visible, batch, None, length, length, starts.device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def attention(*arguments: Any) -> Tensor:
+        inputs = (x.transpose(1, 2) for x in arguments[:3])
+        return compiled(*inputs, block_mask=mask).transpose(1, 2)
+
+    return attention
+
+
+def attention_rows(device: torch.device) -> Iterator[Row]:
+    sizes = Sizes.on(device)
+    plain = {"SDPA": torch_kernels().attention}
+    fused = plain | {"SDPA, cuDNN first": cudnn_attention}
+    grouped = {"num_kv_heads": max(1, sizes.hidden // 128 // 4)}
+    for case, workload, rivals, target in [
+        ("causal, head 64", sizes.workload(64), fused, CAUSAL_TARGET),
+        ("causal, head 128", sizes.workload(), fused, CAUSAL_TARGET),
+        ("causal, grouped queries", sizes.workload(**grouped), fused, CAUSAL_TARGET),
+        ("packed eighths", sizes.workload(packed=True), fused, PACKED_TARGET),
+        ("dropout 0.1", sizes.workload(attention_dropout=0.1), {"eager": plain["SDPA"]}, None),
+    ]:
+        probe = next(probes("attention", workload, device))
+        yield _row(f"attention, {case}", probe, rivals, device, target)
+        if workload.document_masks and device.type == "cuda":  # It has no backward on the CPU.
+            flex = {"FlexAttention": _flex_attention(probe.arguments[3])}
+            yield _row(f"attention, {case}", probe, flex, device)
+
+
+def elementwise_rows(device: torch.device) -> Iterator[Row]:
+    sizes = Sizes.on(device)
+    gpt, llama = sizes.workload(), sizes.workload(norm="rmsnorm", activation="swiglu")
+    for case, operation, workload in [
+        ("LayerNorm", "norm", gpt),
+        ("add + RMSNorm", "add_norm", llama),
+        ("bias + dropout + add", "bias_dropout_add", gpt),
+        ("bias + GELU", "bias_gelu", gpt),
+        ("SwiGLU", "swiglu", llama),
+        ("RoPE", "rope", llama),
+        ("cross-entropy statistics", "logit_statistics", gpt),
+        ("cross-entropy gradient", "logit_gradients", gpt),
+    ]:
+        rivals = {"eager": getattr(torch_kernels(), operation)}
+        if device.type == "cuda":
+            rivals["torch.compile"] = torch.compile(rivals["eager"], dynamic=False)
+        yield _row(case, next(probes(operation, workload, device)), rivals, device)
+
+
+def optimizer_rows(device: torch.device) -> Iterator[Row]:
+    elements, plain = Sizes.on(device).flat_elements, torch_kernels()
+    probe = optimizer_probe("sum_squares", torch.bfloat16, device, elements)
+    yield _row("sum of squares", probe, {"foreach norm": plain.sum_squares}, device)
+    probe = optimizer_probe("adamw", torch.bfloat16, device, elements)
+    yield (adamw := _row("AdamW", probe, {"fused AdamW, then a cast": plain.adamw}, device))
+    source, target = probe.arguments[:2]
+    per_byte = seconds_per_call(lambda: target.copy_(source), device) / (2 * source.nbytes)
+    copy_seconds = per_byte * ADAMW_BYTES * elements
+    yield replace(
+        adamw, rival="a copy moving as many bytes", rival_seconds=copy_seconds, target=ADAMW_TARGET
+    )
+
+
+def kernel_rows(device: torch.device) -> list[Row]:
+    return [*attention_rows(device), *elementwise_rows(device), *optimizer_rows(device)]
+
+
+def main() -> int:
+    on_gpu = torch.cuda.is_available()
+    rows = kernel_rows(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    title = torch.cuda.get_device_name(0) if on_gpu else "Interpreted: the times mean nothing"
+    table = Table(*HEADINGS, title=title)
+    for row in rows:
+        table.add_row(*row.cells())
+    console = Console(markup=False)
+    console.width = console.width if console.is_terminal else 160
+    console.print(table)
+    return int(any(row.problem for row in rows))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
