@@ -18,8 +18,8 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> StoredFile:
     """Write through to the disk, and take each block's checksum on the way."""
     size, checksums = 0, []
     with path.open("wb") as file:
-        for piece in map(memoryview, pieces):
-            file.write(piece)
+        for content in pieces:
+            file.write(piece := memoryview(content))
             while piece:
                 if size % BLOCK_SIZE == 0:
                     checksums.append(0)

@@ -16,13 +16,13 @@ class Feed:
         self.evaluation_size = training.eval_iterations * training.batch.final_size
         interval = training.eval_interval
         evaluations = 1 + (training.iterations // interval if interval else 0)
-        self.splits = build_splits(
-            config.data,
-            SplitSizes(training.samples, evaluations * self.evaluation_size, self.evaluation_size),
-            seed=training.seed,
-            vocab_size=config.model.vocab_size,
-            eod=eod,
+        sizes = SplitSizes(
+            training.samples, evaluations * self.evaluation_size, self.evaluation_size
         )
+        with topology.watchdog.busy("building the sample index"):
+            self.splits = build_splits(
+                config.data, sizes, seed=training.seed, vocab_size=config.model.vocab_size, eod=eod
+            )
         fingerprints = topology.world.all_gather_object(self.splits.fingerprint)
         if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
             raise UsageError(

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from megazero.config.errors import RunError
 from megazero.pipeline.batch import MicroBatch
+from megazero.training.replicas import find_drift
 from megazero.training.trainer import StepReport, Trainer
+
+
+class Unhealthy(RunError):
+    """All ranks raise it together, so they can still communicate."""
 
 
 class Health:
@@ -16,24 +21,33 @@ class Health:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._bad_steps = 0
 
     def check(self, report: StepReport, batches: Sequence[MicroBatch]) -> str | None:
-        """A notice if the step was skipped. Raises after too many in a row."""
+        """A notice if the step was skipped. Raises after too many in a row, or on drift."""
+        progress, interval = (
+            self._trainer.progress,
+            self._trainer.config.training.replica_check_interval,
+        )
+        due = interval and report.iteration % interval == 0
+        if due and (drift := find_drift(self._trainer.engine.state)):
+            raise Unhealthy(
+                f"stopped at iteration {report.iteration}, as copies of a weight have drifted "
+                f"apart (--replica-check-interval): {drift}; suspect the hardware"
+            )
         if not report.skipped:
-            self._bad_steps = 0
+            progress.bad_steps = 0
             return None
         skipped = f"iteration {report.iteration} was skipped"
         forward_is_sound = math.isfinite(report.loss)
         if forward_is_sound and self._trainer.scaler.can_fall:
             return f"{skipped}: the gradient overflowed at a loss scale of {report.loss_scale:g}"
-        self._bad_steps += 1
-        if self._bad_steps < self._trainer.config.training.max_skipped_steps:
+        progress.bad_steps += 1
+        if progress.bad_steps < self._trainer.config.training.max_skipped_steps:
             return f"{skipped}: its {'gradient' if forward_is_sound else 'loss'} is not finite"
         cause = self._bad_gradient() if forward_is_sound else self._bad_forward(batches)
-        raise RunError(
-            f"stopped at iteration {report.iteration}, after {self._bad_steps} skipped steps in a "
-            f"row (--max-skipped-steps): {cause}"
+        raise Unhealthy(
+            f"stopped at iteration {report.iteration}, after {progress.bad_steps} skipped steps "
+            f"in a row (--max-skipped-steps): {cause}"
         )
 
     def _bad_gradient(self) -> str:

@@ -1,57 +1,92 @@
 """The training loop, as each rank runs it."""
 
 from contextlib import closing
+from itertools import chain
 
 import torch
 
 from megazero.data.splits import Samples
 from megazero.topology.rendezvous import leave
 from megazero.training.feed import Feed
-from megazero.training.health import Health
+from megazero.training.health import Health, Unhealthy
 from megazero.training.job import Job
+from megazero.training.record import Record
 from megazero.training.reporting import Reporter
+from megazero.training.resuming import start_run
+from megazero.training.saving import Saver
+from megazero.training.stopping import Stopping
 from megazero.training.trainer import Trainer, join_job
 
 
 def train(job: Job) -> None:
     config = job.config
     topology = join_job(config)
+    stopping = Stopping(config.checkpoint, topology.watchdog)
     feed = Feed(config, topology, job.eod)
-    trainer = Trainer(config, topology)
-    trainer.initialize_weights()
-    progress, health = trainer.progress, Health(trainer)
+    record = Record(job, feed.splits)
+    start = start_run(record, topology)
+    trainer = start.trainer
 
     with closing(Reporter(trainer)) as reporter:
-        for notice in (*job.notices, *feed.splits.notices, *trainer.kernel_choice.notices):
+        notices = job.notices, feed.splits.notices, trainer.kernel_choice.notices, start.notices
+        for notice in chain(*notices):
             reporter.notice(notice)
-
-        with feed.training(progress.iteration, progress.consumed_samples) as steps:
-            for batches in steps:
-                report = trainer.step(batches)
-                interval = config.training.eval_interval
-                due = interval and report.iteration % interval == 0
-                reporter.step(report, _validate(trainer, feed) if due else None)
-                if problem := health.check(report, batches):
-                    reporter.notice(problem)
-
-        if (loss := _validate(trainer, feed)) is not None:
-            reporter.final_evaluation(progress.iteration, "validation", loss)
-        if feed.splits.test is not None:
-            loss = _evaluate(trainer, feed, feed.splits.test, 0)
-            reporter.final_evaluation(progress.iteration, "test", loss)
+        saver = Saver(record, start, reporter.notice)
+        topology.watchdog.catch_termination()
+        try:
+            stopped = _iterate(trainer, feed, reporter, saver, stopping)
+        except Unhealthy:
+            saver.finish()  # A save in the background holds an earlier state.
+            raise
+        saver.save()
+        if stopped:
+            reporter.notice(stopped)
+        else:
+            _evaluate_at_end(trainer, feed, reporter)
+        saver.finish()
 
     trainer.engine.state.settle()
     topology.world.barrier()
     leave()
 
 
-def _validate(trainer: Trainer, feed: Feed) -> float | None:
+def _iterate(
+    trainer: Trainer, feed: Feed, reporter: Reporter, saver: Saver, stopping: Stopping
+) -> str | None:
+    """Train to the last iteration, or else say what stopped the run."""
+    progress, health = trainer.progress, Health(trainer)
+    training = trainer.config.training
+    with feed.training(progress.iteration, progress.consumed_samples) as steps:
+        for batches in steps:
+            trainer.topology.watchdog.step = progress.iteration + 1
+            report = trainer.step(batches, lambda: stopping.flags(saver.writing))
+            due = training.eval_interval and report.iteration % training.eval_interval == 0
+            # A signal leaves no time to evaluate: the launcher's kill follows it.
+            loss = _validate(trainer, feed, skip=report.flags.terminated) if due else None
+            reporter.step(report, loss)
+            if problem := health.check(report, batches):
+                reporter.notice(problem)
+            saver.after_step(report.flags.writing)
+            if stopped := stopping.verdict(report, training.iterations):
+                return stopped
+    return None
+
+
+def _evaluate_at_end(trainer: Trainer, feed: Feed, reporter: Reporter) -> None:
+    iteration = trainer.progress.iteration
+    if (loss := _validate(trainer, feed)) is not None:
+        reporter.final_evaluation(iteration, "validation", loss)
+    if feed.splits.test is not None:
+        reporter.final_evaluation(iteration, "test", _evaluate(trainer, feed, feed.splits.test, 0))
+
+
+def _validate(trainer: Trainer, feed: Feed, *, skip: bool = False) -> float | None:
     """Each validation goes on where the last one stopped."""
     if feed.splits.valid is None:
         return None
-    loss = _evaluate(trainer, feed, feed.splits.valid, trainer.progress.validation_samples)
+    first = trainer.progress.validation_samples
     trainer.progress.validation_samples += feed.evaluation_size
-    return loss
+    return None if skip else _evaluate(trainer, feed, feed.splits.valid, first)
 
 
 def _evaluate(trainer: Trainer, feed: Feed, samples: Samples, first: int) -> float:

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,15 @@ class Progress:
     trained_samples: int = 0  # Those of steps that were not skipped: the learning rate's clock.
     validation_samples: int = 0
     run_id: str = ""  # The same on all ranks, and after every resume.
+    bad_steps: int = 0  # Skipped in a row, for a reason that no loss scale can mend.
+
+
+class Flags(NamedTuple):
+    """What a rank has to tell the others. In a report: whether any rank said so."""
+
+    terminated: bool = False
+    out_of_time: bool = False
+    writing: bool = False  # A checkpoint, in the background.
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class StepReport:
     loss_scale: float
     seconds: float
     peak_memory_bytes: int  # The highest over the ranks.
+    flags: Flags = Flags()  # noqa: RUF009
 
     @property
     def skipped(self) -> bool:
@@ -112,17 +123,21 @@ class Trainer:
         else:
             self.engine.state.fill(lambda part: initialize(part, training.seed))
 
-    def step(self, batches: Sequence[MicroBatch]) -> StepReport:
+    def step(self, batches: Sequence[MicroBatch], flags: Callable[[], Flags] = Flags) -> StepReport:
         """Train on this rank's micro-batches of the next global batch."""
         started, progress, world = time.perf_counter(), self.progress, self.topology.world
         rate, loss_scale = self._learning_rate(), self.scaler.scale
         loss_share = self.engine.compute_gradients(batches, loss_scale)
         # Whatever the ranks must tell each other rides along with the norm.
-        memory = torch.zeros(world.size, dtype=torch.float64, device=self.topology.device)
-        memory[world.rank].fill_(peak_memory_bytes(self.topology.device))
-        sums = torch.cat([loss_share[None], memory])
-        result = self.optimizer.step(self._settings, loss_scale, sums)
-        loss, *memories = result.sums
+        news = loss_share.new_zeros(world.size + len(Flags._fields))
+        news[world.rank].fill_(peak_memory_bytes(self.topology.device))
+        for place, raised in enumerate(flags(), world.size):
+            if raised:
+                news[place].fill_(1)
+        result = self.optimizer.step(
+            self._settings, loss_scale, torch.cat([loss_share[None], news])
+        )
+        loss, *heard = result.sums
 
         batch_size = self.config.training.batch.size_at(progress.consumed_samples)
         progress.iteration += 1
@@ -140,7 +155,8 @@ class Trainer:
             next_learning_rate=self._learning_rate(),
             loss_scale=loss_scale,
             seconds=time.perf_counter() - started,
-            peak_memory_bytes=int(max(memories)),
+            peak_memory_bytes=int(max(heard[: world.size])),
+            flags=Flags(*map(bool, heard[world.size :])),
         )
 
     def _learning_rate(self, embedding: bool = False) -> float:

@@ -1,0 +1,91 @@
+"""A run's folder of checkpoints, under Megatron's names."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from megazero.checkpoint import storage
+from megazero.checkpoint.errors import DamagedCheckpoint
+from megazero.checkpoint.manifest import MANIFEST, SHARD
+from megazero.checkpoint.reader import Checkpoint
+from megazero.config.errors import UsageError
+
+POINTER = "latest_checkpointed_iteration.txt"
+_NAME = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
+
+
+def folder_of(root: Path, iteration: int) -> Path:
+    return root / f"iter_{iteration:07d}"
+
+
+def iterations_in(root: Path) -> list[int]:
+    """The newest first."""
+    matches = map(_NAME.fullmatch, storage.names_in(root))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def candidates(root: Path) -> tuple[list[str], list[str]]:
+    """The checkpoints to try in turn, and any notices. `root` may itself be a checkpoint."""
+    try:
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"--load {root} is a file; give the folder that --save named")
+        names = storage.names_in(root)
+    except OSError as error:
+        raise UsageError(f"cannot read --load {root}: {error.strerror}") from None
+    iterations, notices = iterations_in(root), []
+    if not iterations and POINTER not in names:
+        if MANIFEST in names or any(map(SHARD.fullmatch, names)) or _NAME.fullmatch(root.name):
+            return [str(root)], []
+        _refuse_other_formats(root, names)
+    if POINTER in names:
+        try:
+            latest = int((root / POINTER).read_text())
+            iterations = [latest, *(older for older in iterations if older < latest)]
+        except (ValueError, OSError):
+            notices.append(f"{root / POINTER} does not hold an iteration")
+            if not iterations:
+                raise UsageError(f"{notices[0]}, and no checkpoint lies beside it") from None
+    return [str(folder_of(root, iteration)) for iteration in iterations], notices
+
+
+def first_sound(
+    folders: list[str], open_verified: Callable[[Path], Checkpoint], notices: list[str]
+) -> Checkpoint:
+    """Fall back past damaged checkpoints, adding to `notices`, and fail if all of them are."""
+    damage = []
+    for folder in folders:
+        try:
+            checkpoint = open_verified(Path(folder))
+        except DamagedCheckpoint as error:
+            damage.append(str(error))
+        else:
+            notices += [f"{problem}; falling back to {folder}" for problem in damage]
+            return checkpoint
+    raise UsageError(
+        "\n  ".join(["no checkpoint can be loaded:", *damage])
+        + "\nRestore the files, or give --load another folder."
+    )
+
+
+def retire(root: Path, newest: int, keep: int, belongs: Callable[[Checkpoint], bool]) -> list[Path]:
+    """Take all but `keep` checkpoints out of sight, and give them to the caller to delete.
+
+    Those after `newest` stay, and so does whatever cannot be seen to belong to this run.
+    """
+    older = []
+    for iteration in iterations_in(root):
+        with suppress(UsageError):
+            if iteration < newest and belongs(checkpoint := Checkpoint(folder_of(root, iteration))):
+                older.append(checkpoint.folder)
+    return [folder.rename(storage.unfinished(folder)) for folder in older[keep - 1 :]]
+
+
+def _refuse_other_formats(root: Path, names: set[str]) -> None:
+    """Starting afresh beside somebody's weights is never what they meant."""
+    if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):
+        raise UsageError(f"--load {root} holds a Hugging Face model; use --init-from-hf")
+    if "latest" in names and (root / "latest").is_file():
+        raise UsageError(
+            f"--load {root} holds the checkpoints of an engine; load them with load_checkpoint"
+        )
