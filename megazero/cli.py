@@ -14,6 +14,8 @@ _COMMANDS = {
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
     "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),
     "train-tokenizer": ("megazero.tools.train_tokenizer", "train a SentencePiece tokenizer"),
+    "export": ("megazero.tools.convert", "turn a checkpoint into a Hugging Face folder"),
+    "generate": ("megazero.tools.generate", "continue a prompt with a checkpoint's model"),
 }
 
 

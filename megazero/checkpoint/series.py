@@ -1,6 +1,7 @@
 """A run's folder of checkpoints, under Megatron's names."""
 
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -66,6 +67,23 @@ def first_sound(
         "\n  ".join(["no checkpoint can be loaded:", *damage])
         + "\nRestore the files, or give --load another folder."
     )
+
+
+def open_weights(root: Path) -> Checkpoint:
+    """For a tool that runs in one process: the newest checkpoint whose weights are sound."""
+
+    def verified(folder: Path) -> Checkpoint:
+        checkpoint = Checkpoint(folder)
+        checkpoint.verify(optimizer=False)
+        return checkpoint
+
+    folders, notices = candidates(root)
+    if not folders:
+        raise UsageError(f"--load {root} holds no checkpoint; give the folder that --save named")
+    checkpoint = first_sound(folders, verified, notices)
+    for notice in notices:
+        print(f"megazero: {notice}", file=sys.stderr)
+    return checkpoint
 
 
 def retire(root: Path, newest: int, keep: int, belongs: Callable[[Checkpoint], bool]) -> list[Path]:

@@ -51,6 +51,10 @@ def unfinished(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}{_UNFINISHED}")
 
 
+def is_unfinished(path: Path) -> bool:
+    return path.name.endswith(_UNFINISHED)
+
+
 def publish(staged: Path, folder: Path) -> None:
     """Give a complete checkpoint its name. One that has the name stays readable until then."""
     sync_folder(staged)

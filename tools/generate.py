@@ -1,0 +1,84 @@
+"""`megazero generate`: continue a prompt with a checkpoint's model."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from megazero import cli
+from megazero.config.command_line import CommandParser
+from megazero.config.errors import UsageError
+from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
+
+
+def main(argv: Sequence[str]) -> int:
+    print(_generate(_parser().parse_args(argv)))
+    return 0
+
+
+def _parser() -> CommandParser:
+    parser = CommandParser("megazero generate", "Print a prompt and the model's continuation.")
+    add = parser.add_argument
+    add(
+        "--load", required=True, type=Path, metavar="DIR", help="a --save folder, or one checkpoint"
+    )
+    add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
+
+    def number(flag: str, kind: Kind, default: float, meaning: str) -> None:
+        def read(text: str) -> float:
+            try:
+                return kind.read(text)
+            except ValueError as error:
+                raise argparse.ArgumentTypeError(str(error)) from None
+
+        add(flag, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
+
+    number("--max-new-tokens", COUNT, 100, "stop here, if the document does not end sooner")
+    number("--temperature", NON_NEGATIVE, 1.0, "divides the logits; 0 takes the likeliest token")
+    number("--top-k", COUNT, 0, "draw from this many of the likeliest tokens; 0 is all")
+    number("--seed", integer(0, 2**63 - 1), 1234, "decides the draws")
+    return parser
+
+
+def _generate(flags: argparse.Namespace) -> str:
+    import torch  # Not sooner, so that help and refusals are instant.
+
+    from megazero.checkpoint.series import open_weights
+    from megazero.models.generation import Generator, sample
+    from megazero.sharding.boxes import Box
+    from megazero.topology.rendezvous import local_device
+    from megazero.training.record import stored_model, stored_record, stored_tokenizer
+
+    checkpoint = open_weights(flags.load)
+    config, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
+    prompt = tokenizer.encode(flags.prompt)
+    if not prompt and tokenizer.eod is None:
+        raise UsageError("give a --prompt: this tokenizer has no end token to start from")
+    if len(prompt) > config.max_positions:
+        print(
+            f"megazero: the model sees only the last {config.max_positions} of the prompt's "
+            f"{len(prompt)} tokens",
+            file=sys.stderr,
+        )
+
+    device, trained_in = local_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]
+    dtype = getattr(torch, trained_in) if device.type == "cuda" else torch.float32
+    model = Generator(config, dtype, device)
+    for name, slot in model.slots.items():
+        slot.bind(torch.empty(slot.spec.shape, dtype=dtype, device=device))
+        checkpoint.read_into(slot.param, name, Box.whole(slot.spec.shape))
+    tokens = sample(
+        model,
+        prompt or [tokenizer.eod or 0],
+        flags.max_new_tokens,
+        vocab_size=tokenizer.vocab_size,
+        temperature=flags.temperature,
+        top_k=flags.top_k,
+        random=torch.Generator().manual_seed(flags.seed),
+    )
+    return tokenizer.decode([*prompt, *takewhile(lambda token: token != tokenizer.eod, tokens)])
+
+
+if __name__ == "__main__":
+    sys.exit(cli.main(["generate", *sys.argv[1:]]))
