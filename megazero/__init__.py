@@ -1,3 +1,28 @@
 """Tensor, pipeline and ZeRO data parallelism with the same result in every layout."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from megazero import zero
+    from megazero.engine.initialize import initialize
+    from megazero.topology.rendezvous import init_distributed
+    from megazero.topology.topology import Topology
+
 __version__ = "0.1.0"
+__all__ = ["Topology", "init_distributed", "initialize", "zero"]
+
+_HOMES = {
+    "Topology": "megazero.topology.topology",
+    "init_distributed": "megazero.topology.rendezvous",
+    "initialize": "megazero.engine.initialize",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Load on first use: help and refusals should not wait for torch."""
+    if name == "zero":
+        return import_module("megazero.zero")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'megazero' has no attribute {name!r}")

@@ -49,17 +49,13 @@ class UnitParameters:
 
     def start_gather(self) -> None:
         """Does nothing if the whole is here or on its way."""
-        if self.whole is not None:
-            return
-        whole = self.whole = self._nothing.new_empty(self._layout.size)
-        if self.offloaded:
-            own = self._layout.shard_of(whole)
-            pending = self._link.fetch(
-                own, self.shard, lambda: self._group.start_all_gather(whole, own)
-            )
-        else:
-            pending = self._group.start_all_gather(whole, self.shard)
-        self._gathering = pending.then(self._bind)
+        if self.whole is None:
+            self.whole = self._nothing.new_empty(self._layout.size)
+            self._gathering = self._start_filling(self.whole).then(self._bind)
+
+    def start_lending(self) -> Pending:
+        """Join a gather for the sake of other ranks, and keep nothing of it."""
+        return self._start_filling(self._nothing.new_empty(self._layout.size))
 
     def wait(self) -> None:
         gathering, self._gathering = self._gathering, None
@@ -83,6 +79,12 @@ class UnitParameters:
             self._bind()
         else:
             self._unbind()
+
+    def _start_filling(self, whole: Tensor) -> Pending:
+        if not self.offloaded:
+            return self._group.start_all_gather(whole, self.shard)
+        own = self._layout.shard_of(whole)
+        return self._link.fetch(own, self.shard, lambda: self._group.start_all_gather(whole, own))
 
     def _bind(self) -> None:
         assert self.whole is not None

@@ -13,6 +13,10 @@ class LossScaler:
         self.hysteresis = self._config.hysteresis
 
     @property
+    def dynamic(self) -> bool:
+        return self._config.dynamic
+
+    @property
     def can_fall(self) -> bool:
         return self._config.dynamic and self.scale > self._config.minimum
 

@@ -28,11 +28,7 @@ class ShardedState:
                 unit.add_master()
             for part in unit.parts(unit.weights):
                 source(part)
-            if unit.weights is not unit.parameters.shard:
-                unit.parameters.shard.copy_(unit.weights)
-            unit.parameters.take_over()
-            unit.parameters.start_refresh()
-            unit.parameters.wait()
+            unit.publish_weights()
 
     def settle(self) -> None:
         """Finish what the last update started, so that the shards may be read or written."""

@@ -89,6 +89,10 @@ class Unit:
         return "gradients" in vars(self) and self.gradients.reduced
 
     @property
+    def has_open_gradient(self) -> bool:
+        return "gradients" in vars(self) and self.gradients.is_open
+
+    @property
     def trainable(self) -> bool:
         return any(slot.param.requires_grad for slot in self.slots)
 
@@ -110,6 +114,19 @@ class Unit:
     def add_master(self) -> None:
         if self.parameters.shard.dtype != torch.float32 and "master" not in self.state:
             self.add_state("master").copy_(self.parameters.shard)
+
+    def publish_weights(self) -> None:
+        """`weights` have been written: make them the model's. Collective."""
+        if self.weights is not self.parameters.shard:
+            self.parameters.shard.copy_(self.weights)
+        self.parameters.take_over()
+        self.parameters.start_refresh()
+        self.parameters.wait()
+
+    def own_range(self, index: int, shard: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's elements of a slot: in `shard`, and in the flattened parameter."""
+        (start, stop), first = self.layout.ranges[index], self.layout.first_element(index)
+        return shard[start:stop], flat[first : first + stop - start]
 
     def parts(self, shard: Tensor) -> Iterator[Part]:
         """The boxes of logical tensors in `shard`: the weights, the gradient or any state."""

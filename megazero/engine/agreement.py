@@ -1,0 +1,70 @@
+"""Ranks that were started with different models or settings are told so before they can hang."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from megazero.config.deepspeed import EngineConfig
+from megazero.config.errors import UsageError
+from megazero.sharding.randomness import digest
+from megazero.topology.topology import Topology
+
+
+def check_agreement(
+    model: nn.Module,
+    config: EngineConfig,
+    optimizer: Optimizer | None,
+    scheduler: object,
+    topology: Topology,
+) -> None:
+    world = topology.world
+    ours = dict(_describe(model, config, optimizer, scheduler))
+    digests = world.all_gather_object(digest(repr(ours), bits=64))
+    if len(set(digests)) == 1:
+        return
+    rank = next(rank for rank, theirs in enumerate(digests) if theirs != digests[0])
+    first, other = world.broadcast_object(ours), world.broadcast_object(ours, rank)
+    differences = [
+        f"{what} is {first.get(what, 'absent')} on rank 0, and {other.get(what, 'absent')} on "
+        f"{topology.grid.describe(rank)}"
+        for what in first | other
+        if first.get(what) != other.get(what)
+    ] or [f"{topology.grid.describe(rank)} has its parameters in another order than rank 0"]
+    more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
+    raise UsageError(
+        f"the ranks were started with different models or settings: "
+        f"{'; '.join(differences[:3])}{more}"
+    )
+
+
+def _describe(
+    model: nn.Module, config: EngineConfig, optimizer: Optimizer | None, scheduler: object
+) -> Iterator[tuple[str, str]]:
+    settings = {key: value for key, value in asdict(config).items() if key != "notices"}
+    yield from _flattened("the setting ", settings)
+    yield "the optimizer", type(optimizer).__name__
+    yield "the scheduler", type(scheduler).__name__
+    groups = {}
+    for number, group in enumerate(optimizer.param_groups if optimizer else ()):
+        groups |= dict.fromkeys(group["params"], f" in optimizer group {number}")
+        for key, value in sorted(group.items()):
+            if isinstance(value, float | int | tuple):
+                yield f"{key} of optimizer group {number}", str(value)
+    for name, param in model.named_parameters():
+        frozen = "" if param.requires_grad else " frozen"
+        split = " split" if getattr(param, "tensor_model_parallel", False) else ""
+        kind = f"{param.dtype} {list(param.shape)}{frozen}{split}{groups.get(param, '')}"
+        yield f"the parameter {name}", kind
+    for name, buffer in model.named_buffers():
+        yield f"the buffer {name}", f"{buffer.dtype} {list(buffer.shape)}"
+
+
+def _flattened(prefix: str, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in sorted(settings.items()):
+        if isinstance(value, Mapping):
+            yield from _flattened(f"{prefix}{key}.", value)
+        else:
+            yield prefix + key, str(value)

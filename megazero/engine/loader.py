@@ -1,0 +1,38 @@
+"""The data loader that `initialize` returns for `training_data`."""
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from megazero.config.errors import UsageError
+from megazero.topology.topology import Topology
+
+
+class _Reshuffled(DistributedSampler[int]):
+    """Each pass is the next epoch, unless `set_epoch` says which."""
+
+    def __iter__(self) -> Iterator[int]:
+        indices = super().__iter__()
+        self.epoch += 1
+        return indices
+
+
+def sharded_loader(
+    dataset: Dataset[Any],
+    batch_size: int,
+    topology: Topology,
+    collate_fn: Callable[[list[Any]], Any] | None,
+) -> DataLoader[Any]:
+    if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
+        raise UsageError(
+            f"training_data must be a dataset with a length and an index, not a "
+            f"{type(dataset).__name__}; load anything else yourself, by engine.topology.data.rank"
+        )
+    return DataLoader(
+        dataset,
+        batch_size,
+        sampler=_Reshuffled(dataset, topology.data.size, topology.data.rank),
+        collate_fn=collate_fn,
+        pin_memory=topology.device.type == "cuda",
+    )

@@ -1,0 +1,77 @@
+"""A caller's torch optimizer: it keeps its parameter groups, and the shards keep its state."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from megazero.config.deepspeed import EngineOptimizer
+from megazero.config.errors import UsageError
+from megazero.zero.rules import Settings
+
+
+def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optimizer:
+    """`parameters` are parameters or groups of them, as torch.optim takes."""
+    entries = list(parameters)
+    if not entries:
+        raise UsageError("there is nothing to train: the model or model_parameters is empty")
+    # Built around a stand-in, as Adagrad would make whole state for all that it is given.
+    optimizer = getattr(torch.optim, config.kind)([nn.Parameter(torch.zeros(1))], **config.params)
+    optimizer.param_groups.clear()
+    for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
+        optimizer.add_param_group(group)
+    return optimizer
+
+
+def check_optimizer(optimizer: object, model: nn.Module) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+    known = set(model.parameters())
+    for param in groups_by_parameter(optimizer):
+        if param not in known:
+            raise UsageError(
+                f"the optimizer has a parameter of shape {tuple(param.shape)} that the model does "
+                "not; make the optimizer after any change to the model"
+            )
+    if any(state.get("step", 1) for state in optimizer.state.values() if state):
+        raise UsageError(
+            f"the {type(optimizer).__name__} has state from earlier steps, which would be lost; "
+            "pass a new one, and resume with engine.load_checkpoint"
+        )
+
+
+def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Settings]:
+    return {param: group for group in optimizer.param_groups for param in group["params"]}
+
+
+def is_adamw(optimizer: Optimizer) -> bool:
+    """Whether the fused rule computes its update, with the settings that it has now."""
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+        (group["decoupled_weight_decay"] or not group["weight_decay"])
+        and not (group["amsgrad"] or group["maximize"])
+        for group in optimizer.param_groups
+    )
+
+
+def hand_over(optimizer: Optimizer) -> None:
+    """From now on the engine steps. Calls that would do nothing say so."""
+
+    def refuse_step(*_: object) -> None:
+        raise UsageError("call engine.step() in place of optimizer.step()")
+
+    def warn_of_state(_: Optimizer) -> None:
+        warnings.warn(
+            "the optimizer's state is sharded, and is not in its state_dict(); "
+            "engine.save_checkpoint saves it",
+            stacklevel=2,
+        )
+
+    optimizer.state.clear()
+    optimizer.register_step_pre_hook(refuse_step)
+    optimizer.register_state_dict_pre_hook(warn_of_state)
+    vars(optimizer)["_opt_called"] = True  # Or torch's schedulers warn that it never stepped.

@@ -1,0 +1,212 @@
+"""An engine's checkpoints: DeepSpeed's tags and `latest`, over the format that knows no layout."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from megazero.checkpoint import storage
+from megazero.checkpoint.errors import DamagedCheckpoint, together
+from megazero.checkpoint.manifest import MANIFEST
+from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
+from megazero.checkpoint.writer import Contents, save_checkpoint
+from megazero.config.errors import UsageError
+from megazero.engine.adoption import buffers_of
+from megazero.engine.client_state import decode, encode
+from megazero.engine.sharded_model import ShardedModel
+from megazero.sharding.boxes import Box
+from megazero.zero.scaler import LossScaler
+from megazero.zero.voted_order import Fence
+
+if TYPE_CHECKING:
+    from megazero.engine.engine import Engine
+
+LATEST = "latest"
+_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_SCALER = ("scale", "good_steps", "hysteresis")
+# What an optimizer's group has besides the settings of its update.
+_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    strict: bool
+    counters: bool
+    optimizer: bool
+    scheduler: bool
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    engine: "Engine"
+    model: ShardedModel
+    scaler: LossScaler
+    optimizer_state: Mapping[str, float] | None
+    say: Callable[[str], None]
+
+    def save(
+        self,
+        root: str | PathLike[str],
+        tag: str,
+        client_state: Mapping[str, Any],
+        latest: bool,
+        exclude_frozen: bool,
+    ) -> None:
+        self._begin(Fence.SAVE_CHECKPOINT, tag)
+        self.model.check_parameters()
+        self.model.residency.keep_direct_edits()
+        tensors = buffers_of(self.model.module)
+        metadata = together(
+            self.engine.topology, "saving", lambda: self._describe(client_state, tensors)
+        )
+        frozen = {n for n, p in self.model.module.named_parameters() if not p.requires_grad}
+        contents = Contents(
+            self.model.state, metadata, tensors, leave_out=frozen if exclude_frozen else ()
+        )
+        save_checkpoint(contents, Path(root) / tag, (LATEST, tag) if latest else None)
+
+    def load(
+        self, root: str | PathLike[str], tag: str | None, wanted: Wanted
+    ) -> tuple[str, dict[str, Any]] | None:
+        self._begin(Fence.LOAD_CHECKPOINT, tag)
+        topology = self.engine.topology
+        with_state = wanted.optimizer and self.optimizer_state is not None
+        checkpoint = self._open(Path(root), tag, with_state)
+        if checkpoint is None:
+            self.say(f"{root} has no checkpoint yet, so nothing was loaded")
+            return None
+        activity = f"loading {checkpoint.folder}"
+        saved = together(topology, activity, lambda: self._read_fitting(checkpoint, wanted))
+        self.model.clear_gradients()
+        self.model.residency.keep_direct_edits()
+        state = self.optimizer_state if with_state else None
+        load_state(checkpoint, self.model.state, state, strict=wanted.strict)
+        together(topology, activity, lambda: self._restore(checkpoint, saved, wanted))
+        return str(checkpoint.folder), saved["client_state"]
+
+    def _begin(self, fence: Fence, tag: str | None) -> None:
+        self.model.residency.check_not_gathered(fence.name.lower())
+        self.model.residency.meet(fence)
+        tags = self.engine.topology.world.all_gather_object(tag)
+        if other := next((repr(theirs) for theirs in tags if theirs != tags[0]), None):
+            raise UsageError(f"the ranks name different tags: {tags[0]!r} and {other}; use one")
+        if tag is not None:
+            _check_tag(tag)
+
+    def _describe(self, client_state: Mapping[str, Any], tensors: dict[str, Tensor]) -> Any:
+        engine, scheduler = self.engine, self.engine.lr_scheduler
+        groups = engine.optimizer.param_groups if engine.optimizer else []
+        parts = {
+            "counters": {name: getattr(engine, name) for name in _COUNTERS},
+            "scaler": {k: getattr(self.scaler, k) for k in _SCALER}
+            if engine.fp16_enabled()
+            else {},
+            "groups": [{k: v for k, v in g.items() if k not in _NOT_SETTINGS} for g in groups],
+            "scheduler_class": None if scheduler is None else type(scheduler).__name__,
+            "scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
+            "client_state": client_state,
+        }
+        return {"engine": {name: encode(part, name, tensors) for name, part in parts.items()}}
+
+    def _open(self, root: Path, tag: str | None, optimizer: bool) -> Checkpoint | None:
+        """A tag that is asked for must load. For a damaged latest, an older one stands in."""
+        topology = self.engine.topology
+        tags = [tag]
+        if tag is None:
+            found = together(topology, f"looking in {root}", lambda: _latest_first(root))
+            tags = topology.world.broadcast_object(found)
+        damage = []
+        for name in tags:
+            try:
+                checkpoint = open_checkpoint(root / str(name), topology, optimizer=optimizer)
+            except DamagedCheckpoint as error:
+                damage.append(error)
+                continue
+            for problem in damage:
+                self.say(f"{problem}; loading the older {checkpoint.folder} instead")
+            return checkpoint
+        if damage:
+            raise damage[0]
+        return None
+
+    def _read_fitting(self, checkpoint: Checkpoint, wanted: Wanted) -> dict[str, Any]:
+        """What was saved beside the tensors. Refuses a misfit before anything has changed."""
+        if "engine" not in (checkpoint.metadata or {}):
+            raise UsageError(f"{checkpoint.folder} was not saved by engine.save_checkpoint")
+        saved = {k: decode(v, checkpoint.read) for k, v in checkpoint.metadata["engine"].items()}
+        engine, misfit = self.engine, f"{checkpoint.folder} does not fit"
+        for name, buffer in buffers_of(self.model.module).items():
+            stored = checkpoint.tensors.get(name)
+            if stored.shape != buffer.shape if stored else wanted.strict:
+                raise UsageError(f"{misfit}: it has no {name} of shape {tuple(buffer.shape)}")
+        groups = len(engine.optimizer.param_groups) if engine.optimizer else 0
+        if wanted.optimizer and groups and len(saved["groups"]) not in (0, groups):
+            raise UsageError(
+                f"{misfit}: its optimizer had {len(saved['groups'])} parameter groups, and this "
+                f"one has {groups}; pass load_optimizer_states=False to start it afresh"
+            )
+        ours, theirs = type(engine.lr_scheduler).__name__, saved["scheduler_class"]
+        if wanted.scheduler and engine.lr_scheduler is not None and theirs != ours:
+            raise UsageError(
+                f"{misfit}: its scheduler was {theirs}, and this one is {ours}; "
+                "pass load_lr_scheduler_states=False to start it afresh"
+            )
+        return saved
+
+    def _restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any], wanted: Wanted) -> None:
+        engine, scheduler = self.engine, self.engine.lr_scheduler
+        for name, buffer in buffers_of(self.model.module).items():
+            if name in checkpoint.tensors:
+                checkpoint.read_into(buffer, name, Box.whole(tuple(buffer.shape)))
+        if wanted.counters:
+            vars(engine).update({name: saved["counters"][name] for name in _COUNTERS})
+            engine.topology.watchdog.step = engine.global_steps + 1
+        if wanted.optimizer and saved["scaler"] and self.scaler.dynamic:
+            vars(self.scaler).update({name: saved["scaler"][name] for name in _SCALER})
+        groups = engine.optimizer.param_groups if engine.optimizer else []
+        # The rate is the scheduler's, where there is one.
+        with_rate = wanted.optimizer if scheduler is None else wanted.scheduler
+        for group, settings in zip(groups, saved["groups"], strict=False):
+            for key, value in settings.items():
+                is_rate = key == "lr" or key.endswith("_lr")
+                if with_rate if is_rate else wanted.optimizer:
+                    if scheduler is None and group.get(key, value) != value:
+                        self.say(f"the checkpoint's {key} {value} replaces {group[key]}")
+                    group[key] = value
+        if wanted.scheduler and scheduler is not None and saved["scheduler"] is not None:
+            scheduler.load_state_dict(saved["scheduler"])
+
+
+def _check_tag(tag: str) -> None:
+    if tag in ("", LATEST) or tag.startswith(".") or Path(tag).name != tag:
+        raise UsageError(f"the tag {tag!r} must be a folder's plain name, other than {LATEST}")
+
+
+def _latest_first(root: Path) -> list[str]:
+    """The tag that `latest` names, and then those that were saved before it, the newest first."""
+    manifests = {name: storage.located(root / name) / MANIFEST for name in storage.names_in(root)}
+    times = {
+        name: path.stat().st_mtime_ns
+        for name, path in manifests.items()
+        if not name.startswith(".") and path.is_file()
+    }
+    if not (root / LATEST).is_file():
+        if times or (root / MANIFEST).is_file():
+            raise UsageError(
+                f"{root} has no file {LATEST}; pass the folder that was saved to, and a tag"
+                + (f" such as {max(times, key=times.__getitem__)!r}" if times else "")
+            )
+        return []
+    latest = (root / LATEST).read_text().strip()
+    _check_tag(latest)
+    if any((root / latest).glob("*model_states.pt")):
+        raise UsageError(
+            f"{root / latest} is DeepSpeed's; convert it with its zero_to_fp32.py, and load the "
+            "weights into the model before megazero.initialize"
+        )
+    written = (root / LATEST).stat().st_mtime_ns
+    older = [name for name, time in times.items() if name != latest and time <= written]
+    return [latest, *sorted(older, key=times.__getitem__, reverse=True)]

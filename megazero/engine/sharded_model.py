@@ -1,0 +1,232 @@
+"""A caller's nn.Module under ZeRO: its calls gather its units, and its gradients reduce them."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megazero.config.deepspeed import EngineConfig
+from megazero.config.errors import RunError, UsageError
+from megazero.engine.adoption import adopt, buffers_of
+from megazero.engine.division import Bundle, divide, sharded_parameters
+from megazero.sharding.slot import Slot
+from megazero.topology.topology import Topology
+from megazero.zero.gathered import from_root
+from megazero.zero.residency import Residency
+from megazero.zero.unit import Unit
+from megazero.zero.voted_order import Fence, Pass, VotedOrder
+
+# Tensor-parallel copies may differ by this share of the gradient's norm, for rounding.
+_COPY_TOLERANCE = 1e-2
+
+
+class ShardedModel:
+    def __init__(self, module: nn.Module, config: EngineConfig, topology: Topology) -> None:
+        self.module = module
+        self._topology = topology
+        self._names = sharded_parameters(module)
+        bundles = divide(module, config)
+        self.state = adopt(module, bundles, config, topology)
+        self._order = VotedOrder(self.state)
+        self.residency = Residency(self.state, self._order)
+        self._slots = [slot for unit in self.state.units for slot in unit.slots]
+        self._used: set[Slot] = set()  # In this step: by this rank, and once finished by any.
+        self.finished = False  # Whether the shards hold the step's gradient.
+        self._pass = Pass.NONE
+        self._trained: Container[Tensor] = ()
+        self._arrivals: Counter[Unit] = Counter()
+        # The most gradients that a backward has brought a unit with so many trained parameters.
+        self._most_arrivals: dict[tuple[Unit, int], int] = {}
+        self._expected: dict[Unit, tuple[Unit, int]] = {}
+        for unit in self.state.units:
+            for slot in unit.slots:
+                self._watch_gradient(unit, slot)
+        self._watch_calls(bundles)
+        # Around the module's own hooks too, which may read its parameters.
+        self.forward = _watched(module.__call__, lambda: self.residency.calling(()), False)
+
+    def backward(
+        self, loss: Tensor, trained: Container[Tensor], *, last: bool, retain_graph: bool
+    ) -> None:
+        """Add to the gradients of the `trained` parameters. `last` is the step's last call."""
+        if self.finished:
+            raise UsageError("the gradients have been read, so step() must come before backward()")
+        self._pass, self._trained = Pass.LAST_BACKWARD if last else Pass.BACKWARD, trained
+        self._order.begin(self._pass)
+        try:
+            if loss.requires_grad:  # This rank's path may have met no parameter.
+                with self.residency.backward():
+                    loss.backward(retain_graph=retain_graph)
+        finally:
+            self._pass = Pass.NONE
+            for unit, key in self._expected.items():
+                most = max(self._arrivals[unit], self._most_arrivals.get(key, 0))
+                self._most_arrivals[key] = most
+            self._arrivals.clear()
+            self._expected.clear()
+        self._reduce_open(last)
+        if last or self.state.placement.config.stage >= 2:
+            self._order.fence(Fence.BACKWARD)
+
+    def finish_gradients(self, fence: Fence, *, check_copies: bool = False) -> set[Slot]:
+        """Leave the step's gradient in the shards. Returns the slots that any rank used."""
+        self._reduce_open(last=True)
+        ours = [number for number, slot in enumerate(self._slots) if slot in self._used]
+        self._used = {self._slots[number] for number in self.residency.meet(fence, ours)}
+        if not self.finished:
+            self.state.reductions.finish(self.state.units)
+            if check_copies and self._topology.tensor.size > 1:
+                self._check_copies()
+            self.state.finish_gradients()
+            self.finished = True
+        return self._used
+
+    def clear_gradients(self) -> None:
+        self.state.reductions.finish([])
+        self.state.clear_gradients()
+        self._used, self.finished = set(), False
+
+    def check_parameters(self) -> None:
+        """One that was added since would go untrained in silence."""
+        for name, param in self.module.named_parameters():
+            if param not in self._names and param.requires_grad:
+                raise UsageError(
+                    f"the parameter {name} was made after megazero.initialize; "
+                    "resize or extend the model before that call"
+                )
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        self.residency.meet(Fence.FULL_STATE_DICT)
+        self.residency.keep_direct_edits()
+        wholes = self.state.assemble(lambda unit: unit.weights)
+        for name, buffer in buffers_of(self.module).items():
+            first = from_root(self._topology.data, buffer.clone(), self._topology.device)
+            wholes[name] = first.view(buffer.shape).cpu()
+        return {
+            name: wholes[self._names.get(kept, name)] if isinstance(kept, Tensor) else kept
+            for name, kept in self.module.state_dict(keep_vars=True).items()
+        }
+
+    def full_gradients(self, loss_scale: float) -> dict[str, Tensor]:
+        used = self.finish_gradients(Fence.FULL_GRADIENTS, check_copies=True)
+        wholes = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
+        names = {slot.spec.name for slot in used}
+        return {
+            name: wholes[name].div_(loss_scale) for name in self._names.values() if name in names
+        }
+
+    def _watch_gradient(self, unit: Unit, slot: Slot) -> None:
+        def arrived(param: Tensor) -> None:
+            if self._pass is Pass.NONE or param not in self._trained:
+                param.grad = None
+                if self._pass is Pass.NONE:
+                    raise UsageError("call engine.backward(loss) in place of loss.backward()")
+                return
+            unit.gradients.open()
+            slot.collect()
+            self._used.add(slot)
+            self._count_arrival(unit)
+
+        # A frozen parameter takes no hook, but keeps one, and may be thawed later.
+        trainable = slot.param.requires_grad
+        slot.param.requires_grad_(True).register_post_accumulate_grad_hook(arrived)
+        slot.param.requires_grad_(trainable)
+
+    def _count_arrival(self, unit: Unit) -> None:
+        """Reduce a unit that seems complete. A wrong guess costs time: what comes late is added."""
+        if unit not in self._expected:
+            params = (slot.param for slot in unit.slots)
+            self._expected[unit] = unit, sum(p in self._trained and p.requires_grad for p in params)
+        key = self._expected[unit]
+        self._arrivals[unit] += 1
+        if self._arrivals[unit] == self._most_arrivals.get(key, key[1]):
+            self.residency.finished_with(unit)
+            self._reduce(unit, self._pass is Pass.LAST_BACKWARD)
+
+    def _reduce_open(self, last: bool) -> None:
+        for unit in reversed(self.state.units):
+            if unit.has_open_gradient:
+                self._reduce(unit, last)
+
+    def _reduce(self, unit: Unit, last: bool) -> None:
+        if last or not unit.gradients.resident:
+            self._order.reduce(unit, last=last)
+
+    def _watch_calls(self, bundles: Sequence[Bundle]) -> None:
+        owners = {
+            unit: bundle.owner
+            for unit, bundle in zip(self.state.units, bundles, strict=True)
+            if bundle.owner is not None and not unit.parameters.resident
+        }
+        unit_of = {slot.param: unit for unit in owners for slot in unit.slots}
+        for module in self.module.modules():
+            below = dict.fromkeys(unit_of[p] for p in module.parameters() if p in unit_of)
+            direct = {unit_of.get(param) for param in module.parameters(recurse=False)}
+            if below:
+                units = [unit for unit in below if owners[unit] is module or unit in direct]
+                inside = set(module.modules())
+                within_owner = not any(owners[unit] in inside for unit in below)
+                calling = functools.partial(self.residency.calling, units)
+                module.forward = _watched(module.forward, calling, within_owner)
+
+    def _check_copies(self) -> None:
+        """Copies take the first one's gradient, which is right only if all saw the same."""
+        norms = {
+            unit.slots[stretch.slot].spec.name: float(
+                unit.gradients.shard[stretch.start : stretch.stop].norm()
+            )
+            for unit in self.state.units
+            if unit.has_gradient
+            for stretch in self.state.copies.stretches[unit]
+            if stretch.copies > 1 and not unit.slots[stretch.slot].spec.partial_gradient
+        }
+        first = self._topology.tensor.broadcast_object(norms)
+        allowed = _COPY_TOLERANCE * math.hypot(*first.values())
+        ours = [name for name, norm in norms.items() if abs(norm - first.get(name, 0)) > allowed]
+        for names in self._topology.world.all_gather_object(ours[:1]):
+            if names:
+                raise RunError(
+                    f"the gradient of {names[0]} differs between tensor-parallel ranks, which hold "
+                    "copies of it. Give them the same batch and seed, or set its sequence_parallel "
+                    "if each sees a part of the gradient"
+                )
+
+
+def _watched(
+    forward: Callable[..., Any],
+    calling: Callable[[], AbstractContextManager[None]],
+    within_owner: bool,
+) -> Callable[..., Any]:
+    """A wrapper and not hooks, which cannot tell an error from a return, and miss `.forward()`."""
+
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if within_owner and torch.compiler.is_compiling():  # So that a block is one graph.
+            return forward(*args, **kwargs)
+        call = _enter(calling)
+        try:
+            result = forward(*args, **kwargs)
+        except BaseException as error:
+            _leave(call, error)
+            raise
+        _leave(call, None)
+        return result
+
+    return watched
+
+
+@torch.compiler.disable
+def _enter(calling: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    call = calling()
+    call.__enter__()
+    return call
+
+
+@torch.compiler.disable
+def _leave(call: AbstractContextManager[None], error: BaseException | None) -> None:
+    call.__exit__(None if error is None else type(error), error, None)
