@@ -1,0 +1,115 @@
+"""A training job on local ranks that takes a step whenever it is told to.
+
+Two such jobs can take turns, so that whatever else slows the machine slows both alike.
+"""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks.workloads import Workload
+from megazero.pipeline.batch import MicroBatch
+from megazero.topology.rendezvous import host_store
+from megazero.training.job import prepare_job
+from megazero.training.machine import peak_memory_bytes
+from megazero.training.trainer import Trainer, join_job
+
+# Trains on a global batch, and gives this rank's share of its loss.
+Step = Callable[[Tensor], float]
+# Builds a rank's step.
+Contender = Callable[[Workload], Step]
+
+_TIMEOUT_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Megazero:
+    flags: str
+
+    def __call__(self, workload: Workload) -> Step:
+        argv = f"{workload.flags()} {self.flags}".split()
+        config = prepare_job(argv, int(os.environ.get("WORLD_SIZE", 1))).config
+        trainer = Trainer(config, join_job(config))
+        trainer.initialize_weights()
+        topology, size = trainer.topology, config.layout.micro_batch_size
+        mask = torch.ones(size, workload.seq)
+        positions = torch.arange(workload.seq).repeat(size, 1)
+        seeds = torch.zeros(size, dtype=torch.int32)
+
+        def step(batch: Tensor) -> float:
+            own = batch.split(size)[topology.data.rank :: topology.data.size]
+            batches = [MicroBatch(b[:, :-1], b[:, 1:], mask, positions, seeds) for b in own]
+            report = trainer.step([each.to(topology.device) for each in batches])
+            # In a run this overlaps the next forward. Here the rank is idle between steps.
+            trainer.engine.state.settle()
+            return report.loss / topology.world.size
+
+        return step
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float  # Of the slowest rank.
+    loss: float
+    peak_bytes: int  # The highest resident size of any rank so far.
+
+
+class Job:
+    """Use it as a context manager. Each rank is a fresh process with one thread."""
+
+    def __init__(self, contender: Contender, workload: Workload, ranks: int = 2) -> None:
+        self._store = host_store(ranks)
+        environment = self._store.__enter__()
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes = [], []
+        for rank in map(str, range(ranks)):
+            ours, theirs = context.Pipe()
+            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            process = context.Process(target=_serve, args=(contender, workload, own, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def step(self) -> Measurement:
+        for pipe in self._pipes:
+            pipe.send(None)
+        if not all(pipe.poll(_TIMEOUT_SECONDS) for pipe in self._pipes):
+            raise TimeoutError(f"a step took more than {_TIMEOUT_SECONDS} s")
+        seconds, losses, peaks = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
+        return Measurement(max(seconds), sum(losses), max(peaks))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._store.__exit__(None, None, None)
+
+
+def _serve(
+    contender: Contender, workload: Workload, environment: dict[str, str], pipe: Connection
+) -> None:
+    os.environ.update(environment, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    os.dup2(2, 1)  # Standard output is for the table.
+    torch.set_num_threads(1)
+    step = contender(workload)
+    for number in range(2**31):
+        batch = workload.batch(number)
+        pipe.recv()
+        dist.barrier()
+        started = time.perf_counter()
+        loss = step(batch)
+        seconds = time.perf_counter() - started
+        pipe.send((seconds, loss, peak_memory_bytes(torch.device("cpu"))))
