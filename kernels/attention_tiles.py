@@ -37,7 +37,7 @@ def chip_of(device: torch.device) -> Chip:
 def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool) -> Tiles:
     """`width` is the head size rounded up to a power of two.
 
-    The large chips' tiles are the largest that spill no registers on an H100. The `masks` of
+    The large chips' tiles spill no registers on an H100 up to width 128. The `masks` of
     documents and dropout take registers too, and short documents waste less in short steps.
     """
     if dtype == torch.float32:  # Exact products use no tensor cores.
@@ -48,9 +48,10 @@ def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool) -> Tiles:
             return Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3))
         case "large", 64:
             return Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3))
+        case "large", 128 if masks:
+            return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(128, 32, 8, 3))
         case "large", 128:
-            forward = Tile(128, 64 if masks else 128, 8, 3)
-            return Tiles(forward, Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
+            return Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
         case "large", _:
             return Tiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2))
         case "small", 64:

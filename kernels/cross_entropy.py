@@ -1,17 +1,24 @@
 """The two halves of a vocabulary-parallel cross-entropy in PyTorch."""
 
+import math
+
 import torch
 from torch import Tensor
 
 # Rows go in blocks of about this many logits. On the CPU a block stays in the cache between its
 # passes; elsewhere the blocks only bound the fp32 temporary.
-CPU_BLOCK = 2**17
+CPU_BLOCK = 2**18
 DEVICE_BLOCK = 2**27
 
 
 def _row_blocks(logits: Tensor, *per_row: Tensor) -> list[tuple[Tensor, ...]]:
     rows = max(1, (CPU_BLOCK if logits.is_cpu else DEVICE_BLOCK) // logits.shape[1])
     return list(zip(*(x.split(rows) for x in (logits, *per_row)), strict=True))
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """PyTorch's exp is MKL's, which on AMD's processors takes several times as long as exp2."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def _own_targets(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +38,7 @@ def logit_statistics(logits: Tensor, targets: Tensor, columns: int) -> Tensor:
     peaks = torch.empty_like(log_sum_exp)
     for block, peak, total in _row_blocks(logits, peaks, log_sum_exp):
         peak.copy_(block.amax(1, keepdim=True))
-        total.copy_((block - peak).exp_().sum(1, keepdim=True))
+        total.copy_(_exp_(block - peak).sum(1, keepdim=True))
     log_sum_exp.log_().add_(peaks)
     index, own = _own_targets(targets, columns)
     target_logit.copy_(torch.where(own, logits.gather(1, index), 0))
@@ -50,7 +57,7 @@ def logit_gradients(
     at_target = ((logits.gather(1, index) - log_sum_exp).exp() - own.float()) * weights
     for block, shift, weight in _row_blocks(logits, log_sum_exp, weights):
         if block.dtype == shift.dtype:
-            block.sub_(shift).exp_().mul_(weight)
+            _exp_(block.sub_(shift)).mul_(weight)
         else:
-            block.copy_((block - shift).exp_().mul_(weight))
+            block.copy_(_exp_(block - shift).mul_(weight))
     logits.scatter_(1, index, at_target.to(logits.dtype))
