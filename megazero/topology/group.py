@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megazero.topology.journal import Journal, Operation
+from megazero.topology.ledger import Account
 from megazero.topology.pending import Pending
 from megazero.topology.transport import Reduction, Transport
 
@@ -18,12 +19,19 @@ class Group:
     A `start_` method returns at once, and its tensors belong to the `Pending` until it is awaited.
     """
 
-    def __init__(self, name: str, transport: Transport | None, journal: Journal) -> None:
+    def __init__(
+        self,
+        name: str,
+        transport: Transport | None,
+        journal: Journal,
+        account: Account | None = None,
+    ) -> None:
         self.name = name
         self.rank = transport.rank if transport else 0
         self.size = transport.size if transport else 1
         self._transport = transport
         self._journal = journal
+        self._account = account
 
     @classmethod
     def alone(cls, name: str = "self") -> "Group":
@@ -74,7 +82,9 @@ class Group:
     def start_all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Pending:
         flat = self._flat(tensor)
         share = 2 * self._others
-        return self._start("all_reduce", flat, share, lambda via: via.all_reduce(flat, reduction))
+        return self._start(
+            "all_reduce", flat, share, lambda via: via.all_reduce(flat, reduction), None, reduction
+        )
 
     def start_all_gather(self, whole: Tensor, part: Tensor) -> Pending:
         """Fill `whole` with the members' parts. `part` may be this rank's slice of it."""
@@ -116,12 +126,18 @@ class Group:
         share_sent: float,
         launch: Callable[[Transport], Pending],
         peer: int | None = None,
+        reduction: Reduction | None = None,
     ) -> Pending:
-        if self._transport is None or tensor.numel() == 0:
+        transport = self._transport
+        if transport is None or tensor.numel() == 0:
             return Pending()
-        operation = Operation(self.name, kind, tensor.numel(), str(tensor.dtype), peer)
+        operation = Operation(self.name, kind, tensor.numel(), str(tensor.dtype), peer, reduction)
         self._journal.record(operation, round(share_sent * tensor.nbytes))
-        return launch(self._transport)
+        if self._account is None:
+            pending = launch(transport)
+        else:
+            pending = self._account.start(operation, lambda: launch(transport))
+        return self._journal.timed(kind, pending) if self._journal.timed else pending
 
     def _flat(self, tensor: Tensor, peer: int = 0) -> Tensor:
         if not 0 <= peer < self.size:

@@ -1,7 +1,10 @@
 """A record of the operations that this rank has started."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from megazero.topology.pending import Pending
 
 _KEPT = 4096
 
@@ -13,12 +16,15 @@ class Operation:
     elements: int
     dtype: str
     peer: int | None = None  # The root or the other end, group-local.
+    reduction: str | None = None
 
 
 class Journal:
     def __init__(self) -> None:
         self.recent: deque[Operation] = deque(maxlen=_KEPT)
         self.bytes_sent: Counter[str] = Counter()  # By group.
+        # If set, wraps each operation, given its kind, so as to time the wait for it.
+        self.timed: Callable[[str, Pending], Pending] | None = None
 
     def record(self, operation: Operation, bytes_sent: int) -> None:
         self.recent.append(operation)

@@ -1,6 +1,16 @@
 """An operation in flight."""
 
 from collections.abc import Callable
+from typing import Protocol
+
+
+class Receipt(Protocol):
+    """Says when the device has finished an operation. It keeps none of its tensors alive."""
+
+    def done(self) -> bool: ...
+
+    def value(self) -> int:
+        """Zero for success."""
 
 
 class Pending:
@@ -11,7 +21,10 @@ class Pending:
     then, the allocator cannot hand them out early.
     """
 
-    def __init__(self, *steps: Callable[[], object], buffers: object = None) -> None:
+    def __init__(
+        self, *steps: Callable[[], object], buffers: object = None, receipt: Receipt | None = None
+    ) -> None:
+        self.receipt = receipt  # Only where `wait` returns before the operation has finished.
         self._steps = steps
         self._buffers = buffers
 
@@ -23,4 +36,4 @@ class Pending:
 
     def then(self, step: Callable[[], object]) -> "Pending":
         """The same operation, with `step` run once it has finished."""
-        return Pending(self.wait, step)
+        return Pending(self.wait, step, receipt=self.receipt)

@@ -11,7 +11,8 @@ from megazero.config.errors import UsageError
 from megazero.topology.grid import RankGrid
 from megazero.topology.group import Group
 from megazero.topology.journal import Journal
-from megazero.topology.rendezvous import init_distributed, local_device
+from megazero.topology.processes import delay_aborts
+from megazero.topology.rendezvous import BACKEND_TIMEOUT, init_distributed, local_device
 from megazero.topology.transport import ExchangeTransport, Transport
 from megazero.topology.watchdog import Watchdog
 
@@ -21,7 +22,8 @@ _Partition = tuple[tuple[int, ...], ...]
 class Topology:
     """The world as a tensor x data x pipeline grid, with this rank's `Group` along each axis.
 
-    All ranks build it together, with the same arguments. `data` defaults to what is left.
+    All ranks build it together, with the same arguments. `data` defaults to what is left,
+    and `timeout` to what `init_distributed` was given.
     """
 
     def __init__(
@@ -31,7 +33,7 @@ class Topology:
         data: int | None = None,
         *,
         order: str = "tp-dp-pp",
-        timeout: timedelta = timedelta(minutes=10),
+        timeout: timedelta | None = None,
     ) -> None:
         init_distributed(timeout=timeout)
         self._rank = dist.get_rank() if dist.is_initialized() else 0
@@ -45,9 +47,9 @@ class Topology:
             )
         self.device = local_device()
         self.journal = Journal()
-        self.watchdog = Watchdog()
+        self.watchdog = Watchdog.running() or Watchdog()
         self.grid = RankGrid.ordered(order, tensor=tensor, pipeline=pipeline, data=data)
-        self._timeout = timeout
+        self.watchdog.name_ranks(self.grid.describe)
         self._groups: dict[tuple[_Partition, bool], Group] = {}
         self.tensor = self._along("tensor")
         self.data = self._along("data")
@@ -89,15 +91,20 @@ class Topology:
             return Group(name, None, self.journal)
         # Groups of the same ranks are one group: each costs NCCL memory.
         if (partition, on_host) not in self._groups:
-            transport = self._connect(partition, on_host)
-            self._groups[partition, on_host] = Group(name, transport, self.journal)
+            what = f"setting up the {name} groups of {len(partition[0])}"
+            transport = self.watchdog.connect(what, lambda: self._connect(partition, on_host))
+            own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
+            account = self.watchdog.account(name, own) if own else None
+            self._groups[partition, on_host] = Group(name, transport, self.journal, account)
         return self._groups[partition, on_host]
 
     def _connect(self, partition: _Partition, on_host: bool) -> Transport | None:
         device = torch.device("cpu") if on_host else self.device
+        if device.type == "cpu":
+            delay_aborts()
         transport = None
         for ranks in partition:  # Every rank must see every group made, its own or not.
-            made = dist.new_group(list(ranks), self._timeout, "gloo" if on_host else None)
+            made = dist.new_group(list(ranks), BACKEND_TIMEOUT, "gloo" if on_host else None)
             if self._rank in ranks:
                 kind = ExchangeTransport if device.type == "cpu" else Transport
                 transport = kind(cast(dist.ProcessGroup, made), device)

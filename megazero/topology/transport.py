@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megazero.topology.pending import Pending
+from megazero.topology.receipt import receipt
 
 Reduction = Literal["sum", "max"]
 
@@ -17,7 +18,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 def _pending(work: Any, *buffers: Tensor) -> Pending:
-    return Pending(work.wait, buffers=buffers)
+    return Pending(work.wait, buffers=buffers, receipt=receipt(work, buffers[0]))
 
 
 class Transport:

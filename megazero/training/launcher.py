@@ -15,9 +15,12 @@ from typing import Any
 import torch
 
 from megazero.config.errors import RunError, UsageError
+from megazero.topology.monitor import STALLED_STATUS
 from megazero.topology.rendezvous import check_devices, host_store
+from megazero.topology.watchdog import Watchdog
 
 _GRACE_SECONDS = 5  # For the others to say what they know, once a rank has failed.
+_STALLED_GRACE_SECONDS = 1  # All that can answer have heard the verdict; the rest are frozen.
 
 
 def launch(
@@ -56,7 +59,7 @@ def _supervise(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) ->
     """Wait for the ranks, and report why the first one failed: the rest fail because of it."""
     running = dict(zip(pipes, processes, strict=True))
     failures: list[tuple[float, int, str]] = []  # When, the exit status, and what to say.
-    deadline = None
+    deadline, stalled = None, False
     while running:
         ended = wait(list(running), deadline and max(0, deadline - time.monotonic()))
         if not ended:
@@ -68,12 +71,14 @@ def _supervise(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) ->
                 failures.append(pipe.recv())
             except EOFError:
                 process.join()
-                if code := process.exitcode:
+                if process.exitcode == STALLED_STATUS and not stalled:
+                    deadline, stalled = time.monotonic() + _STALLED_GRACE_SECONDS, True
+                elif (code := process.exitcode) and code != STALLED_STATUS:
                     failures.append((0, 1, _describe_death(processes.index(process), code)))
         if failures and deadline is None:
             deadline = time.monotonic() + _GRACE_SECONDS
     if not failures:
-        return 0
+        return RunError.exit_status if stalled else 0  # The watchdog has said why.
     _, status, message = min(failures)
     print(message, file=sys.stderr, flush=True)
     return status
@@ -110,6 +115,8 @@ def _run_rank(
         return
     sys.stdout.flush()
     failure.send((time.time(), status, message))
+    if watchdog := Watchdog.running():
+        watchdog.leave(excused=True)
     os._exit(status)  # An orderly exit would wait for collectives that will never end.
 
 
