@@ -48,6 +48,8 @@ SOURCES = FlagGroup("Files and launch", (
     Flag("topology", path("FILE"), "The same, for layout flags only. Wins over --config.", saved=False),
     Flag("deepspeed_config", path("FILE"), "DeepSpeed JSON, for whatever no flag sets.", saved=False),
     Flag("nproc", SIZE, "Start this many local ranks. Default: the fewest that the layout needs.", saved=False),
+    Flag("dry_run", SWITCH, "Start no rank: run one rank's step on tensors without values, and report its memory and collectives.", saved=False),
+    Flag("dry_run_rank", COUNT, "That rank, of a world that --nproc or --data-parallel-size gives.", 0, needs=("dry_run", True), saved=False),
 ))
 
 ARCHITECTURE = FlagGroup("Architecture", (
@@ -199,23 +201,23 @@ CHECKPOINTS = FlagGroup("Checkpoints", (
 LOGGING = FlagGroup("Logging", (
     Flag("log_interval", SIZE, "Iterations between log lines.", 100),
     Flag("log_throughput", SWITCH, "Add TFLOP/s a device to the log line."),
-    Flag("log_layer_grad_norms", SWITCH, "Track each layer's gradient norm."),
+    Flag("log_layer_grad_norms", SWITCH, "Add each layer's gradient norm to the metrics file and the trackers, every --log-interval."),
     Flag("metrics_file", path("FILE"), "JSON Lines, one line an iteration."),
     Flag("tensorboard_dir", path("DIR"), "Write TensorBoard events here."),
     Flag("wandb_project", text("NAME"), "Log to this Weights & Biases project."),
     Flag("wandb_exp_name", text("NAME"), "The run's name.", needs=_WANDB),
     Flag("wandb_entity", text("NAME"), "The team or user.", needs=_WANDB),
-    Flag("wandb_save_dir", path("DIR"), "Where the client keeps its files.", needs=_WANDB),
-    Flag("profile", _PROFILER, "Write a PyTorch trace.", False),
-    Flag("profile_step_start", COUNT, "Where the trace starts.", 10, needs=_PROFILE),
-    Flag("profile_step_end", SIZE, "Where it ends.", 12, needs=_PROFILE),
+    Flag("wandb_save_dir", path("DIR"), "Where the client keeps its files. Default: wandb under --save, or else its own default.", needs=_WANDB),
+    Flag("profile", _PROFILER, "Write a PyTorch trace for each pipeline stage, to profile/ under --tensorboard-dir, --save or the working folder.", False),
+    Flag("profile_step_start", COUNT, "The trace starts after this iteration.", 10, needs=_PROFILE),
+    Flag("profile_step_end", SIZE, "Its last iteration.", 12, needs=_PROFILE),
 ))
 
 RUNTIME = FlagGroup("Runtime", (
     Flag("kernel_backend", choice(*get_args(KernelBackend)), "Whose kernels run. On the CPU, triton runs in its interpreter.", "auto"),
     Flag("compile", SWITCH, "Compile the blocks with torch.compile.", negation="no_compile"),
     Flag("deterministic_mode", SWITCH, "Run only code that repeats bit for bit."),
-    Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU."),
+    Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU. With no GPU, nccl becomes gloo, with a notice."),
     Flag("distributed_timeout_minutes", POSITIVE, "End a stalled job, with a diagnosis, after this long.", 10.0),
     Flag("max_skipped_steps", SIZE, "Stop after this many non-finite steps in a row that no loss scale can mend.", 10),
     Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000),

@@ -120,7 +120,10 @@ HINTS = (
         log-straggler log-energy tensorboard-queue-size tensorboard-log-interval timing-log-level
         timing-log-option no-barrier-with-level-1-timing logging-level no-one-logger""",
     ),
-    *_hints("--profile always uses PyTorch's profiler", "use-pytorch-profiler profile-ranks"),
+    *_hints(
+        "--profile always uses PyTorch's profiler, on one rank of each pipeline stage",
+        "use-pytorch-profiler profile-ranks",
+    ),
     *_hints("a rank learns its place from the launcher's environment", "local-rank"),
 )
 

@@ -34,4 +34,15 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
     seq_length, batch = config.data.seq_length, config.training.batch
     if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch):
         raise refusal(problems)
-    return Job(replace(config, model=model), tokenizer.eod, parsed.notices, parsed.settings)
+    runtime, notices = config.runtime, parsed.notices
+    if runtime.distributed_backend == "nccl" and not _has_gpu():
+        runtime = replace(runtime, distributed_backend=None)
+        notices += ("--distributed-backend nccl needs a GPU and none is visible: running on gloo",)
+    config = replace(config, model=model, runtime=runtime)
+    return Job(config, tokenizer.eod, notices, parsed.settings)
+
+
+def _has_gpu() -> bool:
+    import torch  # Only now: wrong settings are refused without it.
+
+    return torch.cuda.device_count() > 0

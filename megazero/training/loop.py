@@ -1,6 +1,5 @@
 """The training loop, as each rank runs it."""
 
-from contextlib import closing
 from itertools import chain
 
 import torch
@@ -27,7 +26,7 @@ def train(job: Job) -> None:
     start = start_run(record, topology)
     trainer = start.trainer
 
-    with closing(Reporter(trainer)) as reporter:
+    with Reporter(trainer, job.settings) as reporter:
         notices = job.notices, feed.splits.notices, trainer.kernel_choice.notices, start.notices
         for notice in chain(*notices):
             reporter.notice(notice)
@@ -45,9 +44,9 @@ def train(job: Job) -> None:
             _evaluate_at_end(trainer, feed, reporter)
         saver.finish()
 
-    trainer.engine.state.settle()
-    topology.world.barrier()
-    leave()
+        trainer.engine.state.settle()
+        topology.world.barrier()
+        leave()  # Before the reporter closes: no rank is to wait for W&B's last upload.
 
 
 def _iterate(
@@ -59,7 +58,8 @@ def _iterate(
     with feed.training(progress.iteration, progress.consumed_samples) as steps:
         for batches in steps:
             trainer.topology.watchdog.step = progress.iteration + 1
-            report = trainer.step(batches, lambda: stopping.flags(saver.writing))
+            with reporter.measuring():
+                report = trainer.step(batches, lambda: stopping.flags(saver.writing))
             due = training.eval_interval and report.iteration % training.eval_interval == 0
             # A signal leaves no time to evaluate: the launcher's kill follows it.
             loss = _validate(trainer, feed, skip=report.flags.terminated) if due else None

@@ -3,37 +3,54 @@
 import json
 import math
 import statistics
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from megazero.config.errors import UsageError
 from megazero.config.run import RunConfig
-from megazero.models.cost import flops_per_token
+from megazero.training.summary import Summary
+from megazero.training.time_split import TimeSplit
 from megazero.training.trainer import StepReport
 
 
+@dataclass(frozen=True)
+class Iteration:
+    """A step, and all that was measured around it."""
+
+    report: StepReport
+    logged: bool  # The first of a start, or one at --log-interval.
+    tokens_per_second: float
+    teraflops: float  # The model's, for each device: recomputation does not count.
+    utilization: float | None  # None where the device's peak is not known.
+    validation_loss: float | None
+    time_split: TimeSplit | None
+    layer_grad_norms: dict[str, float]
+
+
 class Sink:
+    """One that raises OSError is dropped, and training goes on."""
+
+    label = "standard output"
+
+    def start(self, summary: Summary) -> None:
+        """Before anything else."""
+
     def notice(self, text: str) -> None:
         """Something that the user should hear."""
 
-    def step(self, report: StepReport, validation_loss: float | None) -> None:
-        """An iteration, with the evaluation that followed it, if one did."""
+    def step(self, iteration: Iteration) -> None:
+        """After each step, and after the evaluation that followed it, if one did."""
 
     def final_evaluation(self, iteration: int, split: str, loss: float) -> None:
         """The "validation" or "test" loss at the end of the run."""
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         """Called however the run ends."""
 
 
-def tokens_per_second(config: RunConfig, report: StepReport) -> float:
-    return report.batch_size * config.data.seq_length / report.seconds
-
-
-def teraflops_per_rank(config: RunConfig, report: StepReport) -> float:
-    """Model FLOP/s: recomputation does not count."""
-    flops = flops_per_token(config.model, config.data.seq_length)
-    return flops * tokens_per_second(config, report) / config.layout.world_size / 1e12
+def perplexity(loss: float) -> float:
+    return math.exp(min(20, loss))
 
 
 class LogLines(Sink):
@@ -41,27 +58,34 @@ class LogLines(Sink):
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
-        self._interval: list[StepReport] = []
+        self._interval: list[Iteration] = []
+
+    def start(self, summary: Summary) -> None:
+        for subject, text in summary.rows.items():
+            self.notice(f"{subject}: {text}")
 
     def notice(self, text: str) -> None:
         print(f"megazero: {text}", flush=True)
 
-    def step(self, report: StepReport, validation_loss: float | None) -> None:
-        self._interval.append(report)
-        if report.iteration % self._config.logging.interval == 0:
+    def step(self, iteration: Iteration) -> None:
+        number = iteration.report.iteration
+        self._interval.append(iteration)
+        if iteration.logged:
             print(self._line(), flush=True)
+        if number % self._config.logging.interval == 0:  # The first line does not end an interval.
             self._interval = []
-        if validation_loss is not None:
-            self._evaluation(f"iteration {report.iteration}", validation_loss)
+        if iteration.validation_loss is not None:
+            self._evaluation(f"iteration {number}", iteration.validation_loss)
 
     def final_evaluation(self, iteration: int, split: str, loss: float) -> None:
         self._evaluation(f"iteration {iteration} on {split} set", loss)
 
     def _line(self) -> str:
-        config, reports, last = self._config, self._interval, self._interval[-1]
+        reports = [iteration.report for iteration in self._interval]
+        config, last = self._config, reports[-1]
         milliseconds = 1000 * statistics.fmean(report.seconds for report in reports)
         losses = [report.loss for report in reports if not report.skipped]
-        teraflops = statistics.harmonic_mean([teraflops_per_rank(config, r) for r in reports])
+        teraflops = statistics.harmonic_mean([iteration.teraflops for iteration in self._interval])
         fields = [
             f"iteration {last.iteration:8d}/{config.training.iterations:8d}",
             f"consumed samples: {last.consumed_samples:12d}",
@@ -81,7 +105,7 @@ class LogLines(Sink):
     def _evaluation(self, label: str, loss: float) -> None:
         line = (
             f" validation loss at {label} | lm loss value: {loss:.6E} | "
-            f"lm loss PPL: {math.exp(min(20, loss)):.6E} | "
+            f"lm loss PPL: {perplexity(loss):.6E} | "
         )
         rule = "-" * (len(line) + 1)
         print(rule, line, rule, sep="\n", flush=True)
@@ -90,19 +114,20 @@ class LogLines(Sink):
 class MetricsFile(Sink):
     """JSON Lines, one an iteration. A number that is not finite is null, as JSON has none."""
 
-    def __init__(self, config: RunConfig, path: Path, iteration: int) -> None:
+    def __init__(self, path: Path, iteration: int) -> None:
         """Lines past `iteration` are dropped: the run is about to write them again."""
-        self._config = config
+        self.label = f"--metrics-file {path}"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_file():
                 _truncate_after(path, iteration)
             self._file = path.open("a", buffering=1)
         except OSError as error:
-            raise UsageError(f"cannot write --metrics-file {path}: {error.strerror}") from None
+            raise UsageError(f"cannot write {self.label}: {error.strerror}") from None
 
-    def step(self, report: StepReport, validation_loss: float | None) -> None:
-        line = {
+    def step(self, iteration: Iteration) -> None:
+        report = iteration.report
+        numbers = {
             "iteration": report.iteration,
             "loss": report.loss,
             "grad_norm": report.grad_norm,
@@ -110,16 +135,22 @@ class MetricsFile(Sink):
             "consumed_samples": report.consumed_samples,
             "skipped": report.skipped,
             "step_seconds": report.seconds,
-            "tokens_per_second": tokens_per_second(self._config, report),
+            "tokens_per_second": iteration.tokens_per_second,
             "peak_memory_bytes": report.peak_memory_bytes,
         }
-        if validation_loss is not None:
-            line["validation_loss"] = validation_loss
-        finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
-        self._file.write(json.dumps(finite) + "\n")
+        if iteration.validation_loss is not None:
+            numbers["validation_loss"] = iteration.validation_loss
+        line = _finite(numbers)
+        if iteration.layer_grad_norms:
+            line["layer_grad_norms"] = _finite(iteration.layer_grad_norms)
+        self._file.write(json.dumps(line) + "\n")
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._file.close()
+
+
+def _finite(numbers: dict[str, float]) -> dict[str, object]:
+    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
 
 
 def _truncate_after(path: Path, iteration: int) -> None:
