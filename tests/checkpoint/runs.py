@@ -21,7 +21,7 @@ GPT2 = (
     "--distributed-timeout-minutes 1"
 )
 LLAMA = (
-    f"{GPT2} --swiglu --ffn-hidden-size 22 --num-key-value-heads 2 --normalization RMSNorm "
+    f"{GPT2} --swiglu --ffn-hidden-size 20 --num-key-value-heads 2 --normalization RMSNorm "
     "--position-embedding-type rope --disable-bias-linear --untie-embeddings-and-output-weights"
 )
 
