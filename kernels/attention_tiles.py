@@ -51,7 +51,7 @@ def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool) -> Tiles:
         case "large", 128 if masks:
             return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(128, 32, 8, 3))
         case "large", 128:
-            return Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
+            return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
         case "large", _:
             return Tiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2))
         case "small", 64:

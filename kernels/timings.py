@@ -19,7 +19,7 @@ class Timings:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
         self.folder = Path(home, "megazero", "kernels")
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        setting = workload, card, torch.__version__, torch.backends.cudnn.version()
+        setting = workload, card, torch.__version__
         self._hash = hashlib.sha256(repr(setting).encode())
         for source in sorted(Path(__file__).parent.glob("*.py")):
             self._hash.update(source.read_bytes())
