@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is not installed.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
 from megazero import cli
 from megazero.config.command_line import CommandParser
 from megazero.config.errors import RunError, UsageError

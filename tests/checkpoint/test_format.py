@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,6 +143,30 @@ def test_any_box_is_read_in_pieces_of_any_size(saved, monkeypatch, gap, piece):
             checkpoint.read_into(target, name, box)
             assert torch.equal(target.float(), expected)
         assert roomy.count_nonzero() == expected.count_nonzero()
+
+
+LARGE = {"trained": {"matrix": (1024, 1024)}}
+
+
+def bytes_read():
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+
+def count_what_loading_reads(folder):
+    state, checkpoint = build(3, units=LARGE), Checkpoint(folder)
+    world, before = state.placement.topology.world, bytes_read()
+    checkpoint.verify(rank=world.rank, ranks=world.size)
+    checked = bytes_read()
+    load_state(checkpoint, state)
+    return checked - before, bytes_read() - checked
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/io").exists(), reason="no count of bytes read")
+def test_each_rank_checks_and_reads_its_share_of_one_large_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "BLOCK_SIZE", 2**16)
+    save_checkpoint(Contents(build(units=LARGE)), tmp_path / "tag")
+    for counts in run_ranks(4, count_what_loading_reads, tmp_path / "tag"):
+        assert counts == pytest.approx((2**20, 2**20), rel=0.15)
 
 
 def test_a_background_save_holds_the_state_as_it_was(tmp_path):

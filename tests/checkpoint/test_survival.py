@@ -15,7 +15,7 @@ import torch
 
 from megazero.checkpoint import series
 from megazero.checkpoint.manifest import StoredFile, StoredTensor
-from megazero.checkpoint.writer import _receipt, join_receipts
+from megazero.checkpoint.writer import Contents, _receipt, join_receipts, save_checkpoint
 from megazero.sharding.boxes import cut_range
 from megazero.training import stopping
 from megazero.training.job import prepare_job
@@ -122,8 +122,33 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_checkpoint(tmp_path, again):
     assert call > 4
 
 
+def test_a_kill_during_start_up_leaves_nothing_in_the_way(tmp_path):
+    flags = f"{GPT2} --exit-interval 1 --data-cache-path {tmp_path}/indices --load {tmp_path}"
+    with pytest.raises(AssertionError, match="died"):
+        run_ranks(1, save_until_killed, tmp_path, flags, 1)
+    assert any(tmp_path.glob("indices/*")) and not series.iterations_in(tmp_path)
+    assert "saved iteration 1" in runs.train(f"{flags} --save {tmp_path}")
+
+
+def save_elsewhere(trainer):
+    folder = Path(trainer.config.checkpoint.save).with_name("untrained")
+    save_checkpoint(Contents(trainer.engine.state), folder)
+
+
+def save_first(flags):
+    for rank in range(2):
+        before_step(1, rank, save_elsewhere)
+    return runs.train_here(flags)
+
+
+def test_saving_before_the_first_step_and_after_each_changes_no_bit(tmp_path, unbroken):
+    run_ranks(2, save_first, f"{LAYOUT} {keeping(tmp_path / 'run')} --save-interval 1")
+    assert (tmp_path / "untrained/manifest.json").exists()
+    runs.assert_same_state(latest(tmp_path / "run"), latest(unbroken))
+
+
 def test_kills_at_random_moments_lose_no_completed_checkpoint(tmp_path):
-    assert kill_repeatedly(tmp_path, 3)["iterations"] > 3
+    kill_repeatedly(tmp_path, 3)  # It asserts after each kill, and at the end.
 
 
 KILLED_ONCE = """
