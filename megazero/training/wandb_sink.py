@@ -17,6 +17,7 @@ from megazero.training.tracker import Tracker
 from megazero.training.trainer import Trainer
 
 _BACKLOG_BYTES = 64 * 2**20  # A client that has left this much unread is stuck.
+_FAILED_RUN_SECONDS = 2
 
 
 class _Process:
@@ -60,9 +61,12 @@ class _Process:
             self.child.wait()
             return b""
 
-    def let_go(self) -> None:
+    def let_go(self, patience: float = 0) -> None:
+        """With its input closed, the client ends by itself."""
         self._input.close()
         self._output.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.child.wait(patience)
 
 
 class WeightsAndBiases(Tracker):
@@ -85,11 +89,11 @@ class WeightsAndBiases(Tracker):
         self._send({wandb_client.AXIS: iteration, **numbers})
 
     def close(self, failed: bool) -> None:
-        """A failed run does not wait: its error matters more, and the client ends by itself."""
+        """A failed run hardly waits: its error matters more."""
         while self._client is not None and not failed:
             self._heed(self._client, self._client.finish())
         if self._client is not None:
-            self._client.let_go()
+            self._client.let_go(_FAILED_RUN_SECONDS)
 
     def _send(self, message: Mapping[str, object]) -> None:
         if self._client is not None:

@@ -1,0 +1,55 @@
+"""Whole runs on forked ranks, and readers of what they leave behind."""
+
+import json
+import os
+import sys
+
+from megazero.training.job import prepare_job
+from megazero.training.loop import train
+from tests.ranks import run_ranks
+
+TINY = (
+    "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 "
+    "--global-batch-size 4 --train-iters 4 --lr 0.01 --mock-data --vocab-size 101 --eval-iters 0 "
+    "--log-interval 1 --metrics-file metrics.jsonl"
+)
+
+
+def print_to(descriptor):
+    os.dup2(descriptor, 1)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+
+
+def train_in(folder, argv, prepare=None):
+    """On a rank. Output goes to output.txt, unless `prepare` sends it elsewhere."""
+    os.chdir(folder)
+    print_to(os.open("output.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    if prepare:
+        prepare()
+    train(prepare_job(argv, int(os.environ["WORLD_SIZE"])))
+    sys.stdout.flush()
+
+
+def run(folder, flags="", ranks=1, *, base=TINY, prepare=None, environment=None):
+    """Returns what the ranks printed."""
+    argv = f"{base} {flags}".split() if isinstance(flags, str) else flags
+    (folder / "output.txt").write_text("")
+    run_ranks(ranks, train_in, folder, argv, prepare, environment=environment)
+    return (folder / "output.txt").read_text()
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def lines_with(text, output):
+    return [line for line in output.splitlines() if text in line]
+
+
+def tensorboard_scalars(folder):
+    """{tag: {step: value}}, by TensorBoard's own reader. Of a repeated step the last counts."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    tags = events.Tags()["scalars"]
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in tags}
