@@ -51,7 +51,7 @@ def write_weights(
             files[-1].append((spec.name, theirs))
             room, total = room - size, total + size
 
-    places = {}
+    places: dict[str, str] = {}
     for number, held in enumerate(files, 1):
         part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
         declared = {t.name: (dtype, t.box.shape[:: -1 if t.transposed else 1]) for _, t in held}

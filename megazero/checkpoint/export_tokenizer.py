@@ -64,7 +64,7 @@ def _from_sentencepiece(path: Path) -> Any:
     scores = {piece.piece: piece.score for piece in proto.pieces}
     symbols = sorted(of_kind(kinds.USER_DEFINED), key=len, reverse=True)
     if trainer.model_type == trainer.UNIGRAM:
-        model = models.Unigram(list(scores.items()), trainer.unk_id, trainer.byte_fallback)
+        model: Any = models.Unigram(list(scores.items()), trainer.unk_id, trainer.byte_fallback)
     else:
         model = models.BPE(
             {piece: number for number, piece in enumerate(scores)},
@@ -75,9 +75,9 @@ def _from_sentencepiece(path: Path) -> Any:
             ignore_merges=any(len(symbol) > 1 for symbol in symbols),  # No merge leads to those.
         )
     backend = tokenizers.Tokenizer(model)
-    steps = (
-        [normalizers.Precompiled(text.precompiled_charsmap)] if text.precompiled_charsmap else []
-    )
+    steps: list[Any] = []
+    if text.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(text.precompiled_charsmap))
     if text.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
     if text.add_dummy_prefix:
