@@ -9,6 +9,8 @@ from megazero.topology.status import Status, Wait
 from megazero.topology.wording import at_step, operation, ranks
 
 START_UP_SECONDS = 60.0  # Imports take this long on some ranks, whatever the timeout.
+STARVATION_SECONDS = 5.0  # A loaded machine holds a rank up for this long, whatever the timeout.
+SET_UP = "set-up"  # The channel of the calls that make groups.
 
 _Place = tuple[str, int]  # A channel, and a number in it.
 
@@ -28,6 +30,7 @@ class Evidence:
         self, statuses: Mapping[int, Status], size: int, inquiry: int, timeout: float
     ) -> None:
         self.statuses, self._timeout = statuses, timeout
+        self._limit = max(timeout, STARVATION_SECONDS)
         self.answers = {r: s for r, s in sorted(statuses.items()) if s.inquiry == inquiry}
         self.left = {rank for rank, status in statuses.items() if status.left}
         self._processes = {r: state for s in self.answers.values() for r, state in s.processes}
@@ -44,7 +47,7 @@ class Evidence:
         """Causes come before their effects."""
         found = [*self._mismatches(), *self._departures(), *self._silences()]
         found += [*self._laggards(), *self._deadlocks()]
-        if not any(finding.waited >= self._timeout for finding in found):
+        if not any(finding.waited >= self._limit for finding in found):
             found += self._stuck_transfers()
         return found or list(self._standstill())
 
@@ -118,7 +121,8 @@ class Evidence:
                 # A rank that skips Python's exit looks dead, while its last operation ends.
                 yield Finding(rank, text, 0 if alarmed else 1 - waited)
             elif effect or rank in cut_short:
-                yield Finding(rank, f"has exited{at_step(last.step)}{effect}")
+                how = " after SIGTERM" if last.terminated else ""
+                yield Finding(rank, f"has exited{how}{at_step(last.step)}{effect}")
 
     def _silences(self) -> Iterator[Finding]:
         measured = dict(s.silence for s in self.answers.values() if s.silence)
@@ -128,7 +132,7 @@ class Evidence:
         for rank in sorted(self.silent):
             seconds, last = measured.get(rank, longest), self._last(rank)
             waited, effect = self._held_up_by(rank)
-            state, due = self._processes.get(rank), 0 if failed else self._timeout - seconds
+            state, due = self._processes.get(rank), 0 if failed else self._limit - seconds
             if rank not in self.statuses:
                 due = max(self._timeout, START_UP_SECONDS) - seconds
                 yield Finding(rank, f"has not joined the job in {seconds:.0f} s", due, waited)
@@ -154,7 +158,7 @@ class Evidence:
                 yield Finding(rank, f"is {status.busy}{effect}", math.inf, waited)
             else:
                 text = f"has not communicated for {status.idle:.0f} s{at_step(status.step)}{effect}"
-                yield Finding(rank, text, self._timeout - min(waited, status.idle), waited)
+                yield Finding(rank, text, self._limit - min(waited, status.idle), waited)
 
     def _deadlocks(self) -> Iterator[Finding]:
         knot = set(self._waiters)
@@ -178,7 +182,7 @@ class Evidence:
         waited, effect = self._held_up_by(rank)
         shortest = min(entry[-1].seconds for entry in waits)
         text = f"is in {operation(wait)}, which its peers do not join{effect}"
-        yield Finding(rank, text, self._timeout - shortest, waited)
+        yield Finding(rank, text, self._limit - shortest, waited)
 
     def _stuck_transfers(self) -> Iterator[Finding]:
         for place, waiters in self._waiters.items():
@@ -189,7 +193,9 @@ class Evidence:
                     f"is in {operation(wait)}, which {ranks(wait.members)} have all started and "
                     "which does not finish: suspect the network between them, or a GPU"
                 )
-                yield Finding(rank, text, self._timeout - shortest, wait.seconds)
+                connecting = wait.channel == SET_UP or wait.number == 1
+                limit = max(self._limit, START_UP_SECONDS if connecting else 0)
+                yield Finding(rank, text, limit - shortest, wait.seconds)
 
     def _standstill(self) -> Iterator[Finding]:
         present = {r: s for r, s in self.answers.items() if r not in self._absent}

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from megazero.topology.diagnosis import Evidence
+from megazero.topology.diagnosis import STARVATION_SECONDS, Evidence
 from megazero.topology.ledger import Ledger
 from megazero.topology.observer import Observer
 from megazero.topology.processes import machine, process_state
@@ -34,6 +34,11 @@ class Terms:
     size: int
     timeout: float
     describe: Callable[[int], str] = "rank {}".format
+
+    @property
+    def silence_limit(self) -> float:
+        """How long a rank, or the store, may give no sign of life. An inquiry's wait is in it."""
+        return max(self.timeout, STARVATION_SECONDS) + 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ class Inquiries:
         self._machine = machine()
         self._pids: dict[int, int] = {}  # Of the other ranks on this machine.
         self._joined: set[int] = set()
-        self._ended: set[int] = set()
+        self._ended: set[int] = set()  # Said that they were leaving.
+        self._known_dead: set[int] = set()
         self._docket = _Docket()
         self._docket_at = 0.0  # When it was first seen, on this rank's clock.
         self._heartbeat: tuple[int, float | None, float] | None = None  # Whose, its clock, ours.
@@ -99,6 +105,7 @@ class Inquiries:
         return [(rank, state) for rank, state in states if state]
 
     def dead(self) -> set[int]:
+        """Asks the operating system about each rank, so not with every heartbeat."""
         return {rank for rank, state in self.processes() if state == "gone"} - self._ended
 
     def exchange(self, status: Status) -> None:
@@ -185,7 +192,9 @@ class Inquiries:
             for members in [channel.members]
             for place in [members.index(own)]
         }
-        gone = self._ended | self.dead()
+        if self._silence and self._silence[1] >= 1:
+            self._known_dead = self.dead()
+        gone = self._ended | self._known_dead
         following = ((own + distance) % size for distance in range(1, size))
         watched = next((rank for rank in following if rank not in gone), own)
         statuses = self._read({watched}.union(*neighbours.values()))
@@ -211,13 +220,13 @@ class Inquiries:
             found.add(("mismatch", self._docket.number))
         if status.error:
             found.add(("error", *((wait.channel, wait.number) for wait in status.waits)))
-        if self._silence and self._silence[1] >= self._terms.timeout:
+        if self._silence and self._silence[1] >= self._terms.silence_limit - PATIENCE_SECONDS:
             found.add(("silence", self._heartbeat))
-        dead = self.dead()
-        if dead and status.terminated:
+        if status.terminated and (dead := self.dead()):
             found.add(("terminated", *dead))
-        if dead or self._ended:
-            found |= {(w.channel, w.number) for w in status.waits if w.seconds >= 1}
+        lasting = {(wait.channel, wait.number) for wait in status.waits if wait.seconds >= 1}
+        if lasting and (self._ended or self.dead()):
+            found |= lasting
         return found
 
     def _is_overdue(self, status: Status) -> bool:
@@ -240,7 +249,8 @@ class Inquiries:
     def _judge(self, clock: float) -> None:
         terms, number = self._terms, self._docket.number
         evidence = Evidence(self._read(range(terms.size)), terms.size, number, terms.timeout)
-        if evidence.silent and clock - self._docket_at < PATIENCE_SECONDS:
+        overtime = clock - self._docket_at - PATIENCE_SECONDS
+        if evidence.silent and overtime < 0:
             return
         findings = evidence.findings()
         if stall := next((finding for finding in findings if finding.due <= 0), None):
@@ -252,6 +262,9 @@ class Inquiries:
             audience = len(evidence.answers.keys() - evidence.left)
             verdict = "" if excused else "\n".join(lines)
             self._propose(_Docket(number, verdict=verdict, audience=audience), clock)
+            return
+        # A new inquiry would wait for the silent all over again.
+        if evidence.silent and any(overtime + f.due < PATIENCE_SECONDS - 1 for f in findings):
             return
         long = min(terms.timeout, LONG_WAIT_SECONDS)
         if slow := next((finding for finding in findings if finding.waited >= long), None):

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import textwrap
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -55,7 +57,9 @@ class Monitor(threading.Thread):
         self._world: Callable[[], object] | None = None
         self._status = self.observer.look()
         self._published = self._status
-        self._wake, self._fresh, self._sent = (threading.Event() for _ in range(3))
+        # Unlike an Event, a signal handler may write to it while its thread is doing so.
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._fresh, self._sent = threading.Event(), threading.Event()
         self._leaving = self._excused = self._warned = False
         self._ending: Exception | None = None  # Why the courier stopped.
         self._courier = threading.Thread(target=self._carry, name="megazero-courier", daemon=True)
@@ -75,14 +79,20 @@ class Monitor(threading.Thread):
     def publish(self) -> None:
         """Send a heartbeat now: what comes next may keep Python's lock for long."""
         self._sent.clear()
-        self._wake.set()
+        self._wake.put(None)
         if self._courier.is_alive():
             self._sent.wait(0.1)
 
     def leave(self, excused: bool = False) -> None:
-        self._leaving, self._excused = True, excused
-        self._wake.set()
+        self._excused, self._leaving = excused, True
+        self._wake.put(None)
         self.join()
+
+    def leave_on_signal(self) -> None:
+        """torchrun's SIGTERM may mean that a rank has died: then this names it, and ends."""
+        if self._inquiries.dead():
+            self._await_inquiry()
+        self.leave()
 
     def run(self) -> None:
         self._courier.start()
@@ -102,8 +112,8 @@ class Monitor(threading.Thread):
             self._courier.join(self._period)
             return
         self._judge_alone(status)
-        self._wake.wait(self._period)
-        self._wake.clear()
+        with suppress(Empty):
+            self._wake.get(timeout=self._period)
 
     def _carry(self) -> None:
         try:
@@ -123,16 +133,20 @@ class Monitor(threading.Thread):
 
     def _hold(self, error: RuntimeError) -> None:
         """Keep a thread whose operation failed until the cause is known: mostly a dead peer."""
-        self.observer.error = str(error).partition("\n")[0][:200]
-        self._wake.set()
-        # The first may have been under way, and have missed this error.
+        self.observer.error = textwrap.shorten(str(error), 200)
+        self._await_inquiry()
+        self.observer.error = None
+
+    def _await_inquiry(self) -> None:
+        """Returns only if no stall is found."""
+        # One that is under way may have missed the news.
         enough = self._inquiries.acquittals + (1 if self._inquiries.is_idle else 2)
         deadline = time.monotonic() + 5 * PATIENCE_SECONDS
-        while self.is_alive() and self._inquiries.acquittals < enough:
-            if time.monotonic() > deadline:
-                break
+        self._wake.put(None)
+        while self._inquiries.acquittals < enough and time.monotonic() < deadline:
+            if self._leaving:
+                return
             time.sleep(0.05)
-        self.observer.error = None
 
     def _judge_alone(self, status: Status) -> None:
         """Without the store, a rank can only tell whether it is held up itself."""
@@ -153,7 +167,7 @@ class Monitor(threading.Thread):
                 f"or {status.host} is cut off"
             )
         name = self.terms.describe(culprit)
-        is_stuck = longest and longest.seconds >= timeout and unheard >= timeout + PATIENCE_SECONDS
+        is_stuck = longest and longest.seconds >= timeout and unheard >= self.terms.silence_limit
         if is_stuck or status.error or (dead and status.terminated):
             where = f" in {operation(longest)}" if longest else at_step(status.step)
             own = {self.terms.rank: self.observer.in_detail(status, None)}

@@ -26,7 +26,13 @@ _COMPILERS = (
     "triton/testing.py",
 )
 _IMPORTS = "<frozen importlib"
-_PLUMBING = ("topology/ledger.py", "topology/pending.py", "/multiprocessing/", _IMPORTS)
+_PLUMBING = (
+    "topology/ledger.py",
+    "topology/monitor.py",
+    "topology/pending.py",
+    "/multiprocessing/",
+    "<frozen ",
+)
 
 
 class Observer:
@@ -49,8 +55,8 @@ class Observer:
         self._since = {entry: self._since.get(entry, self._clock) for entry in blocking}
         progress = (ledger.tickets, ledger.returns, ledger.step, on_device)
         busy = next(iter(self.labels[-1:]), None)
-        if progress == self._progress and not busy and _is_compiling():
-            busy = "compiling"
+        if progress == self._progress:
+            busy = busy or _undeclared_work()
         if busy:
             self._busy_at = self._clock
         if progress != self._progress:
@@ -128,16 +134,16 @@ def _frames() -> list[FrameType]:
     return [frame for thread, frame in frames if thread not in helpers]
 
 
-def _is_compiling() -> bool:
-    """A compiler's first use also imports it, which takes seconds."""
+def _undeclared_work() -> str | None:
+    """Compilation, and the seconds of imports that PyTorch puts off until a first use."""
     for innermost in _frames():
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)]
+        if any(file.endswith(_COMPILERS) for file in files):
+            return "compiling"
         importers = (caller for callee, caller in pairwise(files) if callee.startswith(_IMPORTS))
-        if any(file.endswith(_COMPILERS) for file in files) or any(
-            "/torch/" in file or "/triton/" in file for file in importers
-        ):
-            return True
-    return False
+        if any("/torch/" in file or "/triton/" in file for file in importers):
+            return "importing modules"
+    return None
 
 
 def _format(innermost: FrameType) -> str:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megazero.topology.pending import Receipt
@@ -18,6 +19,8 @@ def receipt(work: Any, tensor: Tensor) -> Receipt | None:
     hang in a stall.
     """
     if not tensor.is_cuda or any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
+        return None
+    if torch.cuda.is_current_stream_capturing():  # c10d does not follow a graph's operations.
         return None
     try:
         return work.get_future_result()

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from megazero.topology.diagnosis import SET_UP
 from megazero.topology.inquiry import Terms
 from megazero.topology.ledger import Account
 from megazero.topology.monitor import Monitor
@@ -45,6 +46,9 @@ class Watchdog:
             monitor.owner = watchdog
             monitor.is_terminated = lambda: watchdog.termination_requested
             monitor.start()
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, _end_by_signal)
         return watchdog
 
     @property
@@ -93,7 +97,7 @@ class Watchdog:
         if self._monitor is None:
             return connect()
         ledger, world = self._monitor.ledger, range(self._monitor.terms.size)
-        return ledger.block(ledger.open(ledger.channel("set-up", "world", world), what), connect)
+        return ledger.block(ledger.open(ledger.channel(SET_UP, "world", world), what), connect)
 
     def account(self, name: str, members: Sequence[int]) -> Account | None:
         """For this rank's group among those that were connected last."""
@@ -107,6 +111,15 @@ class Watchdog:
         """Stop watching. No diagnosis is printed for a rank that is `excused`."""
         if self._monitor:
             self._monitor.leave(excused)
+
+
+def _end_by_signal(number: int, _: object) -> None:
+    """The signal's usual effect, once the watchdog has had its say."""
+    signal.signal(number, signal.SIG_DFL)
+    if (watchdog := Watchdog.running()) and watchdog._monitor:
+        watchdog.termination_requested = True
+        watchdog._monitor.leave_on_signal()
+    signal.raise_signal(number)
 
 
 class _OwnedMonitor(Monitor):

@@ -76,7 +76,7 @@ def run_job(count, script, *args, frozen=(), launcher_hosts=True):
 def run_jobs(jobs):
     """Jobs by name, a few at a time: they spend their time waiting."""
     run_job(1, _nothing)  # One thread starts the fork server.
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(6) as pool:
         futures = {name: pool.submit(job) for name, job in jobs.items()}
     return {name: future.result() for name, future in futures.items()}
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from megazero.topology.processes import process_state
 from tests.ranks import free_port
 
 TIMEOUT = 6
@@ -50,15 +51,22 @@ def _started(command, log, interface="lo"):
 
 def _await_training(process, log):
     deadline = time.monotonic() + 200
-    while log.read_text().count("lm loss") < 20:
+    while log.read_text().count("lm loss") < 5:
         assert process.poll() is None, log.read_text()
         assert time.monotonic() < deadline, log.read_text()
         time.sleep(0.1)
 
 
-def _end(process, log, fault_at):
-    """The status, the output, and the seconds since the fault."""
-    return process.wait(60), log.read_text(), time.monotonic() - fault_at
+def _seconds_until_gone(ranks):
+    """Not counting the launcher's own exit, which takes seconds on a loaded machine."""
+    started = time.monotonic()
+    while any(process_state(pid) != "gone" for pid in ranks) and time.monotonic() < started + 60:
+        time.sleep(0.1)
+    return time.monotonic() - started
+
+
+def _end(process, log):
+    return process.wait(60), log.read_text()
 
 
 def _kill_under_torchrun(folder):
@@ -67,8 +75,9 @@ def _kill_under_torchrun(folder):
     command = f"{TORCHRUN} {place} {TRAIN} --save {folder / 'saved'} --save-interval 100000"
     with _started(command, log) as process:
         _await_training(process, log)
-        os.kill(_children(process.pid)[0], signal.SIGKILL)
-        return _end(process, log, time.monotonic())
+        ranks = _children(process.pid)
+        os.kill(ranks[0], signal.SIGKILL)
+        return _seconds_until_gone(ranks), *_end(process, log)
 
 
 def _freeze_under_the_launcher(folder):
@@ -77,7 +86,7 @@ def _freeze_under_the_launcher(folder):
         _await_training(process, log)
         ranks = [rank for server in _children(process.pid) for rank in _children(server)]
         os.kill(ranks[1], signal.SIGSTOP)
-        return *_end(process, log, time.monotonic()), ranks
+        return _seconds_until_gone(ranks), *_end(process, log)
 
 
 def _ip(command):
@@ -114,9 +123,9 @@ def _cut_the_link(folder):
             command = f"ip netns exec {name} {TORCHRUN} {place} --node-rank {node} {TRAIN}"
             nodes.append(stack.enter_context(_started(command, logs[node], "wire")))
         _await_training(nodes[1], logs[1])
+        ranks = [rank for node in nodes for rank in _children(node.pid)]
         _ip(f"-n {names[1]} link set dev wire down")
-        cut_at = time.monotonic()
-        return [_end(*node, cut_at) for node in zip(nodes, logs, strict=True)]
+        return _seconds_until_gone(ranks), *map(_end, nodes, logs)
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +139,7 @@ def ends(tmp_path_factory):
 
 def test_torchruns_sigterm_after_a_death_names_the_rank_and_saves_nothing(ends):
     folder, futures = ends
-    status, output, seconds = futures[_kill_under_torchrun].result()
+    seconds, status, output = futures[_kill_under_torchrun].result()
     assert status != 0
     assert "megazero: stalled: rank 0 (tensor 0, data 0, pipeline 0) died" in output
     assert "closing signal SIGTERM" in output
@@ -140,23 +149,20 @@ def test_torchruns_sigterm_after_a_death_names_the_rank_and_saves_nothing(ends):
 
 
 def test_the_local_launcher_ends_a_frozen_rank_after_the_diagnosis(ends):
-    status, output, seconds, ranks = ends[1][_freeze_under_the_launcher].result()
+    seconds, status, output = ends[1][_freeze_under_the_launcher].result()
     assert status == 1
     assert output.count("megazero: stalled") == 1
     assert "megazero: stalled: rank 1 (tensor 0, data 1, pipeline 0)" in output
     assert "Traceback" not in output
     assert TIMEOUT < seconds < TIMEOUT + 10
-    assert not any(Path(f"/proc/{pid}").exists() for pid in ranks)
 
 
 def test_two_nodes_train_and_both_report_a_cut_link_in_time(ends):
-    (status, output, seconds), (cut_status, cut_output, cut_seconds) = ends[1][
-        _cut_the_link
-    ].result()
+    seconds, (status, output), (cut_status, cut_output) = ends[1][_cut_the_link].result()
     culprit = "megazero: stalled: rank 1 (tensor 0, data 1, pipeline 0)"
     assert f"{culprit} on " in output
     assert "frozen, dead or cut off; rank 0 waits for it in " in output
     assert f"{culprit} has lost the store's host (192.0.2.1:29500)" in cut_output
     assert status != 0
     assert cut_status != 0
-    assert max(seconds, cut_seconds) < TIMEOUT + 10
+    assert TIMEOUT < seconds < TIMEOUT + 10

@@ -12,11 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist  # noqa: TID251
 
+from megazero.topology.diagnosis import STARVATION_SECONDS
 from megazero.topology.rendezvous import init_distributed, leave
 from megazero.topology.topology import Topology
 from tests.watchdog.jobs import run_job, run_jobs
 
 TIMEOUT = 1
+TOO_LONG = int(STARVATION_SECONDS) + 2  # For a rank with no excuse.
 
 
 def _topology(**layout):
@@ -36,12 +38,12 @@ def _busy(rank, sleep):
 
 
 def _sleep_with_the_lock():
-    ctypes.PyDLL(None).sleep(7)
+    ctypes.PyDLL(None).sleep(TOO_LONG + 1)
 
 
 def _compile_slowly(rank):
     def backend(graph, inputs):
-        time.sleep(3 * TIMEOUT)
+        time.sleep(TOO_LONG)
         return graph
 
     topology = _topology()
@@ -52,15 +54,15 @@ def _compile_slowly(rank):
 
 def _slow_everywhere(rank):
     topology = _topology()
-    time.sleep(4 * TIMEOUT + rank * TIMEOUT / 2)
+    time.sleep(TOO_LONG + rank * TIMEOUT / 2)
     topology.world.barrier()
 
 
 def _long_relay(rank):
     """The last stage waits for longer than the timeout, while the first two get on."""
     pipeline = _topology(pipeline=3).pipeline
-    for _ in range(30 if rank < 2 else 0):
-        time.sleep(TIMEOUT / 10)
+    for _ in range(10 * TOO_LONG if rank < 2 else 0):
+        time.sleep(0.1)
         start = pipeline.start_send if rank == 0 else pipeline.start_receive
         start(torch.ones(1), 1 - rank).wait()
     pipeline.barrier()
@@ -71,7 +73,7 @@ def _starved(rank):
     pids = topology.world.all_gather_object(os.getpid())
     if rank == 0:
         os.kill(pids[1], signal.SIGSTOP)
-        threading.Timer(3 * TIMEOUT, os.kill, (pids[1], signal.SIGCONT)).start()
+        threading.Timer(2.5 * TIMEOUT, os.kill, (pids[1], signal.SIGCONT)).start()
     for _ in range(2):
         topology.world.barrier()
 
@@ -107,7 +109,7 @@ def outcomes():
     return run_jobs(
         {
             "busy with the lock": partial(run_job, 2, _busy, _sleep_with_the_lock),
-            "busy": partial(run_job, 3, _busy, partial(time.sleep, 3 * TIMEOUT)),
+            "busy": partial(run_job, 3, _busy, partial(time.sleep, TOO_LONG)),
             "compiling": partial(run_job, 2, _compile_slowly),
             "slow": partial(run_job, 2, _slow_everywhere),
             "relay": partial(run_job, 3, _long_relay),

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from megazero.topology.monitor import STALLED_STATUS
+from megazero.topology.processes import process_state
 from megazero.topology.rendezvous import init_distributed
 from megazero.topology.topology import Topology
 from tests.watchdog.jobs import mark_fault, run_job, run_jobs
@@ -58,6 +59,29 @@ def _loop_in_python(topology):
 
 def _die(topology):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _die_and_signal(rank):
+    """As torchrun does, to ranks that have not asked to catch SIGTERM, and wait for nobody."""
+    pids = Topology().world.all_gather_object(os.getpid())
+    time.sleep(1)
+    if rank == 0:
+        mark_fault()
+        os.kill(pids[1], signal.SIGKILL)
+        while process_state(pids[1]) != "gone":
+            time.sleep(0.05)
+        for pid in (pids[2], pids[0]):
+            os.kill(pid, signal.SIGTERM)
+    time.sleep(600)
+
+
+def _terminate(topology):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _fail_under_the_launcher(topology):
+    topology.watchdog.leave(excused=True)
+    os._exit(2)
 
 
 def _exit(topology):
@@ -114,6 +138,9 @@ def outcomes():
             "dead": job(4, 3, _die, (2, 1), 600),
             "dead host": job(2, 0, _die, (1, 1), 600, launcher_hosts=False),
             "exited": job(3, 1, _exit, (1, 1), 600),
+            "terminated": job(2, 1, _terminate, (1, 1), 600),
+            "excused": job(2, 1, _fail_under_the_launcher, (1, 1), 600),
+            "signalled": partial(run_job, 3, _die_and_signal),
             "same group": job(2, 0, _save_alone, (1, 1), 600),
             "message": job(2, 0, _send_less, (1, 2), 600),
             "last": partial(run_job, 3, _disagree_and_end),
@@ -192,6 +219,19 @@ def test_a_mismatch_in_a_scripts_last_operation_is_caught(outcomes):
 
 def test_a_dead_rank_is_named_at_once(outcomes):
     assert "died" in _headline(outcomes["dead"], 3)
+
+
+def test_sigterm_after_a_death_names_the_dead_rank(outcomes):
+    assert "died" in _headline(outcomes["signalled"], 1)
+
+
+def test_sigterm_still_ends_a_rank_that_does_not_catch_it(outcomes):
+    assert "has exited after SIGTERM at step 3" in _headline(outcomes["terminated"], 1)
+    assert outcomes["terminated"].statuses[1] == -signal.SIGTERM
+
+
+def test_a_failure_that_the_launcher_explains_ends_the_others_in_silence(outcomes):
+    assert (outcomes["excused"].statuses, outcomes["excused"].output) == ([STALLED_STATUS, 2], "")
 
 
 def test_a_rank_that_exits_early_is_named_at_once(outcomes):
