@@ -63,7 +63,9 @@ def _first_replica(param: nn.Parameter, topology: Topology) -> Tensor:
 def _place_buffers(model: nn.Module, config: EngineConfig, topology: Topology) -> None:
     integers = [(name, p) for name, p in model.named_parameters() if not p.is_floating_point()]
     for name, buffer in (*model.named_buffers(), *integers):
-        values = from_root(topology.data, buffer, topology.device).view(buffer.shape)
+        values = from_root(topology.data, buffer.to_dense(), topology.device).view(buffer.shape)
+        if buffer.is_sparse:
+            values = values.to_sparse(buffer.sparse_dim())
         # Rotary frequencies in 16 bits would put distant positions at the wrong angles.
         exact = not buffer.is_floating_point() or name.endswith("inv_freq")
         if config.precision.dtype != "float32" and not exact:

@@ -47,7 +47,7 @@ def _describe(
     yield from _flattened("the setting ", settings)
     yield "the optimizer", type(optimizer).__name__
     yield "the scheduler", type(scheduler).__name__
-    groups = {}
+    groups: dict[nn.Parameter, str] = {}
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         groups |= dict.fromkeys(group["params"], f" in optimizer group {number}")
         for key, value in sorted(group.items()):

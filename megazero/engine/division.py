@@ -93,7 +93,7 @@ def spec_of(param: nn.Parameter, name: str, tensor_size: int) -> ParamSpec:
     if tensor_size == 1 or not getattr(param, "tensor_model_parallel", False) or 0 in shape:
         partial = tensor_size > 1 and bool(getattr(param, "sequence_parallel", False))
         return ParamSpec(name, shape, partial_gradient=partial)
-    dim, stride = getattr(param, "partition_dim", None), getattr(param, "partition_stride", 1)
+    dim, stride = getattr(param, "partition_dim", -1), getattr(param, "partition_stride", 1)
     if dim not in range(len(shape)) or stride < 1 or shape[dim] % stride:
         raise UsageError(
             f"the parameter {name}, of shape {shape}, is marked tensor_model_parallel, but cannot "

@@ -46,7 +46,7 @@ class Engine(nn.Module):
         self._torch_rule = None if optimizer is None else TorchRule(optimizer)
         self.module, self.topology = module, topology
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
-        self.device = topology.device
+        self.training, self.device = module.training, topology.device
         self.global_rank, self.world_size = topology.world.rank, topology.world.size
         self.local_rank = topology.device.index or 0
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -67,7 +67,9 @@ class Engine(nn.Module):
         self._accumulated = 0  # Micro-batches since the last update.
         self._boundary: bool | None = None
         self._grad_norm: float | None = None
+        self._updated: set[Tensor] = set()  # Those that had a gradient in the last update.
         self._bad_steps = 0
+        topology.watchdog.step = 1
         if optimizer is not None:
             hand_over(optimizer)
         for notice in (*config.notices, *choice.notices):
@@ -149,9 +151,11 @@ class Engine(nn.Module):
         return self._grad_norm
 
     def get_grad_norms(self) -> dict[str, float]:
-        """The same for each parameter, by name. All ranks call it."""
+        """The same for each parameter that had a gradient, by name. All ranks call it."""
         self._model.residency.meet(Fence.GRAD_NORMS)
-        return self._sharded.grad_norms()
+        norms = self._sharded.grad_norms()
+        names = (name for name, param in self.module.named_parameters() if param in self._updated)
+        return {name: norms.get(name, 0.0) for name in names}
 
     def get_lr(self) -> list[float]:
         return [float(group["lr"]) for group in self._needed_optimizer("get_lr").param_groups]
@@ -244,7 +248,7 @@ class Engine(nn.Module):
         for unit in model.state.units:  # The caller may read the parameters next.
             unit.parameters.wait()
 
-        self._grad_norm = result.grad_norm
+        self._grad_norm, self._updated = result.grad_norm, {slot.param for slot in used}
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         self.topology.watchdog.step = self.global_steps + 1
@@ -270,9 +274,7 @@ class Engine(nn.Module):
         self._say(f"{skipped}: its gradient is not finite")
         self._bad_steps += 1
         if self._bad_steps >= TrainingConfig.max_skipped_steps:
-            norms = self._sharded.grad_norms()
-            names = [name for name, _ in self.module.named_parameters()]
-            bad = [name for name in names if not math.isfinite(norms.get(name, 0))]
+            bad = [name for name, norm in self.get_grad_norms().items() if not math.isfinite(norm)]
             # Backward spreads it from the last one towards the first.
             cause = f"the gradient of {bad[-1]} is not finite" if bad else "the norm overflowed"
             raise RunError(f"stopped after {self._bad_steps} skipped steps in a row: {cause}")

@@ -117,7 +117,7 @@ class Checkpoints:
         tags = [tag]
         if tag is None:
             found = together(topology, f"looking in {root}", lambda: _latest_first(root))
-            tags = topology.world.broadcast_object(found)
+            tags = topology.world.all_gather_object(found)[0]
         damage = []
         for name in tags:
             try:

@@ -3,17 +3,16 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megazero.config.deepspeed import EngineConfig
 from megazero.config.errors import RunError, UsageError
 from megazero.engine.adoption import adopt, buffers_of
 from megazero.engine.division import Bundle, divide, sharded_parameters
+from megazero.engine.watched import WatchedForward
 from megazero.sharding.slot import Slot
 from megazero.topology.topology import Topology
 from megazero.zero.gathered import from_root
@@ -29,7 +28,7 @@ class ShardedModel:
     def __init__(self, module: nn.Module, config: EngineConfig, topology: Topology) -> None:
         self.module = module
         self._topology = topology
-        self._names = sharded_parameters(module)
+        self._names: Mapping[Any, str] = sharded_parameters(module)
         bundles = divide(module, config)
         self.state = adopt(module, bundles, config, topology)
         self._order = VotedOrder(self.state)
@@ -48,7 +47,9 @@ class ShardedModel:
                 self._watch_gradient(unit, slot)
         self._watch_calls(bundles)
         # Around the module's own hooks too, which may read its parameters.
-        self.forward = _watched(module.__call__, lambda: self.residency.calling(()), False)
+        self.forward = WatchedForward(
+            module.__call__, lambda: self.residency.calling(()), inner=False
+        )
 
     def backward(
         self, loss: Tensor, trained: Container[Tensor], *, last: bool, retain_graph: bool
@@ -105,7 +106,7 @@ class ShardedModel:
         self.residency.keep_direct_edits()
         wholes = self.state.assemble(lambda unit: unit.weights)
         for name, buffer in buffers_of(self.module).items():
-            first = from_root(self._topology.data, buffer.clone(), self._topology.device)
+            first = from_root(self._topology.data, buffer.to_dense().clone(), self._topology.device)
             wholes[name] = first.view(buffer.shape).cpu()
         return {
             name: wholes[self._names.get(kept, name)] if isinstance(kept, Tensor) else kept
@@ -114,6 +115,8 @@ class ShardedModel:
 
     def full_gradients(self, loss_scale: float) -> dict[str, Tensor]:
         used = self.finish_gradients(Fence.FULL_GRADIENTS, check_copies=True)
+        if not used:  # Asked too soon: backward may still come.
+            self.clear_gradients()
         wholes = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
         names = {slot.spec.name for slot in used}
         return {
@@ -170,9 +173,9 @@ class ShardedModel:
             if below:
                 units = [unit for unit in below if owners[unit] is module or unit in direct]
                 inside = set(module.modules())
-                within_owner = not any(owners[unit] in inside for unit in below)
+                inner = not any(owners[unit] in inside for unit in below)
                 calling = functools.partial(self.residency.calling, units)
-                module.forward = _watched(module.forward, calling, within_owner)
+                module.forward = WatchedForward(module.forward, calling, inner=inner)
 
     def _check_copies(self) -> None:
         """Copies take the first one's gradient, which is right only if all saw the same."""
@@ -185,7 +188,7 @@ class ShardedModel:
             for stretch in self.state.copies.stretches[unit]
             if stretch.copies > 1 and not unit.slots[stretch.slot].spec.partial_gradient
         }
-        first = self._topology.tensor.broadcast_object(norms)
+        first = self._topology.tensor.all_gather_object(norms)[0]
         allowed = _COPY_TOLERANCE * math.hypot(*first.values())
         ours = [name for name, norm in norms.items() if abs(norm - first.get(name, 0)) > allowed]
         for names in self._topology.world.all_gather_object(ours[:1]):
@@ -195,38 +198,3 @@ class ShardedModel:
                     "copies of it. Give them the same batch and seed, or set its sequence_parallel "
                     "if each sees a part of the gradient"
                 )
-
-
-def _watched(
-    forward: Callable[..., Any],
-    calling: Callable[[], AbstractContextManager[None]],
-    within_owner: bool,
-) -> Callable[..., Any]:
-    """A wrapper and not hooks, which cannot tell an error from a return, and miss `.forward()`."""
-
-    @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if within_owner and torch.compiler.is_compiling():  # So that a block is one graph.
-            return forward(*args, **kwargs)
-        call = _enter(calling)
-        try:
-            result = forward(*args, **kwargs)
-        except BaseException as error:
-            _leave(call, error)
-            raise
-        _leave(call, None)
-        return result
-
-    return watched
-
-
-@torch.compiler.disable
-def _enter(calling: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-    call = calling()
-    call.__enter__()
-    return call
-
-
-@torch.compiler.disable
-def _leave(call: AbstractContextManager[None], error: BaseException | None) -> None:
-    call.__exit__(None if error is None else type(error), error, None)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
+from itertools import zip_longest
 from os import PathLike
 from typing import Any
 
@@ -102,9 +103,9 @@ class Shards:
                 register_module_module_registration_hook(self._on_module),
             ):
                 yield
+            self._compare(self._whole, None)
             while self._whole:
                 self._shard(self._whole.pop(0))
-            self._check_same("the end of zero.Init")
         finally:
             self._building = False
 
@@ -143,6 +144,7 @@ class Shards:
         for param in ours:
             show_values(param, self._gather(param).to(param.device))
         yield
+        self._compare(ours, None)
         if modifier_rank is None:
             check_unmodified(self.topology.data, [self._name(param) for param in ours], ours)
         for param in ours:
@@ -170,14 +172,18 @@ class Shards:
     def _make_room(self, operands: Sequence[object]) -> None:
         """Shard the oldest, but none with a view that may yet be written to."""
         in_use = set(map(id, operands))
-        idle = [p for p in self._whole if id(p) not in in_use and not _has_views(p)]
+        others = [param for param in self._whole if id(param) not in in_use]
+        if len(others) < _KEPT_WHOLE:
+            return
+        # Threads that load weights let go of them at different times on different ranks.
+        viewed = self._compare(others, [_has_views(param) for param in others])
+        idle = [param for param, *views in zip(others, *viewed, strict=True) if not any(views)]
         for param in idle[: max(0, len(idle) + 1 - _KEPT_WHOLE)]:
             self._whole = [other for other in self._whole if other is not param]
             self._shard(param)
 
     def _shard(self, param: nn.Parameter, root: int = 0) -> None:
         group = self.topology.data
-        self._check_same(f"{self._name(param)} of shape {tuple(param.shape)}, {param.dtype}")
         values = from_root(group, param, self.topology.device, root)
         shard = values.new_zeros(-(-len(values) // group.size), device=self._home)
         own = values[group.rank * len(shard) :][: len(shard)]
@@ -190,14 +196,20 @@ class Shards:
         # A copy, because the backend may still refer to what it filled, and look like a view.
         return whole.view(-1)[: param.numel()].view(param.shape).clone()
 
-    def _check_same(self, ours: str) -> None:
-        everyone = self.topology.data.all_gather_object(ours)
-        for rank, theirs in enumerate(everyone):
-            if theirs != everyone[0]:
-                raise UsageError(
-                    f"the ranks build different models: data-parallel rank 0 is at {everyone[0]}, "
-                    f"and rank {rank} at {theirs}"
-                )
+    def _compare(self, params: Sequence[nn.Parameter], news: Any) -> list[Any]:
+        """Check that the ranks are at the same `params`. Returns every rank's `news`."""
+        ours = [f"{self._name(p)} of shape {tuple(p.shape)}, {p.dtype}" for p in params]
+        if news is None:  # Or a rank with fewer parameters could end where another goes on.
+            ours.append("the end of the context")
+        everyone = self.topology.data.all_gather_object([ours, news])
+        for rank, (theirs, _) in enumerate(everyone):
+            for first, other in zip_longest(everyone[0][0], theirs, fillvalue="another parameter"):
+                if first != other:
+                    raise UsageError(
+                        f"the ranks build different models: data-parallel rank 0 is at {first}, "
+                        f"and rank {rank} at {other}"
+                    )
+        return [news for _, news in everyone]
 
 
 def _has_views(param: nn.Parameter) -> bool:

@@ -1,11 +1,15 @@
 """Small models, and an engine trained beside the same model in plain PyTorch."""
 
 import copy
+import functools
+import importlib
+import inspect
 
 import torch
 from torch import nn
 
 import megazero
+from tests.ranks import run_ranks
 
 WIDTH = 12
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
@@ -13,6 +17,26 @@ CLIP = 0.05  # Low, so that clipping is active on every step.
 STAGES = (0, 1, 2, 3)
 OFFLOAD_OPTIMIZER = {"offload_optimizer": {"device": "cpu"}}
 OFFLOAD_PARAM = {"offload_param": {"device": "cpu"}}
+
+
+def on_ranks(count, tensor=1):
+    """Run a test on real ranks. Its first argument is their topology."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            place = test.__module__, test.__name__
+            run_ranks(count, _run_test, *place, tensor, arguments, timeout=280)
+
+        launch.__signature__ = inspect.signature(functools.partial(test, None))
+        return launch
+
+    return decorate
+
+
+def _run_test(module, name, tensor, arguments):
+    test = getattr(importlib.import_module(module), name).__wrapped__
+    test(megazero.Topology(tensor=tensor), **arguments)
 
 
 def settings(stage, accumulation=2, zero=None, **rest):
