@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megazero.sharding.randomness import MIX_FIRST, MIX_SECOND, mix
+from megazero.sharding.randomness import MIX_FIRST, MIX_SECOND, mix, wrapping
 
 COLUMN_STEP = 0x9E3779B9 - 2**32  # 2^32 over the golden ratio, as a signed integer
 
@@ -13,6 +13,7 @@ def drop_threshold(dropout: float) -> int:
     return min(round(dropout * 2**32), 2**32 - 1) - 2**31
 
 
+@wrapping
 def dropped(row_keys: Tensor, columns: int, dropout: float) -> Tensor:
     """bool [..., columns]: which elements of each row go. The keys are already well mixed.
 
