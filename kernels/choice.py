@@ -3,10 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from megazero.config.errors import UsageError
 from megazero.config.run import KernelBackend
@@ -16,7 +14,7 @@ from megazero.kernels.interface import Kernels
 from megazero.kernels.probes import probes
 from megazero.kernels.timings import Timings
 from megazero.kernels.trial import Verdict, describe, try_out
-from megazero.kernels.workload import OPTIMIZER_OPERATIONS, Workload
+from megazero.kernels.workload import Workload
 from megazero.topology.group import Group
 
 Loaders = Mapping[str, Callable[[], Backend]]
@@ -62,8 +60,8 @@ def choose_kernels(
         notice = "kernels: on the CPU Triton is interpreted, which is slow and meant for checking"
         return replace(choice, notices=(*choice.notices, notice))
     torch.cuda.empty_cache()
-    guarded = {op: _unless_on_host(op, choice.kernels) for op in OPTIMIZER_OPERATIONS}
-    return replace(choice, kernels=replace(choice.kernels, **guarded))
+    torch.cuda.reset_peak_memory_stats(device)  # The trials are no part of the run.
+    return choice
 
 
 def candidate_backends(backend: KernelBackend, workload: Workload, deterministic: bool) -> Loaders:
@@ -191,13 +189,3 @@ def _changes(previous: Mapping[str, str], names: Mapping[str, str]) -> tuple[str
         f"kernels: {new} replaces the checkpoint's {old} for {', '.join(ops)}, so rounding differs"
         for (old, new), ops in moved.items()
     )
-
-
-def _unless_on_host(op: str, kernels: Kernels) -> Any:
-    """Offloaded buffers lie on the host, where only PyTorch's kernel is any good."""
-    chosen, on_host = getattr(kernels, op), getattr(torch_kernels(), op)
-
-    def call(flat: Tensor, *rest: Any) -> Any:
-        return (on_host if flat.is_cpu else chosen)(flat, *rest)
-
-    return call
