@@ -12,10 +12,13 @@ from megazero.config.errors import RunError, UsageError
 _COMMANDS = {
     "pretrain": ("megazero.training.command", "train a model"),
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
+    "plan": ("megazero.tools.plan", "choose a layout for a model, a batch and a cluster"),
     "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),
     "train-tokenizer": ("megazero.tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "export": ("megazero.tools.convert", "turn a checkpoint into a Hugging Face folder"),
     "generate": ("megazero.tools.generate", "continue a prompt with a checkpoint's model"),
+    "verify": ("megazero.tools.verify", "check a layout against one process"),
+    "doctor": ("megazero.tools.doctor", "check this machine, or a job's machines"),
 }
 
 

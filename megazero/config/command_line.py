@@ -1,6 +1,7 @@
-"""The argument parser that every command shares."""
+"""What every command shares: its argument parser, and how it was started."""
 
 import argparse
+import os
 from typing import NoReturn
 
 from megazero.config.errors import UsageError
@@ -14,3 +15,9 @@ class CommandParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def launched_world_size() -> int | None:
+    """The number of ranks, if a launcher such as torchrun started this process as one of them."""
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return int(os.environ["WORLD_SIZE"]) if launched else None

@@ -1,0 +1,84 @@
+"""A run shrunk until it takes seconds, with its features and the shape of its layout kept."""
+
+import math
+from dataclasses import replace
+
+from megazero.config.data import DataConfig, TokenizerConfig
+from megazero.config.layout import LayoutConfig
+from megazero.config.model import ModelConfig
+from megazero.config.optimization import BatchSchedule, LearningRateConfig
+from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, TrainingConfig
+
+_MOST_RANKS = 8
+
+
+def local_layout(layout: LayoutConfig) -> LayoutConfig:
+    """On at most eight ranks, with every axis that was in use still in use."""
+    sizes = {"tensor": layout.tensor, "pipeline": layout.pipeline, "data": layout.data}
+    while math.prod(sizes.values()) > _MOST_RANKS:
+        largest = max(sizes, key=sizes.__getitem__)
+        sizes[largest] = max(2, min(sizes[largest] // 2, _MOST_RANKS))
+    zero, data = layout.zero, sizes["data"]
+    if zero.shard_size and data % zero.shard_size:
+        replicated = zero.shard_size < layout.data and data % 2 == 0
+        zero = replace(zero, shard_size=2 if replicated else data)
+    return replace(layout, tensor=sizes["tensor"], pipeline=sizes["pipeline"], data=data, zero=zero)
+
+
+def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
+    """`config` in `layout`, on mock data, with sizes that leave remainders wherever they may."""
+    layout = replace(
+        layout,
+        micro_batch_size=min(layout.micro_batch_size, 2),
+        chunks=min(layout.chunks, 2),
+        vocab_multiple=min(layout.vocab_multiple, 8),
+    )
+    seq_length = layout.tensor * -(-24 // layout.tensor)
+    model = _small_model(config.model, config.layout.tensor, layout, seq_length)
+    batch = layout.micro_batch_size * layout.data * (layout.pipeline + 1)
+    scale = config.precision.loss_scale
+    return replace(
+        config,
+        model=model,
+        layout=layout,
+        data=DataConfig(
+            seq_length,
+            mock=True,
+            eod_mask_loss=config.data.eod_mask_loss,
+            reset_position_ids=config.data.reset_position_ids,
+            reset_attention_mask=config.data.reset_attention_mask,
+        ),
+        tokenizer=TokenizerConfig("null", vocab_size=model.vocab_size),
+        training=TrainingConfig(
+            BatchSchedule(((0, batch),)), steps, steps * batch, config.training.seed, None, 0
+        ),
+        # Long steps show a wrong update in the next gradient, and with this epsilon Adam does not
+        # blow rounding up into one.
+        learning_rate=LearningRateConfig(0.01, 1, style="constant"),
+        optimizer=replace(config.optimizer, epsilon=1e-3),
+        precision=replace(config.precision, loss_scale=scale and replace(scale, initial=256.0)),
+        checkpoint=CheckpointConfig(async_save=config.checkpoint.async_save),
+        logging=LoggingConfig(),
+    )
+
+
+def _small_model(model: ModelConfig, tensor: int, layout: LayoutConfig, length: int) -> ModelConfig:
+    """`tensor` is the real run's size, which decides whether ranks share key/value heads."""
+    heads = 2 * layout.tensor
+    if model.num_kv_heads == model.num_heads:
+        kv_heads = heads
+    else:
+        kv_heads = 1 if model.num_kv_heads < tensor else layout.tensor
+    return replace(
+        model,
+        num_layers=layout.pipeline * layout.chunks + 1,
+        hidden_size=48,
+        ffn_hidden_size=24 * layout.tensor,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_size=16,
+        rotary_percent=1.0 if model.rotary_percent == 1 else 0.5,
+        max_positions=length,
+        vocab_size=max(37, layout.tensor + 1),
+        init_std=0.1,
+    )

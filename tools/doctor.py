@@ -1,0 +1,30 @@
+"""`megazero doctor`: is this machine, or this job's set of machines, fit to train on?"""
+
+from collections.abc import Sequence
+
+from megazero.config.command_line import CommandParser, launched_world_size
+from megazero.config.errors import UsageError
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = CommandParser(
+        "megazero doctor",
+        "Show versions, devices and shared memory, and try each kernel backend. With several "
+        "ranks, also time each group of a layout and look for a slow rank.",
+    )
+    add = parser.add_argument
+    add("--nproc", type=int, default=1, metavar="N", help="local ranks to start, without torchrun")
+    add("--tensor-model-parallel-size", dest="tensor", type=int, default=1, metavar="N")
+    add("--pipeline-model-parallel-size", dest="pipeline", type=int, default=1, metavar="N")
+    add("--order", default="tp-dp-pp", help="the leftmost varies fastest (default: %(default)s)")
+    flags = parser.parse_args(argv)
+    if flags.nproc < 1:
+        raise UsageError(f"--nproc {flags.nproc} must be at least 1")
+    from megazero.training.examination import examine
+    from megazero.training.launcher import launch
+
+    layout = flags.tensor, flags.pipeline, flags.order
+    if launched_world_size() or flags.nproc == 1:
+        examine(*layout)
+        return 0
+    return launch(flags.nproc, examine, *layout)

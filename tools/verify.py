@@ -1,0 +1,59 @@
+"""`megazero verify`: does this layout compute what one process does?"""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from megazero.config.command_line import launched_world_size
+from megazero.config.miniature import local_layout, miniature
+from megazero.config.parse import parse_run
+
+_STEPS = 4
+_HELP = """usage: megazero verify FLAGS
+
+Takes the flags of `megazero pretrain`, of which only the model's and the layout's are needed.
+Keeps their features, shrinks their sizes, and trains a few steps beside one process, through a
+save and a resume. Under torchrun it uses the real ranks and devices, and writes its checkpoint to
+a temporary folder in --save, or else in the working directory, which all ranks must share."""
+# Stand-ins for what a command line may leave out. The length suits most tensor-parallel sizes.
+_DEFAULTS = {
+    "mock_data": True,
+    "vocab_size": 1024,
+    "seq_length": 480,
+    "micro_batch_size": 1,
+    "train_iters": _STEPS,
+    "lr": 1.0,
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    if "-h" in argv or "--help" in argv:
+        print(_HELP)
+        return 0
+    world = launched_world_size()
+    config = parse_run(argv, world_size=world, defaults=_DEFAULTS).config
+    small = miniature(config, config.layout if world else local_layout(config.layout), _STEPS)
+    import torch
+
+    from megazero.training.launcher import launch
+    from megazero.training.verification import verify
+
+    layout = small.layout
+    if os.environ.get("RANK", "0") == "0":
+        print(
+            f"Training {small.model.num_layers} small layers for {_STEPS} steps as tensor "
+            f"{layout.tensor} x pipeline {layout.pipeline} x data {layout.data} with ZeRO-"
+            f"{layout.zero.stage}, and in one process.",
+            flush=True,
+        )
+    if not world or not torch.cuda.device_count():  # The flags may be meant for another machine.
+        small = replace(small, runtime=replace(small.runtime, distributed_backend=None))
+    if world:
+        verify(small, Path(config.checkpoint.save or "."))
+        return 0
+    if 0 < torch.cuda.device_count() < layout.world_size:
+        print(f"That takes {layout.world_size} GPUs, so it runs on the CPU.", flush=True)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return launch(layout.world_size, verify, small, Path(tempfile.gettempdir()))
