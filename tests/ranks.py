@@ -65,6 +65,6 @@ def run_ranks(count, function, *args, timeout=120, environment=None):
                 results[pipes[pipe]] = value
         return [results[rank] for rank in range(count)]
     finally:
-        for process in processes:
+        for process in reversed(processes):  # Rank 0 serves the store, so it goes last.
             process.kill()
             process.join()

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import dataclass
 
 import torch
 
@@ -10,6 +9,7 @@ from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.randomness import digest
 from megazero.training.job import prepare_job
 from megazero.training.trainer import Trainer, join_job
+from megazero.training.verification import observed_step
 
 VOCABULARY, LENGTH, BATCH = 101, 12, 12
 RUN = (
@@ -62,11 +62,11 @@ def micro_batch(tokens, mask, first=0):
 
 
 def own_batches(trainer, step):
-    config, data = trainer.config, trainer.topology.data
+    config, data, device = trainer.config, trainer.topology.data, trainer.topology.device
     size, count = config.layout.micro_batch_size, config.training.batch.final_size
     tokens, mask = global_batch(step, count, config.data.seq_length)
     return [
-        micro_batch(tokens[at : at + size], mask[at : at + size], step * count + at)
+        micro_batch(tokens[at : at + size], mask[at : at + size], step * count + at).to(device)
         for at in range(data.rank * size, count, data.size * size)
     ]
 
@@ -78,27 +78,6 @@ def weights(trainer):
 
 def slots(trainer):
     return {slot.spec.name: slot for unit in trainer.engine.state.units for slot in unit.slots}
-
-
-@dataclass
-class Step:
-    loss: float
-    norm: float
-    gradients: dict  # Raw: before clipping, and before Adam hides their scale.
-
-
-def observed_step(trainer, batches):
-    state, update, gradients = trainer.engine.state, trainer.optimizer.step, {}
-
-    def look_then_update(*args):
-        whole = state.assemble(lambda unit: unit.gradients.shard if unit.has_gradient else None)
-        gradients.update({name: grad / trainer.scaler.scale for name, grad in whole.items()})
-        return update(*args)
-
-    trainer.optimizer.step = look_then_update
-    report = trainer.step(batches)
-    trainer.optimizer.step = update
-    return Step(report.loss, report.grad_norm, gradients)
 
 
 def train(flags, steps=2):

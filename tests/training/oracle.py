@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.training.harness import LENGTH, VOCABULARY, Step, global_batch
+from megazero.training.verification import Step
+from tests.training.harness import LENGTH, VOCABULARY, global_batch
 
 
 def tiny_model(style, *, tied=True, layers=7, kv_heads=6):

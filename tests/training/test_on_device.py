@@ -1,0 +1,76 @@
+"""Whole steps on whatever device there is. `make gpu-check` runs these on the user's GPUs."""
+
+import os
+
+import pytest
+import torch
+
+from megazero.training.feed import Feed
+from megazero.training.verification import observed_step
+from tests.ranks import run_ranks
+from tests.training.harness import (
+    GPT,
+    LLAMA,
+    assert_agree,
+    assert_identical,
+    layout,
+    make_trainer,
+    train_each,
+)
+
+GPUS = torch.cuda.device_count()
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
+SMALL = "--num-layers 2 --num-attention-heads 2 --kv-channels 16 --micro-batch-size 3"
+REPEATABLE = f"{GPT} {SMALL} --deterministic-mode --kernel-backend torch"
+
+
+def on_device(ranks, function, *args):
+    """On too few GPUs, the ranks share them over gloo."""
+    backend = " --distributed-backend gloo" * (ranks > GPUS)
+    runs = (flags + backend for flags in args)
+    return run_ranks(ranks, function, *runs, environment={"CUDA_VISIBLE_DEVICES": VISIBLE})[0]
+
+
+def train_on_documents(*runs):
+    results = []
+    for flags in runs:
+        trainer = make_trainer(flags)
+        # Mock documents count upwards, so with so few tokens a sample holds several end tokens.
+        with Feed(trainer.config, trainer.topology, eod=6).training(0, 0) as steps:
+            batches = [next(steps), next(steps)]
+        assert batches[0][0].document_starts.any()
+        results.append([observed_step(trainer, step) for step in batches])
+    return results
+
+
+@pytest.mark.parametrize("model", [GPT, f"{LLAMA} --num-query-groups 1"], ids=["gpt", "llama"])
+def test_triton_trains_as_torch_does_under_tensor_parallelism(model):
+    flags = f"{model} {SMALL} {layout(tp=2, sp=True)} --num-layers 1 --global-batch-size 3"
+    flags += " --vocab-size 7 --reset-attention-mask --reset-position-ids --eod-mask-loss"
+    runs = (f"{flags} --kernel-backend {backend}" for backend in ("triton", "torch"))
+    assert_agree(*on_device(2, train_on_documents, *runs), tolerance=1e-4)
+
+
+def test_offload_changes_no_bit():
+    offloads = ["", "--offload-optimizer", "--offload-param", "--offload-optimizer --offload-param"]
+    runs = (f"{REPEATABLE} --bf16 --zero-stage 3 {offload}" for offload in offloads)
+    resident, *offloaded = on_device(2, train_each, *runs)
+    for steps in offloaded:
+        assert_identical(steps, resident)
+
+
+def test_overlap_changes_no_bit():
+    stages = [f"{REPEATABLE} --zero-stage {stage}" for stage in range(4)]
+    results = on_device(2, train_each, *stages, *(f"{flags} --no-overlap" for flags in stages))
+    for overlapped, plain in zip(results[:4], results[4:], strict=True):
+        assert_identical(overlapped, plain)
+
+
+@pytest.mark.skipif(GPUS == 1, reason="gloo cannot send between GPUs, and NCCL needs two")
+def test_a_pipeline_equals_data_parallelism():
+    flags = f"{REPEATABLE} --num-layers 4"
+    schedules = ("1f1b", "interleaved", "zero-bubble")
+    runs = (f"{flags} {layout(pp=2)} --pipeline-schedule {name}" for name in schedules)
+    replicated, *pipelined = on_device(2, train_each, flags, *runs)
+    for steps in pipelined:
+        assert_agree(steps, replicated)
