@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -21,6 +19,7 @@ from megazero.kernels.backends import torch_kernels, triton_kernels
 from megazero.kernels.probes import Probe, optimizer_probe, probes
 from megazero.kernels.trial import describe, mismatch, seconds_per_call
 from megazero.kernels.workload import Workload
+from megazero.topology.rendezvous import local_device
 
 # On an H100, as multiples of the rival's speed.
 CAUSAL_TARGET = 0.9
@@ -44,17 +43,12 @@ class Row:
     def speedup(self) -> float:
         return self.rival_seconds / self.seconds
 
-    def cells(self) -> tuple[str, ...]:
-        """Under `HEADINGS`."""
-        goal = ""
+    def __str__(self) -> str:
+        line = f"{self.case}: {1e3 * self.seconds:.3f} ms, {self.speedup:.2f}x {self.rival}"
         if self.target is not None:
-            goal = f"{self.target:g}x, {'met' if self.speedup >= self.target else 'missed'}"
-        ours, theirs = (f"{1e3 * s:.3f}" for s in (self.seconds, self.rival_seconds))
-        speedup = f"{self.speedup:.2f}x"
-        return self.case, ours, self.rival, theirs, speedup, goal, self.problem or "right"
-
-
-HEADINGS = ("case", "ms", "rival", "rival ms", "speed", "H100 target", "values")
+            met = "met" if self.speedup >= self.target else "missed"
+            line += f" (the H100 target of {self.target:g}x is {met})"
+        return line + (f"; WRONG: {self.problem}" if self.problem else "")
 
 
 @dataclass(frozen=True)
@@ -176,21 +170,20 @@ def optimizer_rows(device: torch.device) -> Iterator[Row]:
     )
 
 
-def kernel_rows(device: torch.device) -> list[Row]:
-    return [*attention_rows(device), *elementwise_rows(device), *optimizer_rows(device)]
+def kernel_rows(device: torch.device) -> Iterator[Row]:
+    for rows in (attention_rows, optimizer_rows, elementwise_rows):
+        yield from rows(device)
 
 
 def main() -> int:
-    on_gpu = torch.cuda.is_available()
-    rows = kernel_rows(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
-    title = torch.cuda.get_device_name(0) if on_gpu else "Interpreted: the times mean nothing"
-    table = Table(*HEADINGS, title=title)
-    for row in rows:
-        table.add_row(*row.cells())
-    console = Console(markup=False)
-    console.width = console.width if console.is_terminal else 160
-    console.print(table)
-    return int(any(row.problem for row in rows))
+    """Each row is printed as soon as it is measured."""
+    device, wrong = local_device(), False
+    if device.type == "cpu":
+        print("Interpreted: the times mean nothing.")
+    for row in kernel_rows(device):
+        print(row, flush=True)
+        wrong |= row.problem is not None
+    return int(wrong)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,45 @@
+"""The benchmarks do equal work on both sides. Their timings are no part of the tests."""
+
+import pytest
+
+from benchmarks import gpu_check, step_bench
+from benchmarks.compare import RACES
+from benchmarks.jobs import Megazero
+from benchmarks.workloads import Workload
+from tests.ranks import run_ranks
+
+TINY = Workload(layers=2, hidden=16, heads=4, seq=8, vocab=64, micro_batch=1, global_batch=4)
+
+
+def loss_shares(contender):
+    step = contender(TINY)
+    return [step(TINY.batch(number)) for number in range(3)]
+
+
+@pytest.mark.parametrize("name", ["zero1", "fsdp2", "tensor", "pipeline"])
+def test_a_peer_trains_to_the_same_losses(name):
+    ours, theirs = (
+        [sum(shares) for shares in zip(*run_ranks(2, loss_shares, contender), strict=True)]
+        for contender in (Megazero(RACES[name].flags), RACES[name].peer)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-6)
+
+
+def step_lines():
+    return list(step_bench.lines())
+
+
+def test_the_step_benchmark_runs_at_a_tiny_size():
+    assert "plain PyTorch's speed" in run_ranks(1, step_lines)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("command", "seconds", "verdict"),
+    [
+        ("platform", 60, "pass"),
+        ("no_such_module", 60, "FAIL"),
+        ("timeit -n 9999999999", 1, "OUT OF TIME"),
+    ],
+)
+def test_each_part_of_the_gpu_check_gets_a_verdict(command, seconds, verdict):
+    assert gpu_check.run_part(gpu_check.Part("part", command, 1), seconds)[0] == verdict
