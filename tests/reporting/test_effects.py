@@ -132,6 +132,7 @@ ELSEWHERE = (
     "precision.loss_scale.consecutive_hysteresis",
     "runtime.kernel_backend",
     "runtime.compile",
+    "runtime.dry_run_rank",
     "runtime.timeout_minutes",
     "runtime.distributed_backend",
 )
