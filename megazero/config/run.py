@@ -64,6 +64,7 @@ class RuntimeConfig:
     deterministic: bool = False
     timeout_minutes: float = 10.0
     distributed_backend: Literal["nccl", "gloo"] | None = None  # None: whichever suits the device.
+    dry_run_rank: int | None = None  # None: a real run.
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ class RankGrid:
         return math.prod(self.sizes.values())
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        return {axis: rank // self._stride(axis) % size for axis, size in self.sizes.items()}
+        return {axis: rank // self.stride(axis) % size for axis, size in self.sizes.items()}
 
     def lines(self, axis: str) -> list[list[int]]:
         """Every set of ranks that differ only along `axis`, in the order of that coordinate."""
-        stride, size = self._stride(axis), self.sizes[axis]
+        stride, size = self.stride(axis), self.sizes[axis]
         firsts = (rank for rank in range(self.size) if rank // stride % size == 0)
         return [[first + index * stride for index in range(size)] for first in firsts]
 
@@ -37,6 +37,6 @@ class RankGrid:
         place = self.coordinates(rank)
         return f"rank {rank} ({', '.join(f'{axis} {place[axis]}' for axis in AXES.values())})"
 
-    def _stride(self, axis: str) -> int:
+    def stride(self, axis: str) -> int:
         names = list(self.sizes)
         return math.prod(self.sizes[name] for name in names[: names.index(axis)])

@@ -35,9 +35,7 @@ class Topology:
         order: str = "tp-dp-pp",
         timeout: timedelta | None = None,
     ) -> None:
-        init_distributed(timeout=timeout)
-        self._rank = dist.get_rank() if dist.is_initialized() else 0
-        size = dist.get_world_size() if dist.is_initialized() else 1
+        self._rank, size, self.device, self.watchdog = self._join(timeout)
         if data is None and min(tensor, pipeline) > 0:
             data = max(1, size // (tensor * pipeline))
         if data is None or min(tensor, pipeline, data) < 1 or tensor * pipeline * data != size:
@@ -45,9 +43,7 @@ class Topology:
                 f"tensor {tensor} x pipeline {pipeline} x data {data} does not make the "
                 f"{size} ranks of this job"
             )
-        self.device = local_device()
         self.journal = Journal()
-        self.watchdog = Watchdog.running() or Watchdog()
         self.grid = RankGrid.ordered(order, tensor=tensor, pipeline=pipeline, data=data)
         self.watchdog.name_ranks(self.grid.describe)
         self._groups: dict[tuple[_Partition, bool], Group] = {}
@@ -81,6 +77,12 @@ class Topology:
         """Subgroups of the ranks that have the same place in their block of `size`."""
         length = self.grid.sizes[axis]
         return self.subgroup(name, axis, [range(place, length, size) for place in range(size)])
+
+    def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
+        """This process's rank, the size of its world, its device and its watchdog."""
+        init_distributed(timeout=timeout)
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        return rank, size, local_device(), Watchdog.running() or Watchdog()
 
     def _along(self, axis: str) -> Group:
         return self._group(axis, self.grid.lines(axis))

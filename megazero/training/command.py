@@ -14,6 +14,12 @@ def main(argv: Sequence[str]) -> int:
 
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     job = prepare_job(argv, int(os.environ["WORLD_SIZE"]) if launched else None)
+    if (rank := job.config.runtime.dry_run_rank) is not None:
+        from megazero.training.dry_run import report_dry_run
+
+        if not launched or os.environ["RANK"] == "0":
+            report_dry_run(job, rank)
+        return 0
     from megazero.checkpoint.huggingface import weight_files
     from megazero.training.launcher import launch
     from megazero.training.loop import train

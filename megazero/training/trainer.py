@@ -12,7 +12,7 @@ import torch
 from megazero.checkpoint.huggingface import HuggingFaceWeights
 from megazero.config.run import RunConfig
 from megazero.engine.staged import StagedEngine
-from megazero.kernels.choice import choose_kernels
+from megazero.kernels.choice import Choice, choose_kernels
 from megazero.kernels.workload import Workload
 from megazero.models.decoder import Decoder
 from megazero.pipeline.batch import MicroBatch
@@ -78,7 +78,12 @@ class Trainer:
     """The weights are zero until `initialize_weights`, or a checkpoint, sets them."""
 
     def __init__(
-        self, config: RunConfig, topology: Topology, kernel_names: Mapping[str, str] | None = None
+        self,
+        config: RunConfig,
+        topology: Topology,
+        kernel_names: Mapping[str, str] | None = None,
+        *,
+        kernel_choice: Choice | None = None,
     ) -> None:
         """`kernel_names` are the backends that the run has used so far."""
         self.config, self.topology = config, topology
@@ -93,7 +98,7 @@ class Trainer:
             tensor_size=layout.tensor,
             document_masks=config.data.reset_attention_mask,
         )
-        self.kernel_choice = choose_kernels(
+        self.kernel_choice = kernel_choice or choose_kernels(
             runtime.kernel_backend,
             workload,
             topology.device,
