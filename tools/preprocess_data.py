@@ -15,7 +15,8 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 from megazero import cli
 from megazero.config.command_line import CommandParser
 from megazero.config.errors import UsageError
-from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config
+from megazero.config.flag import dashed
+from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_flags
 from megazero.data.corpus import Corpus
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, positive, reporting
 from megazero.data.encoding import encode_corpus
@@ -41,17 +42,7 @@ def main(argv: Sequence[str]) -> int:
         if getattr(flags, flag) is not None:
             _notice(f"{flag} has no effect: {why}")
     corpus = corpus_from_flags(flags)
-    tokenizer = load_tokenizer(
-        tokenizer_config(
-            flags.tokenizer_type or _implied_type(flags),
-            model=flags.tokenizer_model,
-            vocab_file=flags.vocab_file,
-            merge_file=flags.merge_file,
-            vocab_size=flags.vocab_size,
-        )
-    )
-    if flags.vocab_size not in (None, tokenizer.vocab_size):
-        _notice(f"--vocab-size has no effect: the tokenizer has {tokenizer.vocab_size} tokens")
+    tokenizer = _tokenizer(flags)
     try:
         with _unwinding_on_sigterm():
             _preprocess(corpus, tokenizer, flags)
@@ -93,6 +84,24 @@ def _parser() -> CommandParser:
     for flag, (has_value, _) in _HINTS.items():
         add(flag, dest=flag, action="store" if has_value else "count", help=argparse.SUPPRESS)
     return parser
+
+
+def _tokenizer(flags: argparse.Namespace) -> Tokenizer:
+    kind = flags.tokenizer_type or _implied_type(flags)
+    config = tokenizer_config(
+        kind,
+        model=flags.tokenizer_model,
+        vocab_file=flags.vocab_file,
+        merge_file=flags.merge_file,
+        vocab_size=flags.vocab_size,
+    )
+    for name in unread_flags(config):
+        if getattr(flags, name):
+            _notice(f"{dashed(name)} has no effect with --tokenizer-type {kind}")
+    tokenizer = load_tokenizer(config)
+    if flags.vocab_size not in (None, tokenizer.vocab_size):
+        _notice(f"--vocab-size has no effect: the tokenizer has {tokenizer.vocab_size} tokens")
+    return tokenizer
 
 
 def _implied_type(flags: argparse.Namespace) -> str:

@@ -22,6 +22,7 @@ from megazero.config.values import (
     SWITCH,
     choice,
     integer,
+    or_empty,
     path,
     text,
     words,
@@ -170,7 +171,7 @@ PRECISION = FlagGroup("Precision", (
 
 DATA = FlagGroup("Data", (
     Flag("data_path", _BLEND, "Datasets, without .bin or .idx, each after its weight or all without."),
-    Flag("split", words("TRAIN,VALID,TEST"), "Shares of --data-path or --mock-data.", ["969,30,1"]),
+    Flag("split", words("TRAIN,VALID,TEST"), "Shares of --data-path.", ["969,30,1"]),
     Flag("train_data_path", _BLEND, "Training data, instead of --data-path and --split."),
     Flag("valid_data_path", _BLEND, "Validation data beside it."),
     Flag("test_data_path", _BLEND, "Test data beside it."),
@@ -204,10 +205,10 @@ LOGGING = FlagGroup("Logging", (
     Flag("log_layer_grad_norms", SWITCH, "Add each layer's gradient norm to the metrics file and the trackers, every --log-interval."),
     Flag("metrics_file", path("FILE"), "JSON Lines, one line an iteration."),
     Flag("tensorboard_dir", path("DIR"), "Write TensorBoard events here."),
-    Flag("wandb_project", text("NAME"), "Log to this Weights & Biases project."),
-    Flag("wandb_exp_name", text("NAME"), "The run's name.", needs=_WANDB),
-    Flag("wandb_entity", text("NAME"), "The team or user.", needs=_WANDB),
-    Flag("wandb_save_dir", path("DIR"), "Where the client keeps its files. Default: wandb under --save, or else its own default.", needs=_WANDB),
+    Flag("wandb_project", or_empty(text("NAME")), "Log to this Weights & Biases project."),
+    Flag("wandb_exp_name", or_empty(text("NAME")), "The run's name.", needs=_WANDB),
+    Flag("wandb_entity", or_empty(text("NAME")), "The team or user.", needs=_WANDB),
+    Flag("wandb_save_dir", or_empty(path("DIR")), "Where the client keeps its files. Default: wandb under --save, or else its own default.", needs=_WANDB),
     Flag("profile", _PROFILER, "Write a PyTorch trace for each pipeline stage, to profile/ under --tensorboard-dir, --save or the working folder.", False),
     Flag("profile_step_start", COUNT, "The trace starts after this iteration.", 10, needs=_PROFILE),
     Flag("profile_step_end", SIZE, "Its last iteration.", 12, needs=_PROFILE),
@@ -220,7 +221,7 @@ RUNTIME = FlagGroup("Runtime", (
     Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU. With no GPU, nccl becomes gloo, with a notice."),
     Flag("distributed_timeout_minutes", POSITIVE, "End a stalled job, with a diagnosis, after this long.", 10.0),
     Flag("max_skipped_steps", SIZE, "Stop after this many non-finite steps in a row that no loss scale can mend.", 10),
-    Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000),
+    Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000, aliases=("check_weight_hash_across_dp_replicas_interval",)),
 ))
 # fmt: on
 

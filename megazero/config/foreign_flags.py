@@ -107,9 +107,8 @@ HINTS = (
     *_hints("checkpoints always hold the optimizer's state", "no-save-optim"),
     *_hints("SIGTERM always saves and exits", "exit-signal-handler"),
     *_hints(
-        "non-finite steps and drifting replicas are always caught",
-        """no-check-for-nan-in-loss-and-grad check-weight-hash-across-dp-replicas-interval
-        rerun-mode""",
+        "a non-finite step is always caught, and never run again",
+        "no-check-for-nan-in-loss-and-grad rerun-mode",
     ),
     *_hints(
         "the log line and the trackers have a fixed set of metrics",

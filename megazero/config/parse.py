@@ -22,7 +22,15 @@ from megazero.config.sources import from_command_line, from_file, from_mapping
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
 
-__all__ = ["ParsedRun", "parse_run", "pretrain_help"]
+__all__ = ["ParsedRun", "gather_settings", "parse_run", "pretrain_help", "resolve_run"]
+
+_DYNAMIC_SCALE = (
+    "initial_loss_scale",
+    "min_loss_scale",
+    "loss_scale_window",
+    "hysteresis",
+    "consecutive_hysteresis",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,10 @@ def parse_run(
     `world_size` is the launcher's. Without it the world is --nproc, or the fewest ranks that the
     layout needs. `defaults` are flag values that every other source overrides.
     """
-    settings = _gather(argv, defaults or {})
+    return resolve_run(gather_settings(argv, defaults or {}), world_size)
+
+
+def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
     attempt = settings.attempt
     attempt(apply_deepspeed, world_size or 0)
     world = attempt(resolve_world, world_size or 0)
@@ -77,7 +88,7 @@ def parse_run(
     return ParsedRun(config, tuple(dict.fromkeys(settings.notices)), settings.saved())
 
 
-def _gather(argv: Sequence[str], defaults: Mapping[str, object]) -> Settings:
+def gather_settings(argv: Sequence[str], defaults: Mapping[str, object]) -> Settings:
     command_line = from_command_line(argv)
     settings = Settings()
     settings.overlay(from_mapping(defaults, "defaults"), given=False)
@@ -105,6 +116,8 @@ def _precision(settings: Settings) -> PrecisionConfig:
     if settings.one_of("bf16", "fp16") != "fp16":
         return PrecisionConfig("bfloat16" if settings["bf16"] else "float32")
     if settings["loss_scale"]:
+        for name in _DYNAMIC_SCALE:
+            settings.ignore_changed(name, "beside a fixed --loss-scale")
         return PrecisionConfig("float16", LossScaleConfig(settings["loss_scale"], dynamic=False))
     scale = LossScaleConfig(
         initial=settings["initial_loss_scale"],
@@ -161,4 +174,5 @@ def _runtime(settings: Settings) -> RuntimeConfig:
         deterministic=settings["deterministic_mode"],
         timeout_minutes=settings["distributed_timeout_minutes"],
         distributed_backend=settings["distributed_backend"],
+        dry_run_rank=settings["dry_run_rank"] if settings["dry_run"] else None,
     )

@@ -4,10 +4,9 @@ import re
 
 from megazero.config.data import Blend, DataConfig, TokenizerConfig
 from megazero.config.flag import dashed
-from megazero.config.flags import WORKING
 from megazero.config.model import ModelConfig
 from megazero.config.settings import Settings
-from megazero.config.tokenizer import tokenizer_config
+from megazero.config.tokenizer import tokenizer_config, unread_flags
 from megazero.config.values import NON_NEGATIVE, decimal
 
 _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
@@ -17,14 +16,14 @@ def resolve_data(settings: Settings) -> DataConfig:
     source = settings.one_of("mock_data", "data_path", "train_data_path")
     if source is None:
         settings.lack("--data-path, --train-data-path or --mock-data is required")
-    if source == "train_data_path":
-        if settings["split"] != WORKING["split"].default:
-            settings.ignore("split", "beside --train-data-path")
-    else:
+    if source != "train_data_path":
         for name in ("valid_data_path", "test_data_path"):
             settings.one_of(source, name)
+    if source != "data_path":
+        _split(settings)  # A wrong one is refused now, not when real data comes.
+        settings.ignore_changed("split", f"beside {dashed(source)}")
     settings.require("seq_length")
-    return DataConfig(
+    data = DataConfig(
         seq_length=settings["seq_length"],
         mock=settings["mock_data"],
         blend=_blend(settings, "data_path"),
@@ -37,12 +36,20 @@ def resolve_data(settings: Settings) -> DataConfig:
         reset_position_ids=settings["reset_position_ids"],
         reset_attention_mask=settings["reset_attention_mask"],
     )
+    validates = data.split[1] if data.blend else data.mock or data.valid_blend
+    if settings["eval_interval"] and settings["eval_iters"] and not validates:
+        lacking = "a validation share in --split" if data.blend else "--valid-data-path"
+        settings.notices.append(f"--eval-interval has no effect without {lacking}")
+    return data
 
 
 def _blend(settings: Settings, name: str) -> Blend | None:
     words = settings[name]
     if words is None:
         return None
+    pairs = [word.split(maxsplit=1) for word in words]  # A list with a dataset on each line.
+    if len(pairs) > 1 and all(len(pair) == 2 and _is_number(pair[0]) for pair in pairs):
+        words = [word for pair in pairs for word in pair]
     if len(words) == 1 or not any(map(_is_number, words)):
         return Blend(tuple(words))
     if len(words) % 2 or not all(map(_is_number, words[::2])):
@@ -51,8 +58,8 @@ def _blend(settings: Settings, name: str) -> Blend | None:
             f"not {' '.join(words)[:200]!r}"
         )
     weights = tuple(map(float, words[::2]))
-    if not all(0 < weight < float("inf") for weight in weights):
-        settings.fail(f"{dashed(name)} needs weights above 0; leave out a dataset that has none")
+    if min(weights) < 0 or not 0 < sum(weights) < float("inf"):
+        settings.fail(f"{dashed(name)} needs weights of at least 0, and one above 0")
     return Blend(tuple(words[1::2]), weights)
 
 
@@ -101,12 +108,6 @@ def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig
         merge_file=settings["merge_file"],
         vocab_size=model.vocab_size or None,
     )
-    used = {
-        "tokenizer_model": tokenizer.model,
-        "vocab_file": tokenizer.vocab_file,
-        "merge_file": tokenizer.merge_file,
-    }
-    for name in used:
-        if used[name] is None:
-            settings.ignore(name, f"with --tokenizer-type {kind}")
+    for name in unread_flags(tokenizer):
+        settings.ignore(name, f"with --tokenizer-type {kind}")
     return tokenizer

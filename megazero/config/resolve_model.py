@@ -44,6 +44,8 @@ def _described(settings: Settings) -> ModelConfig:
     }
     settings.settle({name: settings[name] or value for name, value in derived.items()})
     if settings["no_position_embedding"] and settings["position_embedding_type"] != "rope":
+        if settings["position_embedding_type"] != "none":
+            settings.ignore("position_embedding_type", "beside --no-position-embedding")
         settings.settle({"position_embedding_type": "none"})
     if settings["swiglu"]:
         settings.ignore("no_bias_gelu_fusion", "beside --swiglu")

@@ -30,6 +30,8 @@ class Settings:
         for names in ALTERNATIVES:
             if any(source.values.get(name, False) is not False for name in names):
                 self.drop(*names)
+        for name in source.cleared | {name for name, x in source.values.items() if x is False}:
+            self._withdraw_implication(name)
         self.drop(*source.cleared)
         self._values |= source.values
         self._given |= source.values.keys() if given else set()
@@ -37,6 +39,12 @@ class Settings:
         self._incomplete |= source.unreadable
         self.problems += source.problems
         self.notices += source.notices
+
+    def _withdraw_implication(self, name: str) -> None:
+        """A flag that is turned off takes with it what it had turned on."""
+        implies = WORKING[name].implies if self._values.get(name) else None
+        if implies and self._values.get(implies[0]) == implies[1]:
+            self.drop(implies[0])
 
     def __getitem__(self, name: str) -> Any:
         if name in self._invalid:
@@ -59,6 +67,11 @@ class Settings:
         if self.given(name) and self._values[name] is not False:
             self.notices.append(f"{dashed(name)} has no effect {reason}")
         self.drop(name)
+
+    def ignore_changed(self, name: str, reason: str) -> None:
+        """For a flag whose default the saved settings state, so that they draw no notice."""
+        if self[name] != WORKING[name].fallback:
+            self.ignore(name, reason)
 
     def drop_ineffective(self) -> None:
         for flag in WORKING.values():

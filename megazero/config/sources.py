@@ -13,6 +13,8 @@ from megazero.config.foreign_flags import REFUSED
 from megazero.config.values import suggestion
 
 _FILE_FLAGS = ("config", "topology")
+# Also a flag behind an escaped space, or with a word processor's dash: a hint would swallow it.
+_FLAG = re.compile(r"\s*(--|[-\N{EN DASH}\N{EM DASH}][A-Za-z])")
 
 
 @dataclass
@@ -109,7 +111,8 @@ def from_mapping(
             source.problems.append(f"{label} is not a layout key; move it to a --config file")
         else:
             seen[flag.name] = spelling
-            if raw is None:
+            # Python's None, unless it may be a choice: position_embedding_type has "none".
+            if raw is None or (raw == "None" and "none" not in flag.kind.metavar):
                 source.cleared.add(flag.name)
             else:
                 source.add(flag, key, raw, label)
@@ -120,8 +123,8 @@ def _grouped(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Each flag with the words up to the next one. Leading words get an empty flag."""
     groups: list[tuple[str, list[str]]] = []
     for word in argv:
-        if re.match(r"--|-[A-Za-z]", word):
-            spelling, equals, value = word.partition("=")
+        if _FLAG.match(word):
+            spelling, equals, value = word.lstrip().partition("=")
             groups.append((spelling, [value] if equals else []))
         elif groups:
             groups[-1][1].append(word)

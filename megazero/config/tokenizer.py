@@ -9,6 +9,7 @@ TOKENIZER_TYPES = (
     "GPTSentencePieceTokenizer",
     "Llama2Tokenizer",
     "HuggingFaceTokenizer",
+    "HFTokenizer",
     "NullTokenizer",
 )
 
@@ -37,6 +38,16 @@ def tokenizer_config(
         return TokenizerConfig("gpt2-bpe", vocab_file=vocab_file, merge_file=merge_file)
     if not model:
         raise UsageError(f"{needs} --tokenizer-model")
-    if tokenizer_type == "HuggingFaceTokenizer":
+    if tokenizer_type in ("HuggingFaceTokenizer", "HFTokenizer"):
         return TokenizerConfig("huggingface", model=model)
     return TokenizerConfig("sentencepiece", model=model)
+
+
+def unread_flags(tokenizer: TokenizerConfig) -> list[str]:
+    """The names of the file flags that this kind of tokenizer has no use for."""
+    files = {
+        "tokenizer_model": tokenizer.model,
+        "vocab_file": tokenizer.vocab_file,
+        "merge_file": tokenizer.merge_file,
+    }
+    return [name for name, file in files.items() if file is None]

@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -84,6 +84,11 @@ def path(metavar: str) -> Kind:
     return Kind(metavar, "one name or path", lambda raw: _path(_text(raw)))
 
 
+def or_empty(kind: Kind) -> Kind:
+    """Empty text is no value, as a script's unset variable gives."""
+    return replace(kind, convert=lambda raw: None if raw == "" else kind.convert(raw))
+
+
 def words(metavar: str, *, whole: Callable[[str], bool] = lambda _: False) -> Kind:
     """A list, or one string, which is cut at its spaces unless it makes sense `whole`."""
 
@@ -107,7 +112,7 @@ def _text(raw: object) -> str:
 
 def _path(name: str) -> str:
     # No shell has seen a file's values. Path() would drop a "./", which a hub name lacks.
-    return os.path.expanduser(name)  # noqa: PTH111
+    return os.path.expanduser(os.path.expandvars(name))  # noqa: PTH111
 
 
 def _boolean(raw: object) -> bool:

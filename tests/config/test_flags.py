@@ -132,7 +132,8 @@ EFFECTS = [
     ("--hysteresis 1", "precision.loss_scale.hysteresis", 1, "--fp16"),
     ("--consecutive-hysteresis", "precision.loss_scale.consecutive_hysteresis", True, "--fp16"),
     ("--data-path .3 a 7e-1 b", "data.blend", Blend(("a", "b"), (0.3, 0.7)), BPE),
-    ("--split \"'99,1'\"", "data.split", (99, 1, 0)),
+    ("--split \"'99,1'\"", "data.split", (99, 1, 0), f"{BPE} --data-path a"),
+    ("--data-path 0 a 1 b", "data.blend", Blend(("a", "b"), (0, 1)), BPE),
     ("--train-data-path a b", "data.train_blend", Blend(("a", "b")), BPE),
     ("--valid-data-path c", "data.valid_blend", Blend(("c",)), f"{BPE} --train-data-path a"),
     ("--test-data-path c", "data.test_blend", Blend(("c",)), f"{BPE} --train-data-path a"),
@@ -142,6 +143,7 @@ EFFECTS = [
     ("--reset-position-ids", "data.reset_position_ids", True),
     ("--reset-attention-mask", "data.reset_attention_mask", True),
     ("--tokenizer-type NullTokenizer", "tokenizer.kind", "null", BPE),
+    ("--tokenizer-type HFTokenizer", "tokenizer.kind", "huggingface", "--config llama2.json"),
     ("--tokenizer-model u", "tokenizer.model", "u", "--config llama2.json"),
     ("--vocab-file w", "tokenizer.vocab_file", "w", BPE),
     ("--merge-file n", "tokenizer.merge_file", "n", BPE),
@@ -175,6 +177,7 @@ EFFECTS = [
     ("--distributed-timeout-minutes 0.25", "runtime.timeout_minutes", 0.25),
     ("--max-skipped-steps 3", "training.max_skipped_steps", 3),
     ("--replica-check-interval 0", "training.replica_check_interval", 0),
+    ("--check-weight-hash-across-dp-replicas-interval 5", "training.replica_check_interval", 5),
 ]
 FILES = {
     "seed.json": {"seed": 7},
@@ -210,7 +213,14 @@ def test_flag_changes_its_field_and_survives_saving(effect, folder, monkeypatch)
 
 def test_every_working_flag_has_its_effect_shown():
     shown = {effect[0].split()[0].replace("_", "-") for effect in EFFECTS}
-    assert set(map(dashed, WORKING)) <= shown
+    assert set(map(dashed, WORKING)) <= shown | {"--dry-run", "--dry-run-rank"}
+
+
+def test_dry_run_picks_a_rank_and_is_not_saved(tmp_path):
+    assert config("--dry-run").runtime.dry_run_rank == 0
+    run = parse("--nproc 4 --dry-run --dry-run-rank 3")
+    assert run.config.runtime.dry_run_rank == 3
+    assert reloaded(run, tmp_path).config == config("--nproc 4")
 
 
 def test_no_two_flags_share_a_spelling():
@@ -244,6 +254,7 @@ def test_refused_flag_passes_with_a_value_that_asks_for_nothing():
         ),
         ("--rotary-base 5", "--rotary-base has no effect without --position-embedding-type rope"),
         ("--recompute-num-layers 2", f"--recompute-num-layers has no effect without {FULL}"),
+        ("--split 98,2,0", "--split has no effect beside --mock-data"),
         ("--save-interval 5", "--save-interval has no effect without --save"),
         ("--sequence-parallel", "--sequence-parallel has no effect with --tensor-model-parallel"),
         ("--pipeline-schedule interleaved", "needs more than one pipeline stage; using 1f1b"),
@@ -256,6 +267,56 @@ def test_flag_that_cannot_apply_gets_a_notice(flags, notice):
     assert run.config == config()
     assert len(run.notices) == 1
     assert notice in run.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--fp16 --loss-scale 8", "--initial-loss-scale 4"),
+        ("--no-position-embedding", "--position-embedding-type learned_absolute"),
+        (f"{BPE} --data-path a --split 100,0,0", "--eval-interval 5"),
+        (f"{BPE} --train-data-path a", "--eval-interval 5"),
+    ],
+)
+def test_flag_that_another_leaves_idle_gets_a_notice(flags, idle):
+    assert parse(flags).notices == ()
+    (notice,) = parse(f"{flags} {idle}").notices
+    assert notice.startswith(f"{idle.split()[0]} has no effect")
+
+
+@pytest.mark.parametrize(
+    "name", [f.name for f in WORKING.values() if f.implies and not f.kind.metavar]
+)
+def test_switch_that_is_turned_off_takes_back_what_it_implied(name, tmp_path):
+    file = tmp_path / "on.json"
+    file.write_text(json.dumps({name: True}))
+    assert config(f"--config {file}") != config()
+    assert config(f"--config {file} {dashed(name)}=false") == config()
+
+
+def test_hint_does_not_swallow_a_damaged_flag():
+    assert config("--use-flash-attn ' --bf16'").precision.dtype == "bfloat16"
+    assert "did you mean --bf16?" in refusal("--use-flash-attn \N{EM DASH}bf16")
+
+
+def test_empty_wandb_flags_are_off_as_in_megatron():
+    assert config("--wandb-project '' --wandb-exp-name '' --wandb-save-dir=") == config()
+    assert config("--wandb-project p --wandb-entity ''") == config("--wandb-project p")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ("save: ${SCRATCH}/run", "--save /scratch/run"),
+        ("load: None\neval_interval: None", ""),
+        ("position_embedding_type: None", "--no-position-embedding"),
+        ("data_path:\n  - 0.3 a\n  - 0.7 b", "--data-path 0.3 a 0.7 b"),
+    ],
+)
+def test_file_means_what_its_writer_does(content, flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    (tmp_path / "run.yaml").write_text(content)
+    assert config(f"{BPE} --config {tmp_path}/run.yaml") == config(f"{BPE} {flags}")
 
 
 def test_last_value_wins_in_any_spelling():
@@ -301,7 +362,8 @@ def test_empty_command_line_names_what_is_required():
         ("--split 0,1", "--split must be one to three shares"),
         ("--split 9,-1", "--split must be one to three shares"),
         (f"{BPE} --data-path 1 a b", "a weight before every prefix or before none"),
-        (f"{BPE} --data-path 0 a 1 b", "weights above 0"),
+        (f"{BPE} --data-path 0 a 0 b", "one above 0"),
+        (f"{BPE} --data-path -1 a 2 b", "weights of at least 0"),
         ("--data-path a --mock-data", "--mock-data and --data-path exclude each other"),
         ("--data-path a", "a tokenizer is required"),
         ("--profile --profile-step-end 3", "must be above --profile-step-start 10"),

@@ -196,9 +196,11 @@ def test_megatrons_other_flags_get_a_notice_or_a_refusal(preprocess, capsys):
     assert "--split-sentences" in preprocess("a.jsonl", JSONL, "--split-sentences")
     assert "usage" not in preprocess("a.jsonl", JSONL, "--workers", 0)
     flags = ("--partitions", 2, "--keep-sequential-samples", "--dataset-impl", "mmap")
-    assert preprocess("a.jsonl", JSONL, *flags, "--log-interval", 2) == TEXTS
+    unread = ("--tokenizer-type", "Llama2Tokenizer", "--vocab-file", "vocab.json")
+    assert preprocess("a.jsonl", JSONL, *flags, *unread, "--log-interval", 2) == TEXTS
     printed = capsys.readouterr().err
-    assert printed.count("has no effect") == 2
+    assert printed.count("has no effect") == 3
+    assert "--vocab-file has no effect with --tokenizer-type Llama2Tokenizer" in printed
     assert "processed 3 documents, 100% of the input" in printed
 
 
