@@ -38,16 +38,21 @@ class HostLink:
             lambda: torch.cuda.current_stream().wait_event(arrived), following.wait, buffers=target
         )
 
-    def store(self, host: Tensor, source: Tensor) -> None:
-        """Copy into `host`. The caller must drop `source`, and not change it."""
+    def store(self, host: Tensor, source: Tensor) -> Pending:
+        """Copy into `host`.
+
+        The result owns `source`. With `record_stream` instead, a host that runs ahead would take
+        new device memory for every unit, until it held all that was meant to be offloaded.
+        """
         if self._streams is None:
             host.copy_(source)
-            return
+            return Pending(buffers=source)
         _, outbound = self._streams
         outbound.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(outbound):
             host.copy_(source, non_blocking=True)
-        source.record_stream(outbound)
+        stored = outbound.record_event()
+        return Pending(lambda: torch.cuda.current_stream().wait_event(stored), buffers=source)
 
     def synchronize(self) -> None:
         """Call before the host itself reads or writes offloaded memory."""

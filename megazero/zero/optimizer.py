@@ -1,7 +1,7 @@
 """The one optimizer step: norm, clip, skip or update, for every stage, precision and offload."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -63,13 +63,17 @@ class ShardedOptimizer:
         excess = (norm + 1e-6) / (self._clip_norm or math.inf)
         divisor = (excess.clamp(min=1) * loss_scale).float()
 
-        fetched = self._fetch(units[0]) if units else None
+        # Offloaded buffers pass through the device: one unit arrives and one leaves while a third
+        # is updated.
+        arriving, leaving = deque(map(self._fetch, units[:1])), Pending()
         for index, unit in enumerate(units):
-            assert fetched is not None
-            buffers, arrival = fetched
-            fetched = self._fetch(units[index + 1]) if index + 1 < len(units) else None
+            arriving.extend(map(self._fetch, units[index + 1 : index + 2]))
+            buffers, arrival = arriving.popleft()
             arrival.wait()
             self._update(unit, buffers, [settings_of(s) for s in unit.slots], divisor, skip)
+            left, leaving = leaving, self._store(unit, buffers)
+            left.wait()
+        leaving.wait()
         self._state.clear_gradients()
         grad_norm, *summed = totals.tolist()
         return StepResult(grad_norm, summed)
@@ -106,7 +110,7 @@ class ShardedOptimizer:
         return on_host
 
     def _fetch(self, unit: Unit) -> tuple[dict[str, Tensor], Pending]:
-        """A unit's buffers on the device. Offloaded ones pass through it, a unit ahead."""
+        """A unit's buffers on the device."""
         self.add_state(unit)
         unit.parameters.wait()  # A gather in flight still reads the shard.
         unit.parameters.release()
@@ -116,6 +120,10 @@ class ShardedOptimizer:
             buffers[name] = torch.empty_like(host, device=link.device)
             arrivals.append(link.fetch(buffers[name], host))
         return buffers, Pending(*(arrival.wait for arrival in arrivals))
+
+    def _store(self, unit: Unit, buffers: dict[str, Tensor]) -> Pending:
+        link, offloaded = unit.placement.link, self._offloaded(unit)
+        return Pending(*(link.store(host, buffers[name]).wait for name, host in offloaded.items()))
 
     def _update(
         self,
@@ -143,8 +151,6 @@ class ShardedOptimizer:
                 skip=skip,
             )
         )
-        for name, host in self._offloaded(unit).items():
-            unit.placement.link.store(host, buffers[name])
         unit.parameters.start_refresh()  # Runs beside the next updates, and the next forward.
         if not unit.placement.config.overlap:
             unit.parameters.wait()

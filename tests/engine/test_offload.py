@@ -135,14 +135,15 @@ def test_a_fetch_waits_for_compute_and_stores_and_compute_waits_for_it(recorded)
     assert log[5:] == ["compute wait_event event", "gather awaited"]
 
 
-def test_a_store_waits_for_compute_and_tells_the_allocator(recorded):
+def test_a_store_waits_for_compute_and_compute_waits_before_it_reuses_the_memory(recorded):
     link, make, log = recorded
-    link.store(make("host"), make("source"))
+    link.store(make("host"), make("source")).wait()
     link.synchronize()
     assert log == [
         "outbound wait_stream compute",
         "host copy_ source on outbound",
-        "source record_stream outbound",
+        "outbound record_event",
+        "compute wait_event event",
         "inbound synchronize",
         "outbound synchronize",
     ]
