@@ -48,6 +48,8 @@ def main(argv: Sequence[str]) -> int:
             f"{layout.zero.stage}, and in one process.",
             flush=True,
         )
+        if layout.zero.shard_size == 1 != config.layout.zero.shard_size:
+            print("Sharding beside replicas takes more ranks: to check it, run under torchrun.")
     if not world or not torch.cuda.device_count():  # The flags may be meant for another machine.
         small = replace(small, runtime=replace(small.runtime, distributed_backend=None))
     if world:

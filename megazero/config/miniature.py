@@ -19,9 +19,9 @@ def local_layout(layout: LayoutConfig) -> LayoutConfig:
         largest = max(sizes, key=sizes.__getitem__)
         sizes[largest] = max(2, min(sizes[largest] // 2, _MOST_RANKS))
     zero, data = layout.zero, sizes["data"]
-    if zero.shard_size and data % zero.shard_size:
+    if zero.shard_size and data < layout.data:
         replicated = zero.shard_size < layout.data and data % 2 == 0
-        zero = replace(zero, shard_size=2 if replicated else data)
+        zero = replace(zero, shard_size=data // 2 if replicated else data)
     return replace(layout, tensor=sizes["tensor"], pipeline=sizes["pipeline"], data=data, zero=zero)
 
 

@@ -1,5 +1,6 @@
 """Joining the job that torchrun, or the local launcher, describes in the environment."""
 
+import faulthandler
 import os
 import socket
 from collections.abc import Iterator
@@ -124,4 +125,7 @@ def leave() -> None:
     if watchdog := Watchdog.running():
         watchdog.leave()
     if dist.is_initialized():
+        # The watchdog has gone, and even NCCL's teardown must not hang in silence.
+        faulthandler.dump_traceback_later(_DEFAULT_TIMEOUT.total_seconds(), file=2, exit=True)
         dist.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()

@@ -104,10 +104,16 @@ class Topology:
         device = torch.device("cpu") if on_host else self.device
         if device.type == "cpu":
             delay_aborts()
+        nccl = device.type == "cuda" and "nccl" in dist.get_backend()
         transport = None
         for ranks in partition:  # Every rank must see every group made, its own or not.
-            made = dist.new_group(list(ranks), BACKEND_TIMEOUT, "gloo" if on_host else None)
+            # Without priority, a matrix product takes every SM before the collective beside it.
+            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if nccl else None
+            backend = "nccl" if nccl else "gloo" if on_host else None
+            made = dist.new_group(list(ranks), BACKEND_TIMEOUT, backend, options)
             if self._rank in ranks:
                 kind = ExchangeTransport if device.type == "cpu" else Transport
                 transport = kind(cast(dist.ProcessGroup, made), device)
+        if nccl and transport:
+            transport.warm_up(neighbours=list(map(list, partition)) == self.grid.lines("pipeline"))
         return transport

@@ -50,6 +50,19 @@ class Transport:
     def receive(self, tensor: Tensor, peer: int) -> Pending:
         return _pending(dist.irecv(tensor, group=self._group, group_src=peer), tensor)
 
+    def warm_up(self, neighbours: bool) -> None:
+        """Make NCCL take its memory now. In the first step, PyTorch's cache may hold it all."""
+        token = torch.zeros(1, device=self.device)
+        self.all_reduce(token, "sum").wait()
+        # Each pair has a communicator of its own. All ranks go round the ring in one order.
+        for first in range(self.size if neighbours else 0):
+            pair = first, (first + 1) % self.size
+            for source, target in (pair, pair[::-1]):
+                if self.rank == source:
+                    self.send(token, target).wait()
+                elif self.rank == target:
+                    self.receive(token, source).wait()
+
 
 class ExchangeTransport(Transport):
     """For gloo on the CPU, whose gather and scatter copy whole buffers before they send them.

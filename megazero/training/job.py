@@ -38,6 +38,11 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
     if runtime.distributed_backend == "nccl" and not _has_gpu():
         runtime = replace(runtime, distributed_backend=None)
         notices += ("--distributed-backend nccl needs a GPU and none is visible: running on gloo",)
+    if runtime.distributed_backend == "gloo" and config.layout.pipeline > 1 and _has_gpu():
+        raise UsageError(
+            "--distributed-backend gloo cannot send between GPUs, as a pipeline must; "
+            "use nccl, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
+        )
     config = replace(config, model=model, runtime=runtime)
     return Job(config, tokenizer.eod, notices, parsed.settings)
 

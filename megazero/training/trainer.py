@@ -21,7 +21,7 @@ from megazero.sharding.slot import Slot
 from megazero.topology.rendezvous import init_distributed
 from megazero.topology.topology import Topology
 from megazero.training.learning_rate import learning_rate
-from megazero.training.machine import peak_memory_bytes, prepare_process
+from megazero.training.machine import ask_libraries_to_repeat, peak_memory_bytes, prepare_process
 from megazero.zero.optimizer import ShardedOptimizer
 from megazero.zero.rules import AdamW, MomentumSgd, Settings
 from megazero.zero.scaler import LossScaler
@@ -59,7 +59,7 @@ class StepReport:
     loss_scale: float
     seconds: float
     peak_memory_bytes: int  # The highest over the ranks.
-    flags: Flags = Flags()  # noqa: RUF009
+    flags: Flags = Flags()
 
     @property
     def skipped(self) -> bool:
@@ -68,6 +68,8 @@ class StepReport:
 
 def join_job(config: RunConfig) -> Topology:
     layout, timeout = config.layout, timedelta(minutes=config.runtime.timeout_minutes)
+    if config.runtime.deterministic:
+        ask_libraries_to_repeat()
     init_distributed(config.runtime.distributed_backend, timeout=timeout)
     return Topology(
         layout.tensor, layout.pipeline, layout.data, order=layout.order, timeout=timeout

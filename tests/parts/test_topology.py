@@ -35,6 +35,7 @@ def communicate(native):
         use_native_collectives()
     topology = Topology(tensor=2)
     data, me = topology.data, float(topology.world.rank)
+    data._transport.warm_up(neighbours=True)  # As with NCCL. It must leave no message behind.
     rooted, summed, part = torch.tensor([me]), torch.tensor([me]), torch.empty(2)
     data.broadcast(rooted, root=1)
     data.all_reduce(summed)

@@ -89,6 +89,12 @@ def train_each(*runs):
     return [train(flags) for flags in runs]
 
 
+def gradient_error(steps, exact):
+    """Of the last step's whole gradient."""
+    pairs = [(steps[-1].gradients[name], grad) for name, grad in exact[-1].gradients.items()]
+    return math.sqrt(sum((got - want).square().sum() for got, want in pairs))
+
+
 def assert_agree(steps, reference, tolerance=1e-5):
     for got, want in zip(steps, reference, strict=True):
         assert math.isclose(got.loss, want.loss, rel_tol=tolerance)

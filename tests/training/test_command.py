@@ -73,6 +73,12 @@ def test_a_layout_that_cannot_work_is_refused_before_any_rank_starts(
     assert "--pipeline-model-parallel-size" in message.splitlines()[-1]  # One that would work.
 
 
+def test_a_pipeline_on_gpus_over_gloo_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert cli.main(f"pretrain {SHORT} {layout(pp=2)} --distributed-backend gloo".split()) == 2
+    assert "gloo cannot send between GPUs" in capsys.readouterr().err
+
+
 def test_what_every_rank_finds_wrong_is_said_once(tmp_path):
     precious = tmp_path / "notes.txt"
     precious.write_text("not metrics\n")

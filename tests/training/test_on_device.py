@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from megazero.sharding.slot import Slot
+from megazero.sharding.spec import ParamSpec
 from megazero.training.feed import Feed
 from megazero.training.verification import observed_step
 from tests.ranks import run_ranks
@@ -13,6 +15,7 @@ from tests.training.harness import (
     LLAMA,
     assert_agree,
     assert_identical,
+    gradient_error,
     layout,
     make_trainer,
     train_each,
@@ -49,6 +52,28 @@ def test_triton_trains_as_torch_does_under_tensor_parallelism(model):
     flags += " --vocab-size 7 --reset-attention-mask --reset-position-ids --eod-mask-loss"
     runs = (f"{flags} --kernel-backend {backend}" for backend in ("triton", "torch"))
     assert_agree(*on_device(2, train_on_documents, *runs), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_products_accumulate_into_fp32_memory_that_held_anything(dtype):
+    device = "cuda" if GPUS else "cpu"
+    left, right = torch.randn(2, 48, 64, device=device).to(dtype)
+    slot = Slot(ParamSpec("weight", (64, 64)), torch.nn.Parameter(right.new_zeros(64, 64)))
+    slot.grad = torch.full((64, 64), torch.nan, device=device)
+    for _ in range(3):
+        slot.add_product(left.T, right)
+    exact = 3 * left.double().T @ right.double()
+    assert (slot.grad - exact).norm() < 1e-6 * exact.norm()
+
+
+def test_each_precision_follows_fp32_with_sgd_and_recomputation():
+    flags = f"{GPT} {SMALL} --optimizer sgd --recompute-granularity full --zero-stage 2"
+    precisions = {"--bf16": 2**-8, "--fp16 --initial-loss-scale 256": 2**-11}
+    if GPUS:  # The CPU's compiler has a test of its own.
+        precisions["--bf16 --compile"] = 2**-8
+    exact, *rounded = on_device(1, train_each, flags, *(f"{flags} {p}" for p in precisions))
+    for steps, rounding in zip(rounded, precisions.values(), strict=True):
+        assert gradient_error(steps, exact) < 8 * rounding * exact[-1].norm
 
 
 def test_offload_changes_no_bit():

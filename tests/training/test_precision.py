@@ -11,6 +11,7 @@ from tests.ranks import run_ranks
 from tests.training.harness import (
     GPT,
     assert_same_tensors,
+    gradient_error,
     layout,
     make_trainer,
     own_batches,
@@ -22,20 +23,14 @@ from tests.training.harness import (
 SMALL = f"{GPT} --micro-batch-size 3"
 
 
-def error(steps, exact):
-    """Of the last step's whole gradient."""
-    pairs = [(steps[-1].gradients[name], grad) for name, grad in exact[-1].gradients.items()]
-    return math.sqrt(sum((got - want).square().sum() for got, want in pairs))
-
-
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16 --initial-loss-scale 1024"])
 def test_16_bit_layouts_err_at_most_twice_as_much_as_one_process(precision):
     flags = f"{SMALL} --optimizer sgd"
     exact, alone = run_ranks(1, train_each, flags, f"{flags} {precision}")[0]
     layouts = [*(layout(zero=stage) for stage in range(4)), layout(tp=2, sp=True), layout(pp=2)]
-    assert 0 < error(alone, exact) < 0.03 * exact[-1].norm
+    assert 0 < gradient_error(alone, exact) < 0.03 * exact[-1].norm
     for steps in run_ranks(2, train_each, *(f"{flags} {precision} {each}" for each in layouts))[0]:
-        assert error(steps, exact) <= 2 * error(alone, exact)
+        assert gradient_error(steps, exact) <= 2 * gradient_error(alone, exact)
 
 
 def spoil(trainer, name, value):

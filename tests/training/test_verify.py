@@ -45,7 +45,7 @@ def test_a_recipe_for_a_thousand_gpus_is_verified_on_eight_local_ranks():
 def test_shrinking_keeps_every_axis_in_use(sizes, shard, wanted):
     small = local_layout(LayoutConfig(*sizes, zero=ZeroConfig(3, shard)))
     assert (small.tensor, small.pipeline, small.data) == wanted
-    assert small.zero.shard_size == (shard and 2)
+    assert small.zero.shard_size == (shard and 4)
 
 
 def no_fault():
