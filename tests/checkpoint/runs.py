@@ -14,8 +14,9 @@ from megazero.training import loop
 from megazero.training.job import prepare_job
 from tests.ranks import run_ranks
 
+# Shorter samples would make a larger index of the mock data, which every rank builds.
 GPT2 = (
-    "--num-layers 3 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --mock-data "
+    "--num-layers 3 --hidden-size 16 --num-attention-heads 4 --seq-length 64 --mock-data "
     "--vocab-size 101 --make-vocab-size-divisible-by 8 --micro-batch-size 1 --global-batch-size 6 "
     "--train-iters 6 --lr 1e-2 --lr-warmup-iters 3 --lr-decay-style cosine --eval-iters 0 "
     "--distributed-timeout-minutes 1"

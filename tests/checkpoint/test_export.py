@@ -141,9 +141,7 @@ def test_samples_follow_the_models_distribution_and_the_seed(imported):
 
 
 def test_a_gain_around_zero_is_exported_with_its_one(tmp_path):
-    runs.train(
-        f"{runs.GPT2} --max-position-embeddings 16 --apply-layernorm-1p --save {tmp_path}/run"
-    )
+    runs.train(f"{runs.GPT2} --apply-layernorm-1p --save {tmp_path}/run")
     assert command(f"export --load {tmp_path}/run --to {tmp_path}/out") == 0
     assert_same_logits(tmp_path / "run", loaded(tmp_path / "out"))
 

@@ -31,7 +31,8 @@ FIXTURE = Path(__file__).with_name("format_1")
     [
         f"{GPT2} --bf16 --pp 2 --dp 2 --zero-stage 3 --offload-optimizer {VALIDATING}",
         # The scale falls from a start that overflows, and rises again.
-        f"{LLAMA} --fp16 --tp 2 --initial-loss-scale 1048576 --hysteresis 1 --loss-scale-window 2",
+        f"{LLAMA} --seq-length 8 --fp16 --tp 2 --initial-loss-scale 1048576 --hysteresis 1 "
+        "--loss-scale-window 2",
     ],
     ids=["bf16", "fp16"],
 )
