@@ -56,6 +56,8 @@ class Profiler:
         name = f"rank{topology.world.rank}.iterations{self._first}-{last}.pt.trace.json"
         path = self._folder / "profile" / name
         with topology.watchdog.busy("writing the profiler's trace"):
+            # An operation that ends after the profiler writes its end time into freed memory.
+            self._trainer.engine.state.settle()
             trace.stop()
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
