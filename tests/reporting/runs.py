@@ -6,13 +6,21 @@ import sys
 
 from megazero.training.job import prepare_job
 from megazero.training.loop import train
+from tests.data.helpers import EOD, write_dataset
 from tests.ranks import run_ranks
 
+# Not --mock-data: cutting its 200 million tokens into short samples takes each rank seconds.
+COUNTING = "--data-path counting --tokenizer-type NullTokenizer --vocab-size 101"
 TINY = (
     "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 "
-    "--global-batch-size 4 --train-iters 4 --lr 0.01 --mock-data --vocab-size 101 --eval-iters 0 "
-    "--log-interval 1 --metrics-file metrics.jsonl"
+    "--global-batch-size 4 --train-iters 4 --lr 0.01 --eval-iters 0 --log-interval 1 "
+    f"--metrics-file metrics.jsonl {COUNTING}"
 )
+
+
+def write_counting(folder):
+    """Documents that count up, which a model soon learns."""
+    write_dataset(folder / "counting", [[*range(20 + n % 13), EOD] for n in range(1000)])
 
 
 def print_to(descriptor):
@@ -30,9 +38,10 @@ def train_in(folder, argv, prepare=None):
     sys.stdout.flush()
 
 
-def run(folder, flags="", ranks=1, *, base=TINY, prepare=None, environment=None):
+def run(folder, flags="", ranks=1, *, prepare=None, environment=None):
     """Returns what the ranks printed."""
-    argv = f"{base} {flags}".split() if isinstance(flags, str) else flags
+    argv = f"{TINY} {flags}".split() if isinstance(flags, str) else flags
+    write_counting(folder)
     (folder / "output.txt").write_text("")
     run_ranks(ranks, train_in, folder, argv, prepare, environment=environment)
     return (folder / "output.txt").read_text()

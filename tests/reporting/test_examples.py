@@ -4,9 +4,9 @@ import pydoc_data.topics
 
 import pytest
 
-from tests.config.command_lines import EXAMPLES, MOCK_DATA
+from tests.config.command_lines import EXAMPLES
 from tests.data.helpers import command, json_lines
-from tests.reporting.runs import lines_with, metrics, run
+from tests.reporting.runs import COUNTING, lines_with, metrics, run
 
 
 def real_text(folder):
@@ -34,7 +34,7 @@ def real_text(folder):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_trains_evaluates_and_saves(tmp_path, name):
     example = EXAMPLES[name]
-    data = real_text(tmp_path) if "llama" in name else MOCK_DATA
+    data = real_text(tmp_path) if "llama" in name else COUNTING.split()
     argv = [*example.argv(tmp_path, data), "--metrics-file", "metrics.jsonl"]
     output, lines = run(tmp_path, argv, example.ranks), metrics(tmp_path)
 

@@ -12,7 +12,7 @@ import pytest
 
 from megazero.training.summary import in_units, summarize
 from tests.ranks import run_ranks
-from tests.reporting.runs import TINY, lines_with, metrics, print_to, run
+from tests.reporting.runs import TINY, lines_with, metrics, print_to, run, write_counting
 from tests.training.harness import GPT, make_trainer, own_batches, weights
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +61,7 @@ def test_the_summary_counts_what_the_ranks_hold(flags):
 
 
 def test_local_ranks_show_progress_on_the_launchers_terminal(tmp_path):
+    write_counting(tmp_path)
     screen, terminal = pty.openpty()
     command = [sys.executable, ROOT / "pretrain_gpt.py", *TINY.split(), "--nproc", "2"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "CUDA_VISIBLE_DEVICES": ""}
@@ -117,10 +118,14 @@ def test_what_cannot_be_logged_gets_a_notice(tmp_path):
 
 
 def test_each_stage_traces_just_the_chosen_iterations(tmp_path):
-    flags = "--pp 2 --profile --profile-step-start 1 --profile-step-end 3"
-    assert len(lines_with("--profile: wrote", run(tmp_path, flags, ranks=2))) == 1
-    for rank in range(2):
+    flags = "--pp 2 --zero-stage 1 --profile --profile-step-start 1 --profile-step-end 3"
+    assert len(lines_with("--profile: wrote", run(tmp_path, flags, ranks=4))) == 1
+    assert len(list((tmp_path / "profile").iterdir())) == 2
+    for rank in (1, 3):
         path = tmp_path / "profile" / f"rank{rank}.iterations2-3.pt.trace.json"
-        names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
+        events = json.loads(path.read_text())["traceEvents"]
+        # The weights' gather outlasts a step. If it outlasted the trace, it would corrupt the heap.
+        assert all(event.get("args", {}).get("finished", True) for event in events)
+        names = [event["name"] for event in events]
         assert [name for name in names if "iteration" in name] == ["iteration 2", "iteration 3"]
         assert "aten::addmm_" in names
