@@ -72,7 +72,7 @@ class Group:
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
-        encoded = bytearray(json.dumps(value if self.rank == root else None), "ascii")
+        encoded = bytearray(json.dumps(value) if self.rank == root else "", "ascii")
         length = torch.tensor([len(encoded)], device=self._device)
         self.broadcast(length, root)
         data = torch.frombuffer(encoded.ljust(int(length)), dtype=torch.uint8).to(self._device)

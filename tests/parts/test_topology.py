@@ -52,6 +52,7 @@ def communicate(native):
         "ring": passed.item(),
         "objects": data.all_gather_object("é" * int(me)),
         "object": data.broadcast_object({"from": "x" * int(me)}, root=2),
+        "shortest": data.broadcast_object(int(me)),
     }
 
 
@@ -66,6 +67,7 @@ def test_a_group_without_global_rank_zero_speaks_in_its_own_ranks(native):
         "ring": 1,
         "objects": ["é", "ééé", "ééééé"],
         "object": {"from": "xxxxx"},
+        "shortest": 1,
     }
 
 
