@@ -9,6 +9,7 @@ from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.data.loader import load_step
 from megazero.kernels.backends import torch_kernels, triton_kernels
 from megazero.kernels.choice import Choice
+from megazero.pipeline.batch import MicroBatch
 from megazero.topology.imagined import ImaginedTopology
 from megazero.topology.journal import Operation
 from megazero.training.job import Job
@@ -30,25 +31,30 @@ class DryRun:
     bytes_sent: Counter[str]  # By group.
 
 
+def blank_step(config: RunConfig) -> list[MicroBatch]:
+    """A rank's micro-batches of a step at the final batch size, with no samples in them."""
+    return load_step(
+        [],
+        config.data,
+        first=0,
+        count=config.training.batch.final_size,
+        data_rank=0,
+        data_size=config.layout.data,
+        micro_batch_size=config.layout.micro_batch_size,
+        seed=0,
+        eod=None,
+    )
+
+
 def dry_run(config: RunConfig, rank: int) -> DryRun:
-    """A step at the final batch size, with all that earlier steps would have left in memory."""
+    """A step, with all that earlier steps would have left in memory."""
     started = time.perf_counter()
     topology = ImaginedTopology(config.layout, rank)
     fused = config.runtime.kernel_backend != "torch" and find_spec("triton") is not None
     kernels = torch_kernels()
     if fused:  # Triton's optimizer needs a real device, and PyTorch's holds no more than it does.
         kernels = replace(triton_kernels(), sum_squares=kernels.sum_squares, adamw=kernels.adamw)
-    samples = load_step(
-        [],
-        config.data,
-        first=0,
-        count=config.training.batch.final_size,
-        data_rank=topology.data.rank,
-        data_size=topology.data.size,
-        micro_batch_size=config.layout.micro_batch_size,
-        seed=config.training.seed,
-        eod=None,
-    )
+    samples = blank_step(config)
     with meta_gpu() as gpu:
         eager = replace(config, runtime=RuntimeConfig())
         trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))

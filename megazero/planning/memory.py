@@ -1,0 +1,162 @@
+"""The most bytes that a rank's tensors take during a step."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import cache
+
+from megazero.pipeline.actions import Pass
+from megazero.planning.activations import activations
+from megazero.planning.shares import Shares, StageShape, Units, UnitSize
+
+_BATCH_BYTES = 28  # For a token: itself, its label, its position and its mask.
+_RESIDENT_SCATTERS = 4  # So many reductions of resident gradients may be in flight.
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # Gathered weights, gradients on their way, and offloaded state passing through.
+    offloaded: int  # In host memory, and not part of the peak.
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+
+
+def fullest_rank(shares: Shares) -> Memory:
+    model = MemoryModel(shares)
+    return max(map(model.of_rank, shares.key_ranks), key=lambda memory: memory.peak)
+
+
+def fits(shares: Shares, limit: float) -> bool:
+    model = MemoryModel(shares)
+    peaks = (model.of_rank(rank).peak for rank in shares.key_ranks)
+    return model.at_least() <= limit and all(peak <= limit for peak in peaks)
+
+
+class MemoryModel:
+    """Follows a rank through its schedule, and each backward through its layers."""
+
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self._sizes = activations(shares)
+        self._split = shares.layout.schedule == "zero-bubble"
+        self._surge = cache(self._backward_surge)
+
+    def of_rank(self, rank: int) -> Memory:
+        shares, state = self._shares, self._between_steps(rank)
+        # The update has one unit's offloaded state on the device, and fetches the next.
+        shards = sorted(unit.shard for unit in shares.units_of(rank).elements())
+        update = 0, state.offloaded * sum(shards[-2:]) // sum(shards)
+        live, buffers = max(self._busiest_moment(rank), update, key=sum)
+        batches = _BATCH_BYTES * shares.tokens * shares.micro_batches
+        return replace(state, activations=live + batches, buffers=buffers)
+
+    def at_least(self) -> int:
+        """A bound that needs no schedule: the first rank fills the pipeline before any backward."""
+        shares = self._shares
+        started = min(shares.micro_batches, shares.layout.pipeline)
+        return self._between_steps(0).peak + started * sum(map(self._held, shares.stages_of(0)))
+
+    def _between_steps(self, rank: int) -> Memory:
+        shares, zero = self._shares, self._shares.layout.zero
+        units = shares.units_of(rank)
+        whole = sum(unit.whole * count for unit, count in units.items())
+        shard = sum(unit.shard * count for unit, count in units.items())
+        weights = shares.element * (whole if shares.weights_resident else shard)
+        optimizer = 4 * shares.optimizer_copies * shard
+        return Memory(
+            weights=0 if zero.offload_param else weights,
+            gradients=4 * (whole if shares.gradients_resident else shard),
+            optimizer=0 if zero.offload_optimizer else optimizer,
+            activations=0,
+            buffers=0,
+            offloaded=weights * zero.offload_param + optimizer * zero.offload_optimizer,
+        )
+
+    def _busiest_moment(self, rank: int) -> tuple[int, int]:
+        """The activations and the buffers, when together they are most."""
+        shares = self._shares
+        schedule, count = shares.short_schedule()
+        stages = dict(list(enumerate(shares.stages))[rank :: shares.layout.pipeline])
+        held = {number: self._held(stage) for number, stage in stages.items()}
+        # Messages: one that is arriving, and the last one to each neighbour.
+        live = 3 * shares.activation if shares.layout.pipeline > 1 else 0
+        highest: dict[tuple[int, bool], int] = {}
+        for action in schedule[rank]:
+            deferred = stages[action.stage].blocks * self._sizes.deferred * self._split
+            if action.kind is Pass.FORWARD:
+                live += held[action.stage]
+            elif action.kind is Pass.WEIGHTS:
+                live -= deferred
+            else:
+                key = action.stage, action.micro == count - 1
+                highest[key] = max(live, highest.get(key, 0))
+                live += deferred - held[action.stage]
+        surges = ((live, self._surge(stages[s], final)) for (s, final), live in highest.items())
+        return max(((live + more, buffers) for live, (more, buffers) in surges), key=sum)
+
+    def _held(self, stage: StageShape) -> int:
+        """What a stage's forward leaves for its backward."""
+        recomputed, run = self._shares.recomputed(stage)
+        kept = (1 + -(-recomputed // run)) * self._shares.activation
+        return kept + (stage.blocks - recomputed) * self._sizes.saved + self._sizes.context
+
+    def _backward_surge(self, stage: StageShape, final: bool) -> tuple[int, int]:
+        """The activations and buffers that a stage's backward adds, at its fullest."""
+        shares, sizes, layers = self._shares, self._sizes, self._shares.layers
+        recomputed, run = shares.recomputed(stage)
+        # For each layer: its units, the change of the activations before it and after it, and
+        # what it needs meanwhile.
+        steps: list[tuple[Units, int, int, int]] = []
+        if stage.last:
+            steps.append((layers.output, 0, 0, sizes.output))
+        for block in reversed(range(stage.blocks)):
+            replays = block < recomputed and (block + 1 == recomputed or (block + 1) % run == 0)
+            replayed = (block % run + 1) * sizes.saved - shares.activation if replays else 0
+            left = sizes.deferred * self._split
+            working = max(sizes.working, (left - sizes.saved) + sizes.working // 2)
+            steps.append((layers.block, replayed, left - sizes.saved, working))
+        if stage.first:
+            steps.append(
+                (layers.embedding, 0, 0, shares.whole_activation * (1 + 4 // shares.element))
+            )
+
+        # A tied table's gradient stays open from one end of a single stage to the other.
+        shared = set(layers.embedding) & set(layers.output) if stage.first and stage.last else set()
+        reduces = final or not shares.gradients_resident
+        on_wire: deque[UnitSize] = deque(
+            maxlen=_RESIDENT_SCATTERS if shares.gradients_resident else 1
+        )
+        if not shares.gradients_resident and shares.micro_batches > 1:
+            on_wire.extend(steps[-1][0])  # From the backward before.
+        live, moments = 0, []
+        for index, (units, before, after, working) in enumerate(steps):
+            following = steps[min(index + 1, len(steps) - 1)][0]
+            gathered = self._gathered(units, following)
+            live += before
+            moments.append((live + working, gathered + self._on_loan({*units, *shared}, on_wire)))
+            live += after
+            if reduces:
+                on_wire.extend(u for u in units if u not in shared or units is layers.embedding)
+        moments.append((live, gathered + self._on_loan(set(), on_wire)))
+        return max(moments, key=sum)
+
+    def _gathered(self, units: Units, following: Units) -> int:
+        """At stage 3: the weights that a layer reads, and those that are fetched meanwhile."""
+        shares = self._shares
+        if shares.weights_resident:
+            return 0
+        reads = units if units is not shares.layers.embedding else ()
+        ahead = following if shares.layout.zero.overlap else ()
+        return shares.element * sum(unit.whole for unit in (*reads, *ahead))
+
+    def _on_loan(self, open_units: set[UnitSize], on_wire: deque[UnitSize]) -> int:
+        """Whole gradients above stage 1, and on the CPU the slices that a rank receives."""
+        shares = self._shares
+        sent = on_wire if shares.layout.zero.overlap else ()
+        whole = 0 if shares.gradients_resident else sum(u.whole for u in (*open_units, *sent))
+        return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))

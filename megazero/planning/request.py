@@ -1,0 +1,68 @@
+"""What a plan is asked for: a run, and those parts of its layout that are already decided."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megazero.config.errors import UsageError
+from megazero.config.flags import LAYOUT
+from megazero.config.layout import LayoutConfig
+from megazero.config.parse import gather_settings, resolve_run
+from megazero.config.resolve_deepspeed import apply_deepspeed
+from megazero.config.resolve_layout import resolve_layout, resolve_world
+from megazero.config.run import RunConfig
+from megazero.config.settings import Settings
+
+_DEFAULTS = {"lr": 1, "train_tokens": 100 * 10**9}
+_GPT2_VOCABULARY = 50257
+_DATA = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
+_VOCABULARY = ("vocab_size", "init_from_hf", "tokenizer_type", "tokenizer_model", "vocab_file")
+
+
+@dataclass(frozen=True)
+class Request:
+    config: RunConfig  # Its layout means nothing.
+    fixed: dict[str, Any]  # The layout flags that were given.
+    notices: tuple[str, ...] = ()
+
+    def layout(self, tensor: int, pipeline: int, data: int) -> LayoutConfig:
+        """What the trainer would make of the fixed flags on this grid."""
+        settings = Settings()
+        sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
+        settings.settle({"micro_batch_size": 1} | self.fixed | sizes)
+        return resolve_layout(settings, self.config.model, data)
+
+
+def read_request(argv: Sequence[str], gpus: int) -> Request:
+    """`argv` is a training command line, of which the model and the batch are enough."""
+    settings = gather_settings(argv, _DEFAULTS)
+    settings.attempt(resolve_world, gpus)
+    settings.attempt(apply_deepspeed, gpus)
+    settings.drop_ineffective()
+    stated = deepcopy(settings)
+    settings.drop("deepspeed_config", "nproc", *_DATA, *(flag.name for flag in LAYOUT.flags))
+    settings.settle({"micro_batch_size": 1, "mock_data": True})
+    if not any(map(settings.given, _VOCABULARY)):
+        settings.settle({"vocab_size": _GPT2_VOCABULARY})
+        settings.notices.append(f"without --vocab-size the plan takes GPT-2's {_GPT2_VOCABULARY}")
+    parsed = resolve_run(settings, None)
+    if not (stated["global_batch_size"] or stated["step_batch_size_schedule"]):
+        raise UsageError("--global-batch-size is required: layouts are compared on one batch")
+
+    config = parsed.config
+    if not config.model.vocab_size:
+        from megazero.data.tokenizers import load_tokenizer
+
+        size = load_tokenizer(config.tokenizer).vocab_size
+        config = replace(config, model=replace(config.model, vocab_size=size))
+    # A DeepSpeed file's values do not count as given, and it always means a stage.
+    fixed = {
+        flag.name: stated[flag.name]
+        for flag in LAYOUT.flags
+        if stated.given(flag.name) or stated[flag.name] != flag.fallback
+    }
+    if stated["use_distributed_optimizer"] or stated["deepspeed_config"]:
+        fixed.setdefault("zero_stage", int(stated["use_distributed_optimizer"]))
+        fixed.pop("use_distributed_optimizer", None)
+    return Request(config, fixed, parsed.notices)

@@ -1,0 +1,259 @@
+"""How long a step takes: a cost for each pass of each stage, played through the simulator."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from megazero.pipeline.actions import Compute, Pass
+from megazero.pipeline.simulator import Span, simulate
+from megazero.planning.cluster import Cluster
+from megazero.planning.shares import Matrix, Shares, StageShape, Units
+from megazero.tensor.loss import chunk_tokens
+from megazero.topology.grid import RankGrid
+
+_ATTENTION_RATE = 0.6  # As a share of a large product's.
+_INTERFERENCE = 0.1  # The share of hidden communication that compute still pays for.
+# PyTorch operators that a block calls, views included.
+_FORWARD_CALLS, _BACKWARD_CALLS = 30, 50
+
+
+class Passes(NamedTuple):
+    """Seconds. `weights` is the part of backward that the zero-bubble schedule puts off."""
+
+    forward: float
+    backward: float
+    weights: float = 0.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    bubble: float  # The pipeline's idle time, as a share of the time that its ranks work.
+    timeline: dict[Compute, Span]  # Of the short schedule.
+
+
+class TimeModel:
+    def __init__(self, shares: Shares, cluster: Cluster) -> None:
+        self._shares, self._cluster = shares, cluster
+        layout = shares.layout
+        sizes = {"tensor": layout.tensor, "data": layout.data, "pipeline": layout.pipeline}
+        stride = RankGrid.ordered(layout.order, **sizes).stride
+        self._tensor = cluster.link(layout.tensor, stride("tensor"))
+        self._pipeline = cluster.link(layout.pipeline, stride("pipeline"), ring=False)
+        self._shards = cluster.link(shares.shards, stride("data"))
+        self._replicas = cluster.link(layout.data // shares.shards, stride("data") * shares.shards)
+        self._overlaps = layout.zero.overlap and not cluster.cpu
+        self._block = self._block_passes()
+        self._passes = cache(self._with_messages)
+
+    def in_any_schedule(self) -> float:
+        """A bound from the blocks alone: a rank's share, or one micro-batch through them all."""
+        shares = self._shares
+        block = self._stage_passes(StageShape(1, False, False))
+        shared = sum(block) * shares.micro_batches / shares.layout.pipeline
+        return shares.config.model.num_layers * max(shared, block.forward + self._block.backward)
+
+    def at_least(self) -> float:
+        """A bound that needs no simulation: a rank's own work, after the stages before it."""
+        shares = self._shares
+        split = shares.layout.schedule == "zero-bubble"
+        passes = [self._passes(stage) for stage in shares.stages[: shares.layout.pipeline]]
+        leads = [each.forward if split else sum(each) for each in passes]
+        busiest = max(
+            sum(leads[:rank]) + shares.micro_batches * self._busy(rank) for rank in shares.key_ranks
+        )
+        return busiest + self._between_steps(0)
+
+    def simulate(self) -> Timing:
+        shares = self._shares
+        schedule, count = shares.short_schedule()
+        costs = [dict(zip(Pass, self._passes(stage), strict=True)) for stage in shares.stages]
+        timeline = simulate(schedule, lambda action: costs[action.stage][action.kind])
+        busy = [self._busy(rank) for rank in range(shares.layout.pipeline)]
+        # In the steady state, each further micro-batch takes what the slowest rank needs for it.
+        seconds = max(span.end for span in timeline.values())
+        seconds += (shares.micro_batches - count) * max(busy)
+        bubble = seconds * len(busy) / (shares.micro_batches * sum(busy)) - 1
+        seconds += max(map(self._between_steps, shares.key_ranks))
+        return Timing(seconds, max(bubble, 0), timeline)
+
+    def bytes_sent(self, rank: int) -> dict[str, float]:
+        """In a step, by axis."""
+        shares, layers = self._shares, self._shares.layers
+        stages, units, count = shares.stages_of(rank), shares.units_of(rank), shares.micro_batches
+        whole = sum(unit.whole * copies for unit, copies in units.items())
+        # Gathers and scatters of an activation. Sequence parallelism gathers two inputs again.
+        each_block = 10 if shares.layout.sequence_parallel else 8
+        halves = sum(
+            each_block * s.blocks + 4 * shares.recomputed(s)[0] + 2 * (s.first + s.last)
+            for s in stages
+        )
+        gathered = shares.element * whole
+        if not shares.weights_resident:
+            reads = sum(u.whole for s in stages for units in self._reads(s) for u in units)
+            gathered = count * shares.element * reads
+        scattered = 4 * whole * (1 if shares.gradients_resident else count)
+        summed = 2 * self._replicas.sent(4 * whole / shares.shards)
+        messages = count * sum(2 - stage.first - stage.last for stage in stages)
+        tied = 4 * layers.embedding[0].shard * self._sums_tied_table(rank)
+        return {
+            "tensor": count * halves * self._tensor.sent(shares.whole_activation),
+            "pipeline": messages * shares.activation + tied,
+            "data": self._shards.sent(gathered + scattered) + summed,
+        }
+
+    def _busy(self, rank: int) -> float:
+        """What a micro-batch costs a rank."""
+        return sum(sum(self._passes(stage)) for stage in self._shares.stages_of(rank))
+
+    def _stage_passes(self, stage: StageShape) -> Passes:
+        shares, layout, block = self._shares, self._shares.layout, self._block
+        forward, backward, weights = (stage.blocks * seconds for seconds in block)
+        backward += shares.recomputed(stage)[0] * block.forward
+        if stage.first:
+            look_up = self._moving(4 * shares.whole_activation) + self._exchange()
+            forward, backward = forward + look_up, backward + look_up
+        if stage.last:
+            backward += self._output()
+        if layout.schedule != "zero-bubble":
+            backward, weights = backward + weights, 0.0
+
+        read_forward, read_backward = self._reads(stage)
+        gather = 0 if shares.weights_resident else shares.element
+        forward = self._beside(forward, self._gather(read_forward, gather))
+        returning = self._gather(read_backward, gather)
+        if not shares.gradients_resident:
+            written = {*read_forward, *read_backward} - {*shares.layers.block}
+            returning += self._scatter((*written, *shares.layers.block * stage.blocks))
+        return Passes(forward, self._beside(backward + weights, returning) - weights, weights)
+
+    def _with_messages(self, stage: StageShape) -> Passes:
+        forward, backward, weights = self._stage_passes(stage)
+        message = self._pipeline.send(self._shares.activation)
+        ahead, back = message * (not stage.last), message * (not stage.first)
+        if self._shares.layout.chunks > 1:  # Only this has other work while a message travels.
+            return Passes(self._beside(forward, ahead), self._beside(backward, back))
+        return Passes(forward + ahead, backward + back, weights)
+
+    def _reads(self, stage: StageShape) -> tuple[Units, Units]:
+        """The units that a stage's forward reads, and its backward."""
+        layers = self._shares.layers
+        blocks = layers.block * stage.blocks
+        return layers.embedding * stage.first + blocks, blocks + layers.output * stage.last
+
+    def _block_passes(self) -> Passes:
+        shares, layers, model = self._shares, self._shares.layers, self._shares.config.model
+        tokens, exchange = shares.tokens, self._exchange()
+        qkv, out, up, down = (
+            self._products(matrix, tokens)
+            for matrix in (layers.qkv, layers.out, layers.up, layers.down)
+        )
+        products = Passes(*map(sum, zip(qkv, out, up, down, strict=True)))
+        # Fused kernels skip the half that the causal mask hides. The CPU's blocks are too large to.
+        scores = (
+            4 * tokens * shares.config.data.seq_length * layers.out[1] / (1 if shares.cpu else 2)
+        )
+        attention = scores / (self._cluster.teraflops * 1e12 * _ATTENTION_RATE)
+        # Two norms, two residual sums, the activation, and what attention and rotation move.
+        width = (
+            layers.up[0] + layers.down[1] + layers.qkv[0] * (2 if model.positions == "rope" else 1)
+        )
+        moved = self._moving(10 * shares.activation + tokens * shares.element * width)
+        moved *= 1 if shares.fused else 2
+        replayed = attention if shares.layout.recompute.granularity == "selective" else 0
+
+        # In backward a column linear's collectives run beside its products.
+        split = shares.layout.schedule == "zero-bubble"
+        waiting = 2 * exchange if shares.layout.sequence_parallel else 0
+        for column in (qkv, up):
+            covers = column.backward, 0 if split else column.weights
+            if shares.layout.sequence_parallel:
+                waiting += sum(self._beyond(exchange, cover) for cover in covers)
+            else:
+                waiting += self._beyond(2 * exchange, covers[1])
+        forward = products.forward + attention + moved + 4 * exchange
+        backward = products.backward + 2.5 * attention + replayed + 1.5 * moved + waiting
+        both = self._with_host(backward + products.weights, _BACKWARD_CALLS)
+        return Passes(
+            self._with_host(forward, _FORWARD_CALLS), both - products.weights, products.weights
+        )
+
+    def _output(self) -> float:
+        shares, table = self._shares, self._shares.layers.table
+        size = min(shares.tokens, chunk_tokens("cpu" if shares.cpu else "cuda"))
+        # The loss reads the logits, then reads and writes them. PyTorch's takes more passes.
+        loss = self._moving(size * table[0] * shares.element * (3 if shares.fused else 6))
+        chunk = sum(self._products(table, size)) + loss + self._tensor.gather(0)
+        return shares.tokens / size * self._with_host(chunk, _BACKWARD_CALLS) + 2 * self._exchange()
+
+    def _between_steps(self, rank: int) -> float:
+        """The last reductions, the update, and the gathers that the next forward waits for."""
+        shares, zero = self._shares, self._shares.layout.zero
+        units = tuple(shares.units_of(rank).elements())
+        passes = [self._passes(stage) for stage in shares.stages_of(rank)]
+        shard, largest = sum(unit.shard for unit in units), max(units, key=lambda u: u.whole)
+
+        summing = 2 * self._replicas.gather(4 * shard, len(units))
+        summing += self._scatter(units) if shares.gradients_resident else 0
+        seconds = self._beyond(summing, sum(each.backward + each.weights for each in passes))
+        gathering = self._gather(units, shares.element * shares.weights_resident)
+        seconds += self._beyond(gathering, sum(each.forward for each in passes))
+        if self._overlaps:  # Nothing is left to hide the last reduction, or the first gather.
+            last = self._scatter((largest,)) + 2 * self._replicas.gather(4 * largest.shard)
+            seconds = max(seconds, last + self._gather((largest,), shares.element))
+        if self._sums_tied_table(rank):
+            seconds += self._pipeline.send(4 * shares.layers.embedding[0].shard)
+
+        # The norm and the update read the gradient; the update reads and writes the rest.
+        state = 4 * shares.optimizer_copies + shares.element
+        update = self._moving(shard * (8 + 2 * state))
+        if zero.offload_optimizer or zero.offload_param:
+            update = max(update, shard * state / (self._cluster.host_speed * 1e9))
+        return seconds + self._with_host(update, _BACKWARD_CALLS * len(units))
+
+    def _sums_tied_table(self, rank: int) -> bool:
+        ranks = self._shares.layout.pipeline
+        return self._shares.config.model.tied_embeddings and ranks > 1 and rank in (0, ranks - 1)
+
+    def _products(self, matrix: Matrix, tokens: int) -> Passes:
+        """A linear layer's three. That of the weights adds to an fp32 gradient."""
+        outputs, inputs = matrix
+        element, weights = self._shares.element, outputs * inputs
+        common = 2 * tokens * weights / (self._cluster.teraflops * 1e12)
+        common += self._moving(tokens * (outputs + inputs) * element)
+        reading = common + self._moving(weights * element)
+        return Passes(reading, reading, common + self._moving(8 * weights))
+
+    def _exchange(self) -> float:
+        """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""
+        return self._tensor.gather(self._shares.whole_activation)
+
+    def _gather(self, units: Units, element: int) -> float:
+        if not element:
+            return 0.0
+        size = element * sum(unit.whole for unit in units)
+        fetched = size / self._shares.shards * self._shares.layout.zero.offload_param
+        return self._shards.gather(size, len(units)) + fetched / (self._cluster.host_speed * 1e9)
+
+    def _scatter(self, units: Units) -> float:
+        size = 4 * sum(unit.whole for unit in units)
+        # Sums that are passes of their own: of what the CPU receives, and into a kept shard.
+        added = self._shards.sent(size) * self._cluster.cpu
+        added += size / self._shares.shards * (not self._shares.gradients_resident)
+        return self._shards.gather(size, len(units)) + self._moving(3 * added)
+
+    def _moving(self, size: float) -> float:
+        return size / (self._cluster.memory_speed * 1e9)
+
+    def _beside(self, compute: float, communication: float) -> float:
+        if not self._overlaps:
+            return compute + communication
+        return max(compute, communication) + _INTERFERENCE * min(compute, communication)
+
+    def _beyond(self, communication: float, compute: float) -> float:
+        return self._beside(compute, communication) - compute
+
+    def _with_host(self, seconds: float, calls: int) -> float:
+        """A GPU works while Python queues its next kernels."""
+        host = calls * self._cluster.overhead_us * 1e-6
+        return seconds + host if self._cluster.cpu else max(seconds, host)
