@@ -17,6 +17,7 @@ from megazero.kernels.dropout_triton import dropped, mix
 from megazero.kernels.launch import program
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+SECTION = tl.constexpr(8)  # Heads whose programs are interleaved: few, to share the L2 cache.
 
 
 @triton.jit
@@ -95,13 +96,28 @@ def _step(index: tl.tensor, bounds: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def assignment(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head among all samples', and its block, counted from the longest walk.
+
+    Programs start in order. Head after head, the last head's longest walk would start late and
+    keep the whole chip waiting, so a section's long walks all go before its short ones.
+    """
+    number, all_lanes = program().to(tl.int32), tl.num_programs(0) // blocks
+    last = tl.maximum(all_lanes // SECTION - 1, 0) * SECTION  # It also takes the heads left over.
+    first_lane = tl.minimum(number // (blocks * SECTION) * SECTION, last)
+    lanes = tl.where(first_lane == last, all_lanes - last, SECTION)
+    within = number - first_lane * blocks
+    return (first_lane + within % lanes).to(tl.int64), within // lanes
+
+
+@triton.jit
 def _query_block(
     starts: tl.tensor, length: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's head among all samples', its first query, and its walk's bounds."""
     blocks = tl.cdiv(length, ROWS)
-    lane = program() // blocks
-    first = ((blocks - 1 - program() % blocks) * ROWS).to(tl.int32)  # The longest walks go first.
+    lane, block = assignment(blocks)
+    first = (blocks - 1 - block) * ROWS
     stop = tl.minimum(first + ROWS, length)
     if starts is None:
         low = first * 0
@@ -243,8 +259,8 @@ def key_value_gradients(
     """Rows are keys here, and sum over FOLD query heads. Queries from `stops` on miss a key."""
     query, key, value, grad_out, grad_key, grad_value = tensors
     length, heads, scale, threshold, kept = numbers
-    blocks = tl.cdiv(length, ROWS)
-    first_lane, first = program() // blocks * FOLD, (program() % blocks * ROWS).to(tl.int32)
+    lane, block = assignment(tl.cdiv(length, ROWS))
+    first_lane, first = lane * FOLD, block * ROWS
     sample, head, row = first_lane // heads, first_lane % heads, first + tl.arange(0, ROWS)
     if stops is None:
         first_stop = first * 0 + length

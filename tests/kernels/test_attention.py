@@ -1,9 +1,13 @@
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from megazero.config.errors import UsageError
 from megazero.kernels import attention_tiles, attention_triton
 from megazero.kernels.attention import cudnn_attention
+from megazero.kernels.attention_programs import assignment
+from megazero.kernels.launch import launch, program
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_matches, normal, random_seeds, starts_of
 
@@ -52,6 +56,21 @@ def test_a_group_may_be_summed_in_one_program_or_several(monkeypatch, enough_pro
     inputs = projections(2, 20, 12, 2, 16, torch.float32)
     seeds = random_seeds(2, 12)
     assert_matches(attention_triton.attention, oracle.attention, *inputs, None, 0.2, seeds)
+
+
+@triton.jit
+def _record_assignment(out, blocks):
+    lane, block = assignment(blocks)
+    tl.store(out + 2 * program(), lane)
+    tl.store(out + 2 * program() + 1, block)
+
+
+@pytest.mark.parametrize("sections", [[range(3)], [range(8), range(8, 19)]])
+def test_each_block_has_one_program_and_a_sections_long_walks_go_first(sections):
+    expected = [[lane, block] for lanes in sections for block in range(3) for lane in lanes]
+    out = torch.zeros(len(expected), 2, dtype=torch.int64, device=DEVICE)
+    launch(_record_assignment, DEVICE, len(expected), out, 3)
+    assert out.tolist() == expected
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
