@@ -37,6 +37,8 @@ class Timings:
         return seconds if seconds > 0 else None
 
     def put(self, seconds: float, *key: str) -> None:
+        if self.get(*key) == seconds:  # Or every rank would rewrite every file at each start.
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         partial.write_text(repr(seconds))

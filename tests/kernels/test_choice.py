@@ -119,9 +119,11 @@ def test_a_gpu_run_resumed_on_the_cpu_says_that_its_kernels_change():
     assert "torch replaces the checkpoint's cudnn for attention," in notice
 
 
-def test_a_cached_choice_runs_nothing_until_a_version_changes():
+def test_a_cached_choice_runs_nothing_until_a_version_changes(cache):
     choose(optimizer.sum_squares)
+    written = {file: file.stat().st_ino for file in cache.iterdir()}
     assert choose(broken, plain=broken).names["sum_squares"] == "planted"
+    assert {file: file.stat().st_ino for file in cache.iterdir()} == written
     assert choose(broken, version="2").names["sum_squares"] == "torch"
 
 
