@@ -72,14 +72,15 @@ def lines() -> Iterator[str]:
     model = prepare_job(workload.flags().split()).config.model
     flops = flops_per_token(model, workload.seq) * workload.seq * workload.global_batch
     ours, our_loss = _measure(Megazero("--bf16" + " --compile" * on_gpu), workload)
+    if card:  # First, as it stands even if the rival runs out of time or memory.
+        share = flops / ours / card.teraflops / 1e12
+        yield f"{share:.0%} model FLOP utilisation; the H100 target is {UTILISATION_TARGET:.0%}"
     theirs, their_loss = _measure(plain_pytorch, workload)
     if abs(our_loss / their_loss - 1) > 2**-8:
         raise SystemExit(f"unequal work: the losses are {our_loss} and {their_loss}")
     yield f"{1e3 * ours:.0f} ms a step, {theirs / ours:.2f}x plain PyTorch's speed"
-    if card:
-        share = flops / ours / card.teraflops / 1e12
-        yield f"{share:.0%} model FLOP utilisation; the H100 target is {UTILISATION_TARGET:.0%}"
 
 
 if __name__ == "__main__":
-    print(*lines(), sep="\n")
+    for line in lines():
+        print(line, flush=True)

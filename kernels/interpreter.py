@@ -4,6 +4,7 @@ TRITON_INTERPRET=1 works only if it is set before Triton is imported, which torc
 early, and it then holds for the whole process. This switches the interpreter on for one launch.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,5 +64,9 @@ def run(kernel: JITFunction, programs: int, *args: Any, **options: Any) -> None:
         # A launch prepares the kernel's own view of the language, but not that of tl.sum's module.
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         stack.enter_context(_true_bfloat16())
+        # Otherwise each integer operation is repeated in 64 bits, for an assertion that is off.
+        builder = interpreter.interpreter_builder
+        unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
+        stack.enter_context(patch.object(builder, "options", unchecked))
         stack.enter_context(np.errstate(all="ignore"))
         _interpreted(kernel.fn)[(programs,)](*args, **options)

@@ -28,6 +28,7 @@ TARGETS = {
     "sm_100": Target(GPUTarget("cuda", 100, 32), "large", 227, "tcgen05.mma"),
     "gfx942": Target(GPUTarget("hip", "gfx942", 64), "amd", 64, "v_mfma"),
 }
+TUNED_ARCH = 90  # Elsewhere registers are not counted, and ptxas need not optimize.
 
 
 class Compiled(NamedTuple):
@@ -36,13 +37,13 @@ class Compiled(NamedTuple):
     tensor_memory_columns: int
     threads: int
     assembly: str
-    registers: int | None  # These two are read for NVIDIA's chips only.
+    registers: int | None  # These two are read for sm_90 only.
     stack_bytes: int | None
 
 
 def _describe(kernel, target):
     registers = stack = None
-    if "cubin" in kernel.asm:
+    if target.arch == TUNED_ARCH:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
@@ -78,6 +79,11 @@ def compile_launches(target_name, function):
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(interpreter, "run", compile_only),
         patch.object(attention_tiles, "chip_of", lambda device: target.chip),
+        triton.knobs.nvidia.scope(),
+        triton.knobs.compilation.scope(),
     ):
+        if target.triton.arch != TUNED_ARCH:
+            triton.knobs.nvidia.disable_ptxas_opt = True
+            triton.knobs.compilation.disable_line_info = True
         function()
     return compiled

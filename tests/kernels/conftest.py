@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from megazero.kernels.backends import torch_kernels, triton_kernels
+from tests.kernels.compiling import compiling
 
 
 @pytest.fixture(params=[torch_kernels, triton_kernels], ids=["torch", "triton"])
@@ -17,3 +18,18 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def finish_compiling(request, tmp_path_factory):
+    """Compiling takes longer than all the other tests here, so it starts with the first of them."""
+    if any("compiled" in item.fixturenames for item in request.session.items):
+        with compiling(tmp_path_factory.mktemp("claims")) as finish:
+            yield finish
+    else:
+        yield None
+
+
+@pytest.fixture(scope="package")
+def compiled(finish_compiling):
+    return finish_compiling()

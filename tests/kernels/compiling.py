@@ -1,0 +1,74 @@
+"""What is compiled for each chip, and the two processes that share the work."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+from megazero.kernels.backends import triton_kernels
+from megazero.kernels.probes import probes
+from tests.kernels.ahead_of_time import TARGETS, compile_launches
+from tests.kernels.workloads import workload
+from tests.ranks import run_ranks
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# Head size, type, document masks, dropout. Each chip gets its tiles that take the most memory.
+EVERYWHERE = [(64, BF16, True, 0.1), (128, BF16, False, 0.0), (256, FP16, False, 0.0)]
+EXACT = (16, FP32, False, 0.0)
+ATTENTION_CASES = [
+    *((target, case) for target in TARGETS for case in EVERYWHERE),
+    ("sm_90", (64, BF16, False, 0.0)),
+    ("sm_90", (128, BF16, True, 0.1)),
+    ("sm_90", (128, BF16, False, 0.1)),
+    ("sm_90", EXACT),
+    ("gfx942", (256, FP32, True, 0.1)),
+]
+CASES = [*ATTENTION_CASES, *((target, None) for target in TARGETS)]
+
+
+def launch_attention(size, dtype, documents, dropout):
+    query, key, value = torch.empty(4, 2048, 24, size, dtype=dtype).split([16, 4, 4], dim=2)
+    starts = torch.zeros(4, 2048, dtype=torch.int32) if documents else None
+    seeds = torch.zeros(4, 16, dtype=torch.int32)
+    inputs = [x.requires_grad_() for x in (query, key, value)]
+    out = triton_kernels().attention(*inputs, starts, dropout, seeds)
+    torch.autograd.grad(out, inputs, torch.empty_like(out))
+
+
+def launch_the_rest():
+    wide = {"hidden_size": 8192, "ffn_hidden_size": 4096, "head_size": 128, "vocab_size": 5000}
+    gpt = workload(BF16, activation="gelu_tanh", norm="layernorm", linear_bias=True, **wide)
+    other = workload(BF16, activation="gelu", rotary_interleaved=True, rotary_percent=0.5, **wide)
+    forms = [(gpt, op) for op in (*gpt.operations, "swiglu") if op != "attention"]
+    for shapes, op in [*forms, (other, "norm"), (other, "bias_gelu"), (other, "rope")]:
+        next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
+
+
+def compile_unclaimed(claims):
+    """Each process takes the next case that no other has."""
+    compiled = {}
+    for number, (target, case) in enumerate(CASES):
+        try:
+            (claims / str(number)).mkdir()
+        except FileExistsError:
+            continue
+        launch = launch_the_rest if case is None else lambda case=case: launch_attention(*case)
+        compiled[target, case] = compile_launches(target, launch)
+    return compiled
+
+
+@contextmanager
+def compiling(claims):
+    """One process starts now. The function given adds a second, and returns the work of both."""
+
+    def work():
+        environment = {"TRITON_INTERPRET": "0"}
+        return run_ranks(1, compile_unclaimed, claims, timeout=1200, environment=environment)[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        early = pool.submit(work)
+        try:
+            yield lambda: work() | early.result()
+        finally:
+            for number in range(len(CASES)):  # An interrupted run waits for one case at most.
+                (claims / str(number)).mkdir(exist_ok=True)

@@ -1,0 +1,59 @@
+"""Every kernel compiles for each chip, fits it, and uses it well.
+
+This file's name sorts last, so that the compiling goes on beside the folder's other tests.
+"""
+
+import re
+
+import pytest
+
+from tests.kernels.ahead_of_time import TARGETS
+from tests.kernels.compiling import ATTENTION_CASES, BF16, CASES, EXACT, FP32
+
+ATTENTION_KERNELS = ["attend", "query_gradient", "key_value_gradients"]
+
+pytestmark = pytest.mark.timeout(1300)  # The first test waits for all the compiling.
+
+
+@pytest.mark.parametrize(("target", "case"), CASES, ids=str)
+def test_kernels_fit_the_chip_and_use_no_atomics(compiled, target, case):
+    assert compiled[target, case]
+    for kernel in compiled[target, case]:
+        assert kernel.shared_bytes <= 1024 * TARGETS[target].shared_kib, kernel.name
+        assert kernel.tensor_memory_columns <= 512, kernel.name
+        assert kernel.threads <= 1024, kernel.name
+        assert not re.search(r"\b(atom|red)\.|_atomic_", kernel.assembly), kernel.name
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_is_among_those_compiled(compiled, target, pytestconfig):
+    launched = set()
+    for file in (pytestconfig.rootpath / "kernels").glob("*_triton.py"):
+        launched |= set(re.findall(r"\blaunch(?:_tiles)?\(\s*(_\w+)", file.read_text()))
+    assert {kernel.name for kernel in compiled[target, None]} == launched
+
+
+@pytest.mark.parametrize(
+    ("target", "case"), [c for c in ATTENTION_CASES if c[1][1] != FP32], ids=str
+)
+def test_attention_uses_the_tensor_cores(compiled, target, case):
+    assert [kernel.name for kernel in compiled[target, case]] == ATTENTION_KERNELS
+    for kernel in compiled[target, case]:
+        assert TARGETS[target].tensor_core_instruction in kernel.assembly, kernel.name
+
+
+def test_fp32_attention_is_not_rounded_to_tf32(compiled):
+    kernels = compiled["sm_90", EXACT]
+    assert [kernel.name for kernel in kernels if "tf32" not in kernel.assembly] == ATTENTION_KERNELS
+
+
+@pytest.mark.parametrize(
+    "case", [c for t, c in CASES if t == "sm_90" and (c is None or c[1] == BF16)], ids=str
+)
+def test_bf16_kernels_spill_nothing_and_load_16_bytes_at_a_time_on_an_h100(compiled, case):
+    for kernel in compiled["sm_90", case]:
+        assert kernel.stack_bytes == 0, kernel.name
+        if kernel.name != "_sum_ranges":  # It reads one number for each 8,192.
+            assert re.search(r"ld\.global\S*\.v4\.b32", kernel.assembly), kernel.name
+        if case is not None:
+            assert "cp.async.cg" in kernel.assembly, f"{kernel.name} does not prefetch"
