@@ -105,21 +105,25 @@ def _header(*cells: str) -> None:
 
 def race(names: list[str], steps: int) -> bool:
     """Print the table, and say whether every target holds."""
-    _header("Work", "megazero", "s a step", "Peer", "s a step", "Ratio", "Target", "Of the limit")
+    _header(
+        *("Work", "megazero", "s a step", "Peer", "s a step", "Ratio", "Target"),
+        *("Ratio on the peer's BLAS", "Of that BLAS's limit"),
+    )
     holds, memory = True, []
     for name in names:
         row = RACES[name]
         workload = WORKLOADS[row.workload]
-        contenders = Megazero(row.flags), row.peer, products_alone
-        ours, theirs, limit = take_turns([(each, workload) for each in contenders], steps)
-        if abs(ours[-1].loss / theirs[-1].loss - 1) > 1e-5:
-            raise SystemExit(f"{name}: unequal work, losses {ours[-1].loss} and {theirs[-1].loss}")
+        contenders = Megazero(row.flags), row.peer, Megazero(row.flags, False), products_alone
+        ours, theirs, alike, limit = take_turns([(each, workload) for each in contenders], steps)
+        for last in (ours[-1], alike[-1]):
+            if abs(last.loss / theirs[-1].loss - 1) > 1e-5:
+                raise SystemExit(f"{name}: unequal work, losses {last.loss} and {theirs[-1].loss}")
         ratio = _ratio(theirs, ours)
         holds &= ratio >= (row.target or 0)
         _row(
-            *(row.workload, row.layout, f"{_seconds(ours):.2f}"),
-            *(row.peer_name, f"{_seconds(theirs):.2f}", f"{ratio:.2f}x"),
-            *(f"{row.target}x" if row.target else "", f"{_ratio(limit, ours):.0%}"),
+            *(row.workload, row.layout, f"{_seconds(ours):.2f}", row.peer_name),
+            *(f"{_seconds(theirs):.2f}", f"{ratio:.2f}x", f"{row.target}x" if row.target else ""),
+            *(f"{_ratio(theirs, alike):.2f}x", f"{_ratio(limit, alike):.0%}"),
         )
         if row.flags == _ZERO3:
             memory.append((theirs[-1].peak_bytes, ours[-1].peak_bytes, row.peer_name))
@@ -127,7 +131,7 @@ def race(names: list[str], steps: int) -> bool:
         peer, own, name = min(memory)
         holds &= own / peer <= _MEMORY_TARGET
         sizes = f"{own / 2**20:.0f} MiB", name, f"{peer / 2**20:.0f} MiB", f"{own / peer:.2f}x"
-        _row("M", "ZeRO-3, peak memory a rank", *sizes, f"at most {_MEMORY_TARGET}x", "")
+        _row("M", "ZeRO-3, peak memory a rank", *sizes, f"at most {_MEMORY_TARGET}x", "", "")
     return holds
 
 

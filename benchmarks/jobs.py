@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks.workloads import Workload
+from megazero.kernels import matmul
 from megazero.pipeline.batch import MicroBatch
 from megazero.topology.rendezvous import host_store
 from megazero.training.job import prepare_job
@@ -33,8 +34,11 @@ _TIMEOUT_SECONDS = 900
 @dataclass(frozen=True)
 class Megazero:
     flags: str
+    onednn: bool = True  # Off, its matrix products are the very ones that the peers call.
 
     def __call__(self, workload: Workload) -> Step:
+        if not self.onednn:
+            matmul._mkl_lags = lambda: False
         argv = f"{workload.flags()} {self.flags}".split()
         config = prepare_job(argv, int(os.environ.get("WORLD_SIZE", 1))).config
         trainer = Trainer(config, join_job(config))

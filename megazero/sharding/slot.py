@@ -43,24 +43,13 @@ class Slot:
         def add(target: Tensor, written: bool) -> None:
             (target.add_ if written else target.copy_)(grad)
 
-        self._write(add)
-
-    def add_product(self, left: Tensor, right: Tensor) -> None:
-        """Add left @ right to the gradient, with no temporary where the device allows."""
-
-        def add(target: Tensor, written: bool) -> None:
-            if left.is_cuda and left.dtype != target.dtype:
-                torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
-            else:
-                target.addmm_(left.float(), right.float(), beta=int(written))
-
-        self._write(add)
+        self.write(add)
 
     def add_rows(self, rows: Tensor, grads: Tensor) -> None:
         def add(target: Tensor, written: bool) -> None:
             (target if written else target.zero_()).index_add_(0, rows, grads.float())
 
-        self._write(add)
+        self.write(add)
 
     def collect(self) -> None:
         """Move what autograd left on the parameter into the flat buffer."""
@@ -68,9 +57,11 @@ class Slot:
             self.param.grad = None
             self.add_gradient(grad.to_dense())
 
-    def _write(self, add: Callable[[Tensor, bool], None]) -> None:
+    def write(self, add: Callable[[Tensor, bool], None]) -> None:
+        """Have `add(grad, written)` add to the gradient, now or when deferred work is done."""
+
         @torch.no_grad()
-        def write() -> None:
+        def run() -> None:
             assert self.grad is not None, f"the gradient buffer of {self.spec.name} is not open"
             add(self.grad, self.written)
             self.written = True
@@ -78,6 +69,6 @@ class Slot:
         if not self.param.requires_grad:
             return
         if self.deferred is None:
-            write()
+            run()
         else:
-            self.deferred.append(write)
+            self.deferred.append(run)

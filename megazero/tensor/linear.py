@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from megazero.kernels.matmul import add_product, multiply
 from megazero.sharding.spec import Constant, Normal, ParamSpec, Segment
 from megazero.tensor.context import TensorParallel
 from megazero.tensor.product import ParallelProduct
@@ -50,14 +50,14 @@ class ColumnLinear(_Linear):
         return self.product(x, self.weight, self.bias if add_bias else None, rows)
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(self.parallel.gather(x), weight, bias)
+        return multiply(self.parallel.gather(x), weight.T, bias)
 
     def multiply_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
         # Each product hides one collective. Only this rank's tokens of x were kept.
         whole_x, gathering = self.parallel.start_gather(x)
-        grad_x, reducing = self.parallel.start_reduce(grad @ weight)
+        grad_x, reducing = self.parallel.start_reduce(multiply(grad, weight))
         gathering.wait()
-        self.slots[0].add_product(grad.T, whole_x)
+        add_product(self.slots[0], grad.T, whole_x)
         if biased:
             self.slots[1].add_gradient(grad.sum(0, dtype=torch.float32))
         reducing.wait()
@@ -90,9 +90,9 @@ class RowLinear(_Linear):
         return self.product(x, self.weight, None, len(x) // self.parallel.token_slices)
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.parallel.reduce(F.linear(x, weight))
+        return self.parallel.reduce(multiply(x, weight.T))
 
     def multiply_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
         grad = self.parallel.gather(grad)
-        self.slots[0].add_product(grad.T, x)
-        return grad @ weight
+        add_product(self.slots[0], grad.T, x)
+        return multiply(grad, weight)

@@ -1,6 +1,6 @@
 """The output layer fused with its cross-entropy, split by vocabulary and cut into chunks of tokens.
 
-A chunk's logits are made, turned into their gradient in place, used and overwritten. So the full
+A chunk's logits are made, turned into their gradient in place, used and freed. So the full
 logits never exist, and nothing is computed twice.
 """
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megazero.kernels.interface import Kernels
+from megazero.kernels.matmul import add_product, multiply
 from megazero.sharding.slot import Slot
 from megazero.tensor.context import TensorParallel
 
@@ -38,10 +39,9 @@ def output_loss(
     losses = torch.empty_like(mask)
     grad = None if grad_scale is None else torch.empty_like(hidden)
     size = chunk_tokens(hidden.device.type)
-    buffer = hidden.new_empty((min(size, len(hidden)), len(weight)))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
-        logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
+        logits = multiply(hidden[chunk], weight.T)
         statistics = kernels.logit_statistics(logits, targets[chunk], rows.length)
         log_sum_exp, target_logit = statistics
         if group.size > 1:
@@ -51,7 +51,8 @@ def output_loss(
         if grad is not None and grad_scale is not None:
             weights = mask[chunk] * grad_scale
             kernels.logit_gradients(logits, targets[chunk], rows.length, log_sum_exp, weights)
-            torch.mm(logits, weight, out=grad[chunk])
-            table.add_product(logits.T, hidden[chunk])
+            grad[chunk] = multiply(logits, weight)
+            add_product(table, logits.T, hidden[chunk])
+        del logits  # Before the next chunk's are made.
     total = (losses * mask).sum(dtype=torch.float64)
     return total, None if grad is None else parallel.reduce(grad)

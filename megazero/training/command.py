@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from megazero.config.command_line import launched_world_size
 from megazero.config.parse import pretrain_help
 
 
@@ -12,8 +13,8 @@ def main(argv: Sequence[str]) -> int:
         return 0
     from megazero.training.job import prepare_job
 
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    job = prepare_job(argv, int(os.environ["WORLD_SIZE"]) if launched else None)
+    launched = launched_world_size()
+    job = prepare_job(argv, launched)
     if (rank := job.config.runtime.dry_run_rank) is not None:
         from megazero.training.dry_run import report_dry_run
 

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megazero.config.optimization import LossScaleConfig
 from megazero.kernels.backends import torch_kernels
+from megazero.kernels.matmul import add_product, multiply
 from megazero.models.rotary import rotary_table
 from megazero.sharding.slot import Slot
 from megazero.sharding.spec import ParamSpec
@@ -26,10 +27,24 @@ def test_bf16_gradients_accumulate_in_fp32():
     one = torch.ones(1, 1, dtype=torch.bfloat16)
     slot = open_slot(one.clone())
     for _ in range(512):
-        slot.add_product(one, one)
+        add_product(slot, one, one)
         slot.add_gradient(one)
         slot.add_rows(torch.tensor([0]), one)
     assert slot.grad.item() == 3 * 512  # bf16 would stick at 256.
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_both_cpu_libraries_give_the_products(onednn, monkeypatch):
+    monkeypatch.setattr("megazero.kernels.matmul._mkl_lags", lambda: onednn)
+    x, weight, grad, bias = map(torch.randn, [(130, 257), (301, 257), (130, 301), (301,)])
+    slot = open_slot(weight)
+    for _ in range(2):
+        add_product(slot, grad.T, x)
+    found = multiply(x, weight.T, bias), multiply(grad, weight), slot.grad
+    x, weight, grad = x.double(), weight.double(), grad.double()
+    for got, want in zip(found, (x @ weight.T + bias, grad @ weight, 2 * grad.T @ x), strict=True):
+        assert got.is_contiguous()
+        assert (got - want).norm() < 1e-6 * want.norm()
 
 
 def test_a_bf16_model_rotates_late_positions_by_their_exact_angles():

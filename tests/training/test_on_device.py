@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from megazero.kernels.matmul import add_product
 from megazero.sharding.slot import Slot
 from megazero.sharding.spec import ParamSpec
 from megazero.training.feed import Feed
@@ -61,7 +62,7 @@ def test_16_bit_products_accumulate_into_fp32_memory_that_held_anything(dtype):
     slot = Slot(ParamSpec("weight", (64, 64)), torch.nn.Parameter(right.new_zeros(64, 64)))
     slot.grad = torch.full((64, 64), torch.nan, device=device)
     for _ in range(3):
-        slot.add_product(left.T, right)
+        add_product(slot, left.T, right)
     exact = 3 * left.double().T @ right.double()
     assert (slot.grad - exact).norm() < 1e-6 * exact.norm()
 
