@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
     from megazero import zero
     from megazero.engine.initialize import initialize
     from megazero.topology.rendezvous import init_distributed
     from megazero.topology.topology import Topology
 
 __version__ = "0.1.0"
-__all__ = ["Topology", "init_distributed", "initialize", "zero"]
+__all__ = ["Topology", "add_config_arguments", "init_distributed", "initialize", "zero"]
 
 _HOMES = {
     "Topology": "megazero.topology.topology",
@@ -19,10 +21,20 @@ _HOMES = {
 }
 
 
+def add_config_arguments(parser: "ArgumentParser") -> "ArgumentParser":
+    """DeepSpeed's two flags, for a script that passes its `args` to `initialize`."""
+    parser.add_argument("--deepspeed", action="store_true", help="for the script's own use")
+    parser.add_argument("--deepspeed_config", help="a DeepSpeed JSON file")
+    return parser
+
+
 def __getattr__(name: str) -> object:
     """Load on first use: help and refusals should not wait for torch."""
     if name == "zero":
         return import_module("megazero.zero")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'megazero' has no attribute {name!r}")
+    raise AttributeError(
+        f"module 'megazero' has no attribute {name!r}; it has {', '.join(__all__)}, and "
+        "docs/deepspeed.md says what replaces the rest of DeepSpeed"
+    )

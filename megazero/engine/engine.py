@@ -1,10 +1,11 @@
 """The engine that `initialize` returns, with DeepSpeed's calls."""
 
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from os import PathLike
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -28,6 +29,15 @@ from megazero.zero.torch_rule import TorchRule
 from megazero.zero.voted_order import Fence
 
 _COPY_CHECK_INTERVAL = 100  # Steps.
+# For calls of DeepSpeed's engine that this one lacks.
+_INSTEAD = MappingProxyType(
+    {
+        "save_16bit_model": "save engine.full_state_dict(), which all ranks call",
+        "no_sync": "set gradient_accumulation_steps, or call set_gradient_accumulation_boundary",
+        "train_batch": "call the engine, backward and step; pipelines are pretrain_gpt.py's",
+        "was_step_applied": "compare global_steps and skipped_steps before and after step()",
+    }
+)
 
 
 class Engine(nn.Module):
@@ -48,7 +58,8 @@ class Engine(nn.Module):
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
         self.training, self.device = module.training, topology.device
         self.global_rank, self.world_size = topology.world.rank, topology.world.size
-        self.local_rank = topology.device.index or 0
+        index = topology.device.index  # Scripts use local_rank as their GPU's number.
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if index is None else index
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._config = config
         self._model = ShardedModel(module, config, topology)
@@ -79,9 +90,12 @@ class Engine(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "module" not in self._modules or not hasattr(self.module, name):
-                raise
-            return getattr(self.module, name)
+            if "module" in self._modules and hasattr(self.module, name):
+                return getattr(self.module, name)
+            advice = _INSTEAD.get(name, "docs/deepspeed.md lists the engine's calls")
+            raise AttributeError(
+                f"neither the engine nor its module has {name!r}; {advice}"
+            ) from None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.auto_cast:
@@ -185,7 +199,7 @@ class Engine(nn.Module):
 
     def save_checkpoint(
         self,
-        save_dir: str | PathLike[str],
+        save_dir: str | os.PathLike[str],
         tag: str | int | None = None,
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
@@ -205,7 +219,7 @@ class Engine(nn.Module):
 
     def load_checkpoint(
         self,
-        load_dir: str | PathLike[str],
+        load_dir: str | os.PathLike[str],
         tag: str | int | None = None,
         load_module_strict: bool = True,
         load_optimizer_states: bool = True,

@@ -71,7 +71,15 @@ def hand_over(optimizer: Optimizer) -> None:
             stacklevel=2,
         )
 
+    def refuse_state(_: Optimizer, saved: dict[str, Any]) -> None:
+        if saved.get("state"):
+            raise UsageError(
+                "the optimizer's state is sharded, so load_state_dict cannot set it; "
+                "resume with engine.load_checkpoint"
+            )
+
     optimizer.state.clear()
+    optimizer.register_load_state_dict_pre_hook(refuse_state)
     optimizer.register_step_pre_hook(refuse_step)
     optimizer.register_state_dict_pre_hook(warn_of_state)
     vars(optimizer)["_opt_called"] = True  # Or torch's schedulers warn that it never stepped.

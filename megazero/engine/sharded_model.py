@@ -128,7 +128,11 @@ class ShardedModel:
             if self._pass is Pass.NONE or param not in self._trained:
                 param.grad = None
                 if self._pass is Pass.NONE:
-                    raise UsageError("call engine.backward(loss) in place of loss.backward()")
+                    raise UsageError(
+                        f"{slot.spec.name} got a gradient outside its engine's backward. Call "
+                        "engine.backward(loss) in place of loss.backward(); if the loss is "
+                        "another engine's, freeze this model for that pass: requires_grad_(False)"
+                    )
                 return
             unit.gradients.open()
             slot.collect()
@@ -170,7 +174,8 @@ class ShardedModel:
         for module in self.module.modules():
             below = dict.fromkeys(unit_of[p] for p in module.parameters() if p in unit_of)
             direct = {unit_of.get(param) for param in module.parameters(recurse=False)}
-            if below:
+            # A container such as ModuleList has no forward.
+            if below and getattr(module.forward, "__func__", None) is not nn.Module.forward:
                 units = [unit for unit in below if owners[unit] is module or unit in direct]
                 inside = set(module.modules())
                 inner = not any(owners[unit] in inside for unit in below)

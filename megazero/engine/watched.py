@@ -1,7 +1,7 @@
 """A module's forward, run inside a context."""
 
-import copy
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -31,9 +31,9 @@ class WatchedForward:
         _leave(call, None)
         return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        """A copy of the module has parameters of its own, and is not watched."""
-        return copy.deepcopy(self._forward, memo)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or pickle of the module has parameters of its own, and is not watched."""
+        return operator.getitem, ([self._forward], 0)
 
 
 @torch.compiler.disable

@@ -63,18 +63,18 @@ class Init(ContextDecorator):
         self._hooks = ExitStack()
         if not enabled:
             return
-        self.shards = Shards(
+        self._shards = Shards(
             topology or Topology(), dtype, remote_device == "cpu" or bool(offloaded)
         )
         if module is not None:
             with self:
                 for name, child in module.named_modules():
                     for leaf, param in child.named_parameters(name, recurse=False):
-                        self.shards.add(param, None, leaf)
+                        self._shards.add(param, None, leaf)
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            self._hooks.enter_context(self.shards.building())
+            self._hooks.enter_context(self._shards.building())
         return self
 
     def __exit__(self, *failure: Any) -> None:

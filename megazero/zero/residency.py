@@ -57,6 +57,10 @@ class Residency:
         self._gathered_contexts = 0
         self._versions = {param: param._version for param in self._places}
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A pickled parameter has values of its own, and no keeper."""
+        return type(None), ()
+
     @contextmanager
     def calling(self, units: Sequence[Unit]) -> Iterator[None]:
         """Around a module's forward. The outermost call is a pass, and ends in a fence."""
@@ -68,6 +72,7 @@ class Residency:
                 if not any(held is unit for outer in self._frames for held, _ in outer):
                     frame.append(self._hold(unit, self.slots[unit]))
             yield
+            self._refuse_edits(frame)
         # Not after an error, which should be heard at once. Later calls serve what is queued.
         if fenced:
             self._order.fence(Fence.FORWARD)
@@ -123,6 +128,8 @@ class Residency:
             self._gathered_contexts -= 1
             for hold in holds:
                 self._let_go(hold)
+                if together and not hold[0].parameters.resident:  # Kept, or lost to an error.
+                    self._versions |= {slot.param: slot.param._version for slot in hold[1]}
 
     def check_not_gathered(self, call: str) -> None:
         if self._gathered_contexts:
@@ -137,6 +144,24 @@ class Residency:
                 if param._version != self._versions[param] or not param.is_set_to(values):
                     self._check_shape(param)
                     self._write(param, param.detach().to(values.device).reshape(-1))
+
+    def _refuse_edits(self, frame: Sequence[_Hold]) -> None:
+        """What a forward writes to a borrowed unit goes when the unit does."""
+        for unit, slots in frame:
+            if unit.parameters.resident or self._gathered_contexts:
+                continue
+            for slot in slots:
+                param = slot.param
+                if param._version == self._versions[param]:
+                    continue
+                self._versions[param] = param._version
+                # cuDNN's flatten_parameters moves the values, and changes none.
+                if slot.values is not None and param.is_set_to(slot.values):
+                    raise UsageError(
+                        f"forward changed the sharded parameter {slot.spec.name} in place, which "
+                        "would be lost. Change it inside megazero.zero.GatheredParameters(..., "
+                        "modifier_rank=0), or make it a buffer"
+                    )
 
     def _keep_edits(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> None:
         topology = self._state.placement.topology

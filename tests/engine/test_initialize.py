@@ -1,9 +1,9 @@
 """What initialize takes, and what it refuses."""
 
+import argparse
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,9 +26,10 @@ def test_a_deepspeed_script_gets_its_loader_optimizer_and_scheduler(topology, tm
     zero = {"stage": 3, "reduce_bucket_size": 5e8, "stage3_prefetch_bucket_size": "auto"}
     batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}
     path.write_text(json.dumps({**batch, "zero_optimization": zero}))
+    parser = megazero.add_config_arguments(argparse.ArgumentParser())
     model = Routed()
     engine, optimizer, loader, scheduler = megazero.initialize(
-        SimpleNamespace(deepspeed_config=str(path)),
+        parser.parse_args(["--deepspeed", "--deepspeed_config", str(path)]),
         model,
         optimizer=lambda params: torch.optim.SGD(params, lr=1.0),
         model_parameters=model.last.parameters(),
@@ -39,6 +40,7 @@ def test_a_deepspeed_script_gets_its_loader_optimizer_and_scheduler(topology, tm
     assert epochs[0] != epochs[1]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(8))
     assert (engine.gradient_accumulation_steps(), engine.train_batch_size()) == (2, 8)
+    assert engine.local_rank == topology.world.rank
     weights = train(engine, steps=2)
     assert (engine.global_steps, engine.micro_steps, engine.global_samples) == (2, 4, 16)
     assert scheduler.get_last_lr() == engine.get_lr() == [optimizer.param_groups[0]["lr"]] == [0.25]
@@ -85,6 +87,10 @@ def test_calls_that_would_train_nothing_are_refused():
         engine(inputs(0)).backward()
     with pytest.raises(UsageError, match=r"engine\.step\(\)"):
         engine.optimizer.step()
+    with pytest.raises(UsageError, match=r"engine\.load_checkpoint"):
+        engine.optimizer.load_state_dict({"state": {0: {"step": 1}}, "param_groups": []})
+    with pytest.raises(AttributeError, match="full_state_dict"):
+        engine.save_16bit_model("folder")
     with pytest.raises(UsageError, match="belongs to an engine already"):
         start(engine.module, settings(2), None)
     engine.module.last = nn.Linear(12, 1)

@@ -208,3 +208,20 @@ def test_a_copy_of_a_gathered_model_is_a_plain_model(topology):
         snapshot = copy.deepcopy(engine.module)
     train(engine, steps=1)
     assert snapshot(inputs(0)) == Routed()(inputs(0)) != engine(inputs(0))
+
+
+@on_ranks(2)
+def test_a_pickle_of_a_gathered_model_is_a_plain_model(topology):
+    for stage in (1, 3):
+        engine = start(Routed(), settings(stage), topology)
+        with megazero.zero.GatheredParameters(engine.parameters()):
+            pickled = pickle.dumps(engine.module)
+        assert b"megazero." not in pickled
+        assert pickle.loads(pickled)(inputs(0)) == Routed()(inputs(0))
+
+
+@on_ranks(2)
+def test_a_forward_that_edits_a_sharded_parameter_is_refused(topology):
+    engine = start(nn.Embedding(5, WIDTH, max_norm=1.0), settings(3), topology)
+    with pytest.raises(UsageError, match="parameter weight in place"):
+        engine(torch.arange(3))

@@ -159,3 +159,19 @@ def test_all_ranks_start_the_same_collectives_in_the_same_order(topology):
     started = collectives(topology, lambda: train(engine, own_route))
     ours, theirs = topology.data.all_gather_object([(op.kind, op.elements) for op in started])
     assert ours == theirs
+
+
+@on_ranks(2)
+def test_one_engine_never_lends_its_shards_to_another(topology):
+    policy, reference = (start(Routed(seed), settings(3), topology) for seed in (0, 1))
+    with pytest.raises(RunError, match="different engines"), policy.join():
+        if topology.data.rank:
+            reference(inputs(0))
+
+
+@on_ranks(2)
+def test_backward_passes_through_another_engine_that_is_frozen(topology):
+    judge = Routed(1).requires_grad_(False)
+    sharded_judge = start(Routed(1), settings(3), topology).requires_grad_(False)
+    pair = Pair(Routed().first, settings(3), topology)
+    pair.train(lambda m, *at: (sharded_judge if m is pair.engine else judge)(m(inputs(*at))))
