@@ -7,9 +7,8 @@ python -m benchmarks.plan_accuracy --megatron   # only arithmetic
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from benchmarks.jobs import Job, Megazero, Step
 from benchmarks.workloads import WORKLOADS, Workload
 from megazero.config.flag import spelled
 from megazero.config.gpus import find_gpu
+from megazero.kernels.matmul import multiply
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 from megazero.planning.search import Planner
@@ -25,15 +25,12 @@ from megazero.topology.topology import Topology
 from megazero.training.machine import prepare_process
 
 RANKS, WARM_UP = 2, 2
-NO_SEQUENCE_PARALLEL = "--sequence-parallel=false"
 LAYOUTS = {
-    "M": {
-        "DP2 ZeRO-1": "--dp 2 --zero-stage 1",
-        "DP2 ZeRO-3": "--dp 2 --zero-stage 3",
-        "TP2": f"--tp 2 {NO_SEQUENCE_PARALLEL}",
-        "PP2 zero-bubble": "--pp 2 --pipeline-schedule zero-bubble",
-    },
-    "S": {"DP2 ZeRO-1": "--dp 2 --zero-stage 1"},
+    ("M", "DP2 ZeRO-1"): "--dp 2 --zero-stage 1",
+    ("M", "DP2 ZeRO-3"): "--dp 2 --zero-stage 3",
+    ("M", "TP2"): "--tp 2 --sequence-parallel=false",
+    ("M", "PP2 zero-bubble"): "--pp 2 --pipeline-schedule zero-bubble",
+    ("S", "DP2 ZeRO-1"): "--dp 2 --zero-stage 1",
 }
 # Size: heads, hidden, layers, TP, PP, GPUs, batch, TFLOP/s a GPU. From Megatron-LM's README.
 MEGATRON = {
@@ -49,104 +46,99 @@ MEGATRON = {
 }
 MEGATRON_LENGTH, MEGATRON_VOCABULARY = 4096, 131072
 
-Probe = tuple[Callable[[], object], Callable[[float], float]]  # Work; its seconds to a figure.
+FIGURES = "teraflops", "memory_speed", "peer_speed", "latency_us", "overhead_us"
+REPEATS = 12
 
 
-def probes(topology: Topology) -> dict[str, Probe]:
-    """By the flag of `megazero plan` that takes the figure. None of them runs a model."""
-    side, elements = 1024, 2**24
-    left, right, product = (torch.randn(side, side) for _ in range(3))
-    source, target, few = torch.ones(elements), torch.ones(elements), torch.zeros(16)
-    whole, group = torch.zeros(elements // 4), topology.world
-    small = torch.ones(8, 8, requires_grad=True)
+def calibration(_: Workload) -> Step:
+    """A contender whose steps measure the figures in turn. None of them runs a model.
+
+    As in training, all ranks work at once, and each probe follows a product: caches are cold,
+    and the ranks slightly out of step.
+    """
+    topology = Topology()
+    prepare_process(topology.device, deterministic=False)
+    group, tokens, side = topology.world, 256, 1024
+    x, weight, small = torch.randn(tokens, side), torch.randn(side, side), torch.ones(8, 8)
+    source, target = torch.ones(2**25), torch.ones(2**25)
+    whole, few = torch.zeros(2**22), torch.zeros(16)
+
+    def products() -> None:
+        multiply(x, weight.T), multiply(x, weight), multiply(x.T, x)
 
     def tiny_operators() -> None:
-        x = small
-        for _ in range(50):
-            x = F.gelu(F.layer_norm(x @ small, (8,)))
-        x.sum().backward()
+        y = small.detach().requires_grad_()
+        for _ in range(2):
+            y = F.gelu(F.layer_norm(y @ small, (8,)))
+        y.sum().backward()
 
-    return {
-        "teraflops": (lambda: torch.mm(left, right, out=product), lambda s: 2 * side**3 / s / 1e12),
-        "memory_speed": (lambda: target.add_(source), lambda s: 3 * source.nbytes / s / 1e9),
-        "peer_speed": (
-            lambda: group.start_all_gather(whole, whole.chunk(RANKS)[group.rank]).wait(),
-            lambda s: whole.nbytes / RANKS / s / 1e9,
-        ),
-        "latency_us": (lambda: group.all_reduce(few), lambda s: s / 2 * 1e6),
-        "overhead_us": (tiny_operators, lambda s: s / (2 * 3 * 50) * 1e6),
-    }
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(REPEATS):
+            multiply(x, weight)
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+        return statistics.fmean(times)
 
+    def gather() -> None:
+        group.start_all_gather(whole, whole.chunk(RANKS)[group.rank]).wait()
 
-@dataclass(frozen=True)
-class Calibration:
-    """A contender whose steps take the probes in turn, on all ranks at once, as training would."""
+    def figures() -> Iterator[float]:
+        while True:
+            yield 3 * 2 * tokens * side**2 / seconds(products) / 1e12
+            yield 3 * source.nbytes / seconds(lambda: target.add_(source)) / 1e9
+            yield whole.nbytes / RANKS / seconds(gather) / 1e9
+            yield seconds(lambda: group.all_reduce(few)) / 2 * 1e6  # Two messages.
+            yield seconds(tiny_operators) / 14 * 1e6  # Seven operators, forward and backward.
 
-    repeats: int = 25
-
-    def __call__(self, _: Workload) -> Step:
-        topology = Topology()
-        prepare_process(topology.device, deterministic=False)
-        remaining = iter(probes(topology).values())
-
-        def step(_: torch.Tensor) -> float:
-            work, figure = next(remaining)
-            times = []
-            for _repeat in range(self.repeats):
-                topology.world.barrier()
-                started = time.perf_counter()
-                work()
-                times.append(time.perf_counter() - started)
-            return figure(statistics.median(times)) / RANKS  # The job adds the ranks' up.
-
-        return step
+    measured = figures()
+    return lambda _: next(measured) / RANKS  # As a loss, which the job adds up over the ranks.
 
 
-def calibrate() -> dict[str, float]:
-    names = "teraflops", "memory_speed", "peer_speed", "latency_us", "overhead_us"
-    with Job(Calibration(), WORKLOADS["S"], RANKS) as job:
-        return {name: float(f"{job.step().loss:.3g}") for name in names}
-
-
-def measure(workload: Workload, layouts: dict[str, str], steps: int) -> dict[str, float]:
-    """Median seconds a step. The layouts take turns."""
+def measure(steps: int) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
+    """The machine's figures, and each layout's seconds a step: medians, taken in turns."""
     with ExitStack() as stack:
-        jobs = [stack.enter_context(Job(Megazero(f), workload, RANKS)) for f in layouts.values()]
-        rounds = [[job.step().seconds for job in jobs] for _ in range(WARM_UP + steps)]
-    medians = map(statistics.median, zip(*rounds[WARM_UP:], strict=True))
-    return dict(zip(layouts, medians, strict=True))
+        probes = stack.enter_context(Job(calibration, WORKLOADS["S"], RANKS))
+        jobs = [
+            stack.enter_context(Job(Megazero(flags), WORKLOADS[workload], RANKS))
+            for (workload, _), flags in LAYOUTS.items()
+        ]
+        rounds = [
+            [probes.step().loss for _ in FIGURES] + [job.step().seconds for job in jobs]
+            for _ in range(WARM_UP + steps)
+        ]
+    medians = iter([statistics.median(each) for each in zip(*rounds[WARM_UP:], strict=True)])
+    figures = {name: float(f"{next(medians):.3g}") for name in FIGURES}
+    return figures, dict(zip(LAYOUTS, medians, strict=True))
 
 
 def local_table(steps: int) -> str:
-    figures = calibrate()
+    figures, measured = measure(steps)
     links = {"network_speed": figures["peer_speed"], "host_speed": figures["memory_speed"]}
     cluster = Cluster(RANKS, memory_gib=8, cpu=True, **figures, **links)
-    flags = " ".join(map(spelled, figures.items()))
+    given = " ".join(map(spelled, figures.items()))
     lines = [
-        f"Calibration: `--cpu --gpus {RANKS} --memory-gib 8 {flags}`",
+        f"Calibration: `--cpu --gpus {RANKS} --memory-gib 8 {given}`",
         "",
         "| Workload | Layout | Planned (s) | Measured (s) | Error |",
         "| --- | --- | --- | --- | --- |",
     ]
-    choices = []
-    for name, layouts in LAYOUTS.items():
-        workload = WORKLOADS[name]
-        measured, planned = measure(workload, layouts, steps), {}
-        for layout, flags in layouts.items():
-            request = read_request(f"{workload.flags()} {flags}".split(), RANKS)
-            seconds = planned[layout] = Planner(request, cluster).best(1)[0].timing.seconds
-            cells = (
-                f"{seconds:.3f} | {measured[layout]:.3f} | {seconds / measured[layout] - 1:+.0%}"
-            )
-            lines.append(f"| {name} | {layout} | {cells} |")
-        if len(layouts) > 1:
-            first, times = min(planned, key=planned.__getitem__), sorted(measured.values())
-            choices.append(
-                f"Of {name}'s layouts the plan puts {first} first. Measured, it is number "
-                f"{times.index(measured[first]) + 1} of {len(times)}, "
-                f"{measured[first] / times[0] - 1:.0%} behind the fastest."
-            )
-    return "\n".join([*lines, "", *choices])
+    planned = {}
+    for row, flags in LAYOUTS.items():
+        request = read_request(f"{WORKLOADS[row[0]].flags()} {flags}".split(), RANKS)
+        planned[row] = Planner(request, cluster).best(1)[0].timing.seconds
+        error = planned[row] / measured[row] - 1
+        cells = *row, f"{planned[row]:.3f}", f"{measured[row]:.3f}", f"{error:+z.0%}"
+        lines.append(f"| {' | '.join(cells)} |")
+    rivals = sorted((row for row in LAYOUTS if row[0] == "M"), key=measured.__getitem__)
+    first = min(rivals, key=planned.__getitem__)
+    verdict = (
+        f"Of M's layouts the plan puts {first[1]} first. Measured, it is number "
+        f"{rivals.index(first) + 1} of {len(rivals)}, "
+        f"{measured[first] / measured[rivals[0]] - 1:.0%} behind the fastest."
+    )
+    return "\n".join([*lines, "", verdict])
 
 
 def megatron_table() -> str:
@@ -181,6 +173,6 @@ def megatron_table() -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megatron", action="store_true", help="compare with Megatron's results")
-    parser.add_argument("--steps", type=int, default=9, help="timed steps of each layout")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps of each layout")
     arguments = parser.parse_args()
     print(megatron_table() if arguments.megatron else local_table(arguments.steps))

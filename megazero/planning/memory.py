@@ -48,9 +48,9 @@ class MemoryModel:
 
     def of_rank(self, rank: int) -> Memory:
         shares, state = self._shares, self._between_steps(rank)
-        # The update has one unit's offloaded state on the device, and fetches the next.
+        # Offloaded state passes through the update three units at a time.
         shards = sorted(unit.shard for unit in shares.units_of(rank).elements())
-        update = 0, state.offloaded * sum(shards[-2:]) // sum(shards)
+        update = 0, state.offloaded * sum(shards[-3:]) // sum(shards)
         live, buffers = max(self._busiest_moment(rank), update, key=sum)
         batches = _BATCH_BYTES * shares.tokens * shares.micro_batches
         return replace(state, activations=live + batches, buffers=buffers)

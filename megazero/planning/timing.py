@@ -222,7 +222,8 @@ class TimeModel:
         common = 2 * tokens * weights / (self._cluster.teraflops * 1e12)
         common += self._moving(tokens * (outputs + inputs) * element)
         reading = common + self._moving(weights * element)
-        return Passes(reading, reading, common + self._moving(8 * weights))
+        passes = 4 if self._cluster.cpu else 2  # On the CPU it goes by way of a temporary.
+        return Passes(reading, reading, common + self._moving(passes * 4 * weights))
 
     def _exchange(self) -> float:
         """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""
