@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from megazero import __version__
 from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.config.errors import UsageError
 from megazero.sharding.boxes import Box
@@ -18,7 +19,7 @@ from megazero.sharding.boxes import Box
 MANIFEST = "manifest.json"
 FORMAT = "megazero checkpoint"
 VERSION = 1
-SHARD = re.compile(r"(model|optimizer)_(\d+)\.safetensors")
+SHARD = re.compile(r"(model|optimizer)_([0-9]{5,})\.safetensors")
 
 
 def shard_name(writer: int, optimizer: bool) -> str:
@@ -63,7 +64,7 @@ class Manifest:
             for name, tensor in self.tensors.items()
         }
         files = {name: vars(file) for name, file in self.files.items()}
-        fields = {"format": FORMAT, "version": VERSION, **vars(self)}
+        fields = {"format": FORMAT, "version": VERSION, "written_by": __version__, **vars(self)}
         fields |= {"tensors": tensors, "files": files}
         body = "".join(f',\n"{key}": {json.dumps(value)}' for key, value in fields.items())
         return _sealed(f"{body}}}\n".encode())
@@ -83,9 +84,9 @@ class Manifest:
                 )
             manifest = cls(
                 fields["metadata"],
-                {name: _tensor(name, **entry) for name, entry in fields["tensors"].items()},
+                {name: _tensor(name, entry) for name, entry in fields["tensors"].items()},
                 fields["cuts"],
-                {inside(name): StoredFile(**entry) for name, entry in fields["files"].items()},
+                {inside(n): StoredFile(f["size"], f["crc32"]) for n, f in fields["files"].items()},
                 fields["block_size"],
             )
             manifest.check()
@@ -132,7 +133,9 @@ def _sealed(rest: bytes) -> bytes:
     return b'{"crc32": %d' % zlib.crc32(rest) + rest
 
 
-def _tensor(name: str, shape: list[int], dtype: str, state: list[str], **rest: Any) -> StoredTensor:
-    if not isinstance(known := vars(torch).get(dtype), torch.dtype):
-        raise ValueError(f"{name} has the unknown dtype {dtype!r}")
-    return StoredTensor(tuple(shape), known, state=tuple(state), **rest)
+def _tensor(name: str, entry: Mapping[str, Any]) -> StoredTensor:
+    """Keys that a later release has added are passed over."""
+    if not isinstance(dtype := vars(torch).get(entry["dtype"]), torch.dtype):
+        raise ValueError(f"{name} has the unknown dtype {entry['dtype']!r}")
+    shape, state = tuple(entry["shape"]), tuple(entry["state"])
+    return StoredTensor(shape, dtype, entry["parameter"], entry["cut"], state, entry["steps"])

@@ -26,12 +26,26 @@ def iterations_in(root: Path) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
+def find_megatrons(root: Path) -> Path | None:
+    """A checkpoint of Megatron-LM in `root`, or `root` itself. Its folders are named as ours."""
+    for folder in (root, root / "release", *(folder_of(root, n) for n in iterations_in(root))):
+        names = () if (folder / MANIFEST).exists() else storage.names_in(folder)
+        if any(name.startswith("mp_rank_") or name.endswith(".distcp") for name in names):
+            return folder
+    return None
+
+
 def candidates(root: Path) -> tuple[list[str], list[str]]:
     """The checkpoints to try in turn, and any notices. `root` may itself be a checkpoint."""
     try:
         if root.exists() and not root.is_dir():
             raise UsageError(f"--load {root} is a file; give the folder that --save named")
         names = storage.names_in(root)
+        if megatrons := find_megatrons(root):
+            raise UsageError(
+                f"--load {root} holds a checkpoint of Megatron-LM ({megatrons}), which megazero "
+                "does not read; convert it to a Hugging Face model, and use --init-from-hf"
+            )
     except OSError as error:
         raise UsageError(f"cannot read --load {root}: {error.strerror}") from None
     iterations, notices = iterations_in(root), []

@@ -1,5 +1,6 @@
 """Files and folders that a kill or a power cut leaves either as they were or complete."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -42,6 +43,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # Some network and FUSE file systems sync only files.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)
 

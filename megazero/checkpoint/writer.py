@@ -66,6 +66,7 @@ class Save:
         self._topology = topology = contents.state.placement.topology
         self._first, self._activity = topology.world.rank == 0, f"saving {folder}"
         contents.state.settle()
+        self._refuse_after_mismatch()
         stages = topology.pipeline.all_gather_object(_describe_parameters(contents))
         parameters = {name: entry for stage in stages for name, entry in stage.items()}
         staged = together(topology, self._activity, lambda: self._prepare(contents, parameters))
@@ -101,6 +102,18 @@ class Save:
             if self._first:
                 storage.remove(self._staged)  # The disk may well be full.
             raise
+
+    def _refuse_after_mismatch(self) -> None:
+        """The watchdog takes a second to notice one, in which a save could replace a sound one."""
+        topology, seen = self._topology, dict[str, tuple[int, int]]()
+        for rank, digests in enumerate(topology.world.all_gather_object(topology.watchdog.digests)):
+            for place, digest in digests.items():
+                peer, theirs = seen.setdefault(place, (rank, digest))
+                if theirs != digest:
+                    raise RunError(
+                        f"{self.folder} is not saved: ranks {peer} and {rank} have issued "
+                        "different collectives, which may have spoiled the weights"
+                    )
 
     def _prepare(self, contents: Contents, parameters: Collection[str]) -> str:
         if not self._first:

@@ -202,7 +202,7 @@ def _latest_first(root: Path) -> list[str]:
         return []
     latest = (root / LATEST).read_text().strip()
     _check_tag(latest)
-    if any((root / latest).glob("*model_states.pt")):
+    if latest not in times and any((root / latest).glob("*model_states.pt")):
         raise UsageError(
             f"{root / latest} is DeepSpeed's; convert it with its zero_to_fp32.py, and load the "
             "weights into the model before megazero.initialize"

@@ -39,9 +39,8 @@ class Watchdog:
         watchdog, server = cls(), store
         while isinstance(server, dist.PrefixStore):
             server = server.underlying_store
-        if size > 1 and isinstance(
-            server, dist.TCPStore | dist.FileStore
-        ):  # Others are not shared.
+        is_shared = isinstance(server, dist.TCPStore | dist.FileStore)
+        if size > 1 and is_shared:
             monitor = watchdog._monitor = _OwnedMonitor(store, server, Terms(rank, size, timeout))
             monitor.owner = watchdog
             monitor.is_terminated = lambda: watchdog.termination_requested
@@ -61,6 +60,13 @@ class Watchdog:
         self._step = step
         if self._monitor:
             self._monitor.ledger.step = step
+
+    @property
+    def digests(self) -> dict[str, int]:
+        """Of the operations so far. Ranks that give the same key must give the same value."""
+        channels = self._monitor.ledger.channels.copy().values() if self._monitor else ()
+        latest = (channel.entries[-1] for channel in channels if channel.entries)
+        return {f"{entry.channel.key}#{entry.number}": entry.digest for entry in latest}
 
     @contextmanager
     def busy(self, label: str) -> Iterator[None]:

@@ -82,7 +82,7 @@ def name_changes(record: Record, stored: dict[str, Any], source: str) -> list[st
     """Notices of what may change. Raises for what may not."""
     wishes, ours = record.job.config.checkpoint, record.config()
     notices, refused = [], {}
-    for section, field, change in _differences(ours, stored["config"]):
+    for section, field, change in _differences(ours, record.completed(stored["config"])):
         remedy = None
         if section == "model":
             free = field.endswith("dropout") or (wishes.finetune and field in _TUNABLE)
@@ -110,8 +110,7 @@ def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple
     constant = ours["learning_rate"]["style"] == theirs["learning_rate"]["style"] == "constant"
     for section, names in NAMES.items():
         for field, name in names.items():
-            now = ours[section][field]
-            before = theirs[section].get(field, now)  # A setting newer than the checkpoint.
+            now, before = ours[section][field], theirs[section][field]
             if now != before and not (constant and field == "decay_samples"):
                 yield (
                     section,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from megazero.config.model import ModelConfig, RopeScaling
 from megazero.data.splits import Splits
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.training.job import Job
-from megazero.training.trainer import Trainer
+from megazero.training.trainer import Progress, Trainer
 
 _KIND = "pretrain"
 _TOKENIZER = "tokenizer"  # The folder.
@@ -47,8 +47,12 @@ class Record:
 
     def config(self) -> dict[str, Any]:
         """As it comes back from JSON."""
-        sections = {name: asdict(getattr(self.job.config, name)) for name in _SECTIONS}
-        return json.loads(json.dumps(sections))
+        return _plain({name: getattr(self.job.config, name) for name in _SECTIONS})
+
+    def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A stored `config`, with the settings that are newer than it at their defaults."""
+        config = self.job.config
+        return {name: _completed(stored.get(name, {}), getattr(config, name)) for name in _SECTIONS}
 
     def digests(self, consumed_samples: int) -> dict[str, str]:
         """Of what no flag's value shows. A few of the samples so far stand for their order."""
@@ -71,6 +75,17 @@ class Record:
         return config, files
 
 
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=asdict))
+
+
+def _completed(stored: Any, like: Any) -> Any:
+    if not (isinstance(stored, dict) and is_dataclass(like)):
+        return stored
+    defaults = {f.name: _plain(f.default) for f in fields(like) if f.default is not MISSING}
+    return defaults | {k: _completed(value, getattr(like, k, None)) for k, value in stored.items()}
+
+
 def from_pretraining(checkpoint: Checkpoint) -> bool:
     return isinstance(checkpoint.metadata, dict) and checkpoint.metadata.get("kind") == _KIND
 
@@ -81,13 +96,27 @@ def stored_record(checkpoint: Checkpoint) -> dict[str, Any]:
             f"{checkpoint.folder} was saved by an engine, and does not describe its model; "
             "load it with load_checkpoint"
         )
-    return checkpoint.metadata
+    record = checkpoint.metadata
+    model = record["config"]["model"]
+    for kind, stored in (
+        (ModelConfig, model),
+        (RopeScaling, model["rope_scaling"] or {}),
+        (TokenizerConfig, record["tokenizer"]),
+        (Progress, record["progress"]),
+    ):
+        # Without it, this would be another model or another run.
+        if unknown := stored.keys() - {field.name for field in fields(kind)}:
+            raise UsageError(
+                f"{checkpoint.folder} records {min(unknown)}, which this megazero does not know; "
+                "upgrade megazero"
+            )
+    return record
 
 
 def stored_model(checkpoint: Checkpoint) -> ModelConfig:
-    fields = stored_record(checkpoint)["config"]["model"]
-    scaling = fields["rope_scaling"]
-    return ModelConfig(**fields | {"rope_scaling": scaling and RopeScaling(**scaling)})
+    model = stored_record(checkpoint)["config"]["model"]
+    scaling = model["rope_scaling"]
+    return ModelConfig(**model | {"rope_scaling": scaling and RopeScaling(**scaling)})
 
 
 def stored_tokenizer(checkpoint: Checkpoint) -> Tokenizer:

@@ -1,7 +1,7 @@
 """How a run starts: from the newest sound checkpoint under --load, or afresh."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from megazero.checkpoint import series
@@ -44,7 +44,7 @@ def start_run(record: Record, topology: Topology) -> Start:
     trainer = Trainer(config, topology, stored["kernels"])
     optimizer_state = trainer.optimizer.rule.state if wishes.load_optimizer else None
     load_state(checkpoint, trainer.engine.state, optimizer_state)
-    trainer.progress = replace(Progress(), **stored["progress"])
+    trainer.progress = Progress(**stored["progress"])
     scaling = config.precision.loss_scale, stored["config"]["precision"]["loss_scale"]
     if scaling[0] and scaling[0].dynamic and scaling[1]:
         for name, value in stored["loss_scale"].items():

@@ -32,7 +32,7 @@ class Saver:
         here, found = topology.world.broadcast_object([bool(here), found])
         if here:
             self._saved = self._trainer.progress.iteration
-        elif found:
+        if found and found[0] != self._saved:
             notice(
                 f"--save {self._root} already holds checkpoints, up to iteration {found[0]}, which "
                 "this run does not continue: it will replace those of the iterations that it saves"
@@ -80,6 +80,11 @@ class Saver:
             return []
         self._record.files()
         try:
+            if megatrons := series.find_megatrons(self._root):
+                raise UsageError(
+                    f"--save {self._root} holds a checkpoint of Megatron-LM ({megatrons}), whose "
+                    "names this run would take; save to another folder"
+                )
             self._root.mkdir(parents=True, exist_ok=True)
             storage.write_file(storage.unfinished(self._root / "trial"), [])
             storage.tidy(self._root)

@@ -82,7 +82,7 @@ def imported(request, tmp_path_factory):
         parameter.data.normal_(std=0.4)
     original.save_pretrained(root / "original")
     runs.train(
-        f"--init-from-hf {root}/original {LAYOUTS[request.param]} --mock-data --seq-length 8 "
+        f"--init-from-hf {root}/original {LAYOUTS[request.param]} --mock-data --seq-length 24 "
         f"--micro-batch-size 1 --train-iters 1 --lr 0 --eval-iters 0 --save {root}/run"
     )
     return root, original
@@ -141,7 +141,7 @@ def test_samples_follow_the_models_distribution_and_the_seed(imported):
 
 
 def test_a_gain_around_zero_is_exported_with_its_one(tmp_path):
-    runs.train(f"{runs.GPT2} --apply-layernorm-1p --save {tmp_path}/run")
+    runs.train(f"{runs.GPT2} --apply-layernorm-1p --exit-interval 2 --save {tmp_path}/run")
     assert command(f"export --load {tmp_path}/run --to {tmp_path}/out") == 0
     assert_same_logits(tmp_path / "run", loaded(tmp_path / "out"))
 

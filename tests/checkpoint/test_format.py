@@ -1,7 +1,10 @@
 """The writer and the reader, on parameters of every awkward shape."""
 
+import errno
 import json
 import math
+import os
+import stat
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +13,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from megazero import __version__
 from megazero.checkpoint import storage, tensor_file
 from megazero.checkpoint.errors import DamagedCheckpoint
-from megazero.checkpoint.manifest import Manifest
+from megazero.checkpoint.manifest import Manifest, _sealed
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.checkpoint.writer import Contents, Save, save_checkpoint
 from megazero.config.errors import RunError, UsageError
 from megazero.config.layout import ZeroConfig
+from megazero.engine.saving import _latest_first
 from megazero.sharding.boxes import Box
 from megazero.sharding.slot import Slot
 from megazero.sharding.spec import ParamSpec
@@ -113,6 +118,7 @@ def test_buffers_metadata_and_files_come_back(saved):
     for name, tensor in BUFFERS.items():
         torch.testing.assert_close(checkpoint.read(name), tensor, rtol=0, atol=0)
     assert checkpoint.metadata == {"epoch": 3}
+    assert json.loads((saved / "manifest.json").read_text())["written_by"] == __version__
     assert checkpoint.path("a/b.txt").read_bytes() == b"hello"
     assert sorted(path.name for path in saved.parent.iterdir()) == ["latest", "tag"]
     assert (saved.parent / "latest").read_text() == "tag"
@@ -180,11 +186,18 @@ def test_a_background_save_holds_the_state_as_it_was(tmp_path):
 
 def test_saving_again_keeps_other_files_in_the_folder(tmp_path):
     save_checkpoint(Contents(trained()), tmp_path / "tag")
-    (tmp_path / "tag/notes.txt").write_text("mine")
+    (tmp_path / "tag/model_1.safetensors").write_text("mine")
     save_checkpoint(Contents(trained(offset=1)), tmp_path / "tag")
     assert torch.equal(Checkpoint(tmp_path / "tag").read("conv"), values("conv", 1))
-    assert (tmp_path / "tag/notes.txt").read_text() == "mine"
+    assert (tmp_path / "tag/model_1.safetensors").read_text() == "mine"
     assert [path.name for path in tmp_path.iterdir()] == ["tag"]
+
+
+def test_a_save_under_one_of_deepspeeds_tags_is_found_again(tmp_path):
+    (tmp_path / "tag").mkdir()
+    (tmp_path / "tag/mp_rank_00_model_states.pt").touch()
+    save_checkpoint(Contents(trained()), tmp_path / "tag", ("latest", "tag"))
+    assert _latest_first(tmp_path) == ["tag"]
 
 
 def test_a_checkpoint_that_does_not_fit_names_the_tensor_and_changes_nothing(tmp_path):
@@ -258,6 +271,41 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     with pytest.raises(UsageError, match=r"format 2.*upgrade") as refusal:
         Checkpoint(tmp_path)
     assert not isinstance(refusal.value, DamagedCheckpoint)
+
+
+def test_keys_that_a_later_release_adds_to_the_manifest_are_passed_over(tmp_path):
+    save_checkpoint(Contents(trained()), tmp_path / "tag")
+    content = (path := tmp_path / "tag/manifest.json").read_bytes()
+    for key in (b'"shape":', b'"size":', b'"cuts":'):
+        content = content.replace(key, b'"note": 1, ' + key)
+    path.write_bytes(_sealed(content[content.index(b",") :]))
+    assert torch.equal(open_checkpoint(path.parent, Topology()).read("conv"), values("conv"))
+
+
+def test_a_file_system_that_cannot_sync_folders_takes_a_checkpoint(tmp_path, monkeypatch):
+    def sync_only_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", sync_only_files)
+    save_checkpoint(Contents(trained()), tmp_path / "tag")
+    assert torch.equal(Checkpoint(tmp_path / "tag").read("conv"), values("conv"))
+
+
+def save_after_a_mismatch(folder):
+    state = trained(1)
+    topology = state.placement.topology
+    topology.watchdog.leave()  # As if it had not noticed yet.
+    topology.world.all_reduce(torch.ones(8), "max" if topology.world.rank else "sum")
+    with pytest.raises(RunError) as failure:
+        save_checkpoint(Contents(state), folder)
+    return str(failure.value)
+
+
+def test_nothing_is_saved_after_a_mismatched_collective(tmp_path):
+    for message in run_ranks(2, save_after_a_mismatch, tmp_path / "tag"):
+        assert "ranks 0 and 1 have issued different collectives" in message
+    assert not any(tmp_path.iterdir())
 
 
 def fill_one_disk(folder):

@@ -1,11 +1,13 @@
 """A resumed run is the run that never stopped."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 
+from megazero.checkpoint.manifest import Manifest
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.flags import BY_SPELLING
 from megazero.config.model import ModelConfig
@@ -29,10 +31,11 @@ FIXTURE = Path(__file__).with_name("format_1")
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{GPT2} --bf16 --pp 2 --dp 2 --zero-stage 3 --offload-optimizer {VALIDATING}",
+        f"{GPT2} --num-layers 2 --global-batch-size 4 --bf16 --pp 2 --dp 2 --zero-stage 3 "
+        f"--offload-optimizer {VALIDATING}",
         # The scale falls from a start that overflows, and rises again.
-        f"{LLAMA} --seq-length 8 --fp16 --tp 2 --initial-loss-scale 1048576 --hysteresis 1 "
-        "--loss-scale-window 2",
+        f"{LLAMA} --seq-length 32 --global-batch-size 2 --fp16 --tp 2 --hysteresis 1 "
+        "--initial-loss-scale 1048576 --loss-scale-window 2",
     ],
     ids=["bf16", "fp16"],
 )
@@ -47,7 +50,10 @@ def test_two_resumes_change_no_bit(flags, tmp_path):
     assert metrics(broken) == metrics(whole)
     assert_same_state(latest(broken), latest(whole))
     assert {line["skipped"] for line in metrics(whole)} == {False, "--fp16" in flags}
-    assert len({Checkpoint(f).metadata["progress"]["run_id"] for f in broken.glob("iter_*")}) == 1
+    saved = [Checkpoint(folder).metadata for folder in sorted(broken.glob("iter_*"))]
+    scales = [each["loss_scale"]["scale"] for each in saved]
+    assert any(later > scale for scale, later in pairwise(scales)) == ("--fp16" in flags), scales
+    assert len({each["progress"]["run_id"] for each in saved}) == 1
 
 
 @pytest.mark.parametrize(
@@ -147,6 +153,27 @@ def test_every_setting_of_the_model_and_the_optimizer_has_a_name():
     assert all(flag[2:].replace("-", "_") in BY_SPELLING for flag in flags)
 
 
+def test_a_setting_that_one_release_lacks_is_never_assumed_to_agree(copied):
+    folder = copied / "iter_0000004"
+    manifest = Manifest.read(folder)
+    model = manifest.metadata["config"]["model"]
+    del model["zero_centered_gain"]
+    (folder / "manifest.json").write_bytes(manifest.encode())
+    output = train(f"{GPT2} --load {copied} --apply-layernorm-1p", fails=True)
+    assert "--apply-layernorm-1p is on; the checkpoint has off" in output
+    assert output.count("the checkpoint has") == 1
+
+    model["window"] = 4
+    (folder / "manifest.json").write_bytes(manifest.encode())
+    output = train(f"{GPT2} --load {copied}", fails=True)
+    assert "records window" in output and "upgrade megazero" in output
+
+
+def test_going_back_says_that_later_checkpoints_will_be_replaced(copied):
+    output = train(f"{GPT2} --load {copied}/iter_0000002 --save {copied} --exit-interval 3")
+    assert "already holds checkpoints, up to iteration 4" in output
+
+
 def test_finetuning_takes_the_weights_alone(copied, tmp_path):
     next(copied.glob("iter_0000004/optimizer_*")).unlink()
     tuned = tmp_path / "tuned"
@@ -185,12 +212,15 @@ def test_pruning_spares_the_checkpoints_of_other_runs(copied):
     [
         ({"latest_checkpointed_iteration.txt": "release"}, "--load {}", "not hold an iteration"),
         ({"config.json": "", "model.safetensors": ""}, "--load {}", "use --init-from-hf"),
+        ({"release/mp_rank_00/model_optim_rng.pt": ""}, "--load {}/release", "of Megatron-LM"),
+        ({"iter_0000006/__0_0.distcp": ""}, "--save {}", "of Megatron-LM"),
         ({}, "--load {} --finetune", "--finetune needs weights"),
         ({"file": ""}, "--save {}/file/run", "cannot write to --save"),
     ],
 )
 def test_a_wrong_folder_is_refused_before_training(tmp_path, files, flags, message):
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     output = train(f"{GPT2} --log-interval 1 {flags.format(tmp_path)}", fails=True)
     assert "exit 2" in output and message in output and "lm loss" not in output
