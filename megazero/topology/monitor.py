@@ -105,7 +105,7 @@ class Monitor(threading.Thread):
         self._server = None
 
     def _tick(self, left: bool) -> None:
-        status = replace(self.observer.look(), terminated=self.is_terminated())
+        status = replace(self.observer.look(last=left), terminated=self.is_terminated())
         self._status = replace(status, left=left, excused=self._excused)
         self._fresh.set()
         if left:

@@ -46,7 +46,8 @@ class Observer:
         self._progress_at = self._busy_at = 0.0
         self._since: dict[Entry, float] = {}
 
-    def look(self) -> Status:
+    def look(self, *, last: bool = False) -> Status:
+        """The `last` look stands for good, so it counts what the device has yet to get to."""
         ledger, now = self._ledger, time.monotonic()
         self._clock += min(now - self._last_look, _LONGEST_GAP_SECONDS)
         self._last_look = now
@@ -73,7 +74,7 @@ class Observer:
                 Wait(e.channel.key, e.number, e.channel.group, e.signature, e.step, self._clock - t)
                 for e, t in self._since.items()
             ],
-            reached={key: _reached(entries, on_device) for key, entries in used.items()},
+            reached={key: _reached(e, None if last else on_device) for key, e in used.items()},
             digests={key: (e[-1].number, e[-1].digest) for key, e in used.items()},
             error=self.error,
         )

@@ -20,11 +20,13 @@ def machine() -> str:
 
 
 def process_state(pid: int) -> ProcessState | None:
-    """None where there is no /proc to ask."""
+    """None where there is no /proc to ask, or it is that of another process namespace."""
+    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        return None
     try:
         letter = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
     except (FileNotFoundError, ProcessLookupError):
-        return "gone" if Path("/proc/self/stat").exists() else None
+        return "gone"
     except OSError:
         return None
     return "gone" if letter in b"ZX" else "stopped" if letter in b"Tt" else "running"

@@ -2,12 +2,16 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from megazero.topology.diagnosis import Evidence
+from megazero.topology.ledger import Ledger
+from megazero.topology.observer import Observer
 from megazero.topology.pending import Pending
 from megazero.topology.rendezvous import init_distributed
 from megazero.topology.topology import Topology
@@ -44,6 +48,26 @@ def test_waits_are_judged_by_what_the_device_has_finished():
         "rank 0: in all_reduce (sum) of 8 float32, operation 2 of the data group at step 2, "
         "waiting for rank 2"
     ) in outcome.output
+
+
+def _queue_on_the_device(*groups):
+    ledger = Ledger(print)
+    for group in groups:
+        entry = ledger.open(ledger.channel(group, group, (0, 1)), "all_reduce")
+        entry.receipt = SimpleNamespace(done=lambda: False)
+        ledger.wait(entry, Pending())
+    return Observer(ledger)
+
+
+@pytest.mark.parametrize(("queued", "blamed"), [(["tensor", "data"], False), (["tensor"], True)])
+def test_a_script_may_end_while_its_device_works_on(queued, blamed):
+    ended, waiting = _queue_on_the_device(*queued), _queue_on_the_device("data")
+    statuses = {
+        0: replace(ended.look(last=True), left=True),
+        1: replace(waiting.in_detail(waiting.look(), None), inquiry=1),
+    }
+    findings = Evidence(statuses, 2, 1, timeout=600).findings()
+    assert any(finding.due <= 0 for finding in findings) == blamed
 
 
 def _receipt_of_an_operation():

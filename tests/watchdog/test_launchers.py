@@ -18,7 +18,7 @@ from tests.ranks import free_port
 TIMEOUT = 6
 TRAIN = (
     "-m megazero pretrain --mock-data --vocab-size 101 --num-layers 2 --hidden-size 16 "
-    "--num-attention-heads 2 --seq-length 8 --max-position-embeddings 8 --micro-batch-size 1 "
+    "--num-attention-heads 2 --seq-length 64 --micro-batch-size 1 "
     "--global-batch-size 6 --train-iters 100000 --lr 0.001 --eval-iters 0 --log-interval 1 "
     f"--distributed-timeout-minutes {TIMEOUT / 60}"
 )
