@@ -131,8 +131,13 @@ def _frames() -> list[FrameType]:
     """Of the main thread, and those that Python did not start: autograd's, on a GPU."""
     main = threading.main_thread().ident
     helpers = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")} - {main}
-    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != main)
-    return [frame for thread, frame in frames if thread not in helpers]
+    # Not through a variable: this frame is among them, and the cycle would keep the others, and
+    # every tensor that they name, alive until a garbage collection.
+    return [
+        frame
+        for thread, frame in sorted(sys._current_frames().items(), key=lambda item: item[0] != main)
+        if thread not in helpers
+    ]
 
 
 def _undeclared_work() -> str | None:

@@ -2,13 +2,16 @@
 
 import gc
 import math
+import weakref
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megazero.topology import observer
 from tests.ranks import run_ranks
 from tests.training.harness import GPT, NO_DROPOUT, layout, make_trainer, own_batches
 
@@ -149,6 +152,20 @@ def test_model_state_follows_the_zero_formulas(stage, per_parameter):
     in_flight = (stage == 1) * 4 * 4 * BLOCK / 2
     in_flight += (stage >= 2) * 4 * (2.5 * BLOCK + TABLE) + (stage == 3) * 2 * 3 * BLOCK
     assert during <= 1.05 * state + in_flight
+
+
+def test_the_watchdog_keeps_no_tensor_of_a_frame_that_it_has_looked_at():
+    def work():
+        tensor = torch.zeros(1)
+        with ThreadPoolExecutor(1) as watchdog:
+            watchdog.submit(observer._undeclared_work).result()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert work()() is None
+    finally:
+        gc.enable()
 
 
 def memory_over_a_long_run(flags):
