@@ -9,6 +9,7 @@ from torch import Tensor
 from megazero.sharding.slot import Slot
 
 _WORTH_ONEDNN = 2**23  # Multiplications. Below this, its overhead for each call outweighs it.
+_BAND = 2**21  # oneDNN cannot add in place, so it makes this many elements at a time.
 
 
 def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,16 +21,19 @@ def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(slot: Slot, left: Tensor, right: Tensor) -> None:
     """Add left @ right to the slot's fp32 gradient, with no temporary where the device allows."""
+    left, right = left.detach(), right.detach()  # If deferred, they must not keep a graph alive.
 
     def add(target: Tensor, written: bool) -> None:
         if left.is_cuda and left.dtype != target.dtype:
             torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
             return
-        wide = left.float(), right.float()
-        if _suits_onednn(*wide):
-            (target.add_ if written else target.copy_)(multiply(*wide))
-        else:
-            target.addmm_(*wide, beta=int(written))
+        rows, columns = left.float(), right.float()
+        if not _suits_onednn(rows, columns):
+            target.addmm_(rows, columns, beta=int(written))
+            return
+        height = max(256, _BAND // target.shape[1])
+        for band, its_rows in zip(target.split(height), rows.split(height), strict=True):
+            (band.add_ if written else band.copy_)(multiply(its_rows, columns))
 
     slot.write(add)
 

@@ -9,6 +9,7 @@ from megazero.sharding.slot import Slot
 from megazero.topology.group import Group
 from megazero.topology.pending import Pending
 from megazero.zero.flat import FlatLayout
+from megazero.zero.loans import Loans
 
 
 class UnitGradients:
@@ -24,7 +25,7 @@ class UnitGradients:
         layout: FlatLayout,
         group: Group,
         replicas: Group,
-        device: torch.device,
+        loans: Loans,
         *,
         resident: bool,
     ) -> None:
@@ -35,8 +36,9 @@ class UnitGradients:
         self._layout = layout
         self._group = group
         self._replicas = replicas
+        self._loans = loans
         self._storage = torch.zeros(
-            layout.size if resident else layout.shard_size, dtype=torch.float32, device=device
+            layout.size if resident else layout.shard_size, dtype=torch.float32, device=loans.device
         )
         self.shard = layout.shard_of(self._storage) if resident else self._storage
         self._whole: Tensor | None = None
@@ -50,7 +52,9 @@ class UnitGradients:
         if self._whole is not None:
             return
         reuse = self.resident and not self.reduced
-        self._whole = self._storage if reuse else self._storage.new_empty(self._layout.size)
+        self._whole = (
+            self._storage if reuse else self._loans.empty(self._layout.size, torch.float32)
+        )
         for slot, view in zip(self._slots, self._layout.views(self._whole), strict=True):
             slot.grad, slot.written = view, False
 

@@ -10,6 +10,7 @@ from megazero.topology.group import Group
 from megazero.topology.pending import Pending
 from megazero.zero.flat import FlatLayout
 from megazero.zero.host import HostLink
+from megazero.zero.loans import Loans
 
 
 class UnitParameters:
@@ -25,6 +26,7 @@ class UnitParameters:
         layout: FlatLayout,
         group: Group,
         link: HostLink,
+        loans: Loans,
         dtype: torch.dtype,
         *,
         resident: bool,
@@ -37,6 +39,7 @@ class UnitParameters:
         self._layout = layout
         self._group = group
         self._link = link
+        self._loans = loans
         self._nothing = placeholder((), dtype, link.device)
         self._gathering: Pending | None = None
         if resident:
@@ -50,12 +53,12 @@ class UnitParameters:
     def start_gather(self) -> None:
         """Does nothing if the whole is here or on its way."""
         if self.whole is None:
-            self.whole = self._nothing.new_empty(self._layout.size)
+            self.whole = self._loans.empty(self._layout.size, self.shard.dtype)
             self._gathering = self._start_filling(self.whole).then(self._bind)
 
     def start_lending(self) -> Pending:
         """Join a gather for the sake of other ranks, and keep nothing of it."""
-        return self._start_filling(self._nothing.new_empty(self._layout.size))
+        return self._start_filling(self._loans.empty(self._layout.size, self.shard.dtype))
 
     def wait(self) -> None:
         gathering, self._gathering = self._gathering, None

@@ -15,6 +15,7 @@ from megazero.topology.topology import Topology
 from megazero.zero.flat import FlatLayout
 from megazero.zero.gradients import UnitGradients
 from megazero.zero.host import HostLink
+from megazero.zero.loans import Loans
 from megazero.zero.parameters import UnitParameters
 
 
@@ -27,13 +28,16 @@ class Placement:
     shards: Group  # The data-parallel ranks that divide a unit between them.
     replicas: Group  # Those that hold the same shard.
     link: HostLink
+    loans: Loans
 
     @classmethod
     def of(cls, config: ZeroConfig, topology: Topology) -> "Placement":
         size = (config.shard_size or topology.data.size) if config.stage else 1
         shards = topology.blocks("shard", "data", size)
         replicas = topology.across_blocks("replica", "data", size)
-        return cls(config, topology, shards, replicas, HostLink(topology.device))
+        return cls(
+            config, topology, shards, replicas, HostLink(topology.device), Loans(topology.device)
+        )
 
 
 class Unit:
@@ -60,6 +64,7 @@ class Unit:
             self.layout,
             shards,
             placement.link,
+            placement.loans,
             dtype,
             resident=not offloaded and (persistent or config.stage < 3 or shards.size == 1),
             offloaded=offloaded,
@@ -80,7 +85,7 @@ class Unit:
             self.layout,
             placement.shards,
             placement.replicas,
-            placement.link.device,
+            placement.loans,
             resident=placement.config.stage < 2 or placement.shards.size == 1,
         )
 

@@ -13,6 +13,7 @@ from megazero.tensor.context import TensorParallel
 from megazero.tensor.loss import output_loss
 from megazero.topology.group import Group
 from megazero.training.job import prepare_job
+from megazero.zero.loans import Loans
 from megazero.zero.scaler import LossScaler
 from tests.training.harness import LLAMA, RUN
 
@@ -86,6 +87,18 @@ def test_the_fused_output_layer_equals_cross_entropy_and_never_has_all_logits():
     assert (grad - hidden.grad).norm() < 1e-5 * hidden.grad.norm()
     assert (table.grad - table.param.grad).norm() < 1e-5 * table.param.grad.norm()
     assert largest.elements < tokens * vocabulary / 4
+
+
+def test_borrowed_memory_is_reused_only_after_its_last_view_has_gone():
+    loans = Loans(torch.device("cpu"))
+    first = loans.empty(2**20, torch.float32)
+    address, view = first.data_ptr(), first[:4].fill_(7)
+    del first
+    second = loans.empty(2**20, torch.float32).fill_(0)
+    assert view.tolist() == [7] * 4
+    del view
+    assert loans.empty(2**21, torch.bfloat16).data_ptr() == address != second.data_ptr()
+    assert address % 64 == 0
 
 
 def test_the_loss_scale_follows_megatrons_hysteresis():
