@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, typed
 from megazero.config.errors import RunError, UsageError
+from megazero.config.values import integer
 
 _RUN = """
     --num-layers 4 --hidden-size 96 --num-attention-heads 4 --seq-length 64 --swiglu
@@ -26,30 +27,34 @@ def main(argv: Sequence[str]) -> int:
     parser = CommandParser("megazero demo", "Train a small model on the text that Python ships.")
     add = parser.add_argument
     add("--folder", default="megazero-demo", help="each run gets a new folder in this one")
-    add("--train-iters", default="80", metavar="N", help="default: %(default)s")
+    add(
+        "--train-iters",
+        type=typed(integer(1, 10**6)),
+        default=80,
+        metavar="N",
+        help="default: %(default)s",
+    )
     flags = parser.parse_args(argv)
     folder = _new_folder(Path(flags.folder))
-    corpus, model, data = folder / "text.jsonl", folder / "tokenizer.model", folder / "python"
     metrics, saved = folder / "metrics.jsonl", folder / "checkpoints"
-    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in _documents()))
-
-    tokenizer = "--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", model
-    _run("train-tokenizer", "--input", corpus, "--output", model, "--vocab-size", 1024)
-    _run("preprocess", "--input", corpus, *tokenizer, "--append-eod", "--output-prefix", data)
-    files = "--data-path", f"{data}_text_document", "--metrics-file", metrics, "--save", saved
-    _run(
-        "pretrain",
-        *_RUN.split(),
-        *_layout(),
-        "--train-iters",
-        flags.train_iters,
-        *tokenizer,
-        *files,
-    )
+    files = *prepare_text(folder), "--metrics-file", metrics, "--save", saved
+    run_command("pretrain", *_RUN.split(), *_layout(), "--train-iters", flags.train_iters, *files)
     losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
     print(f"\nThe loss fell from {losses[0]:.2f} to {losses[-1]:.2f}. All files are in {folder}.")
-    _run("generate", "--load", saved, "--prompt", "def ", "--max-new-tokens", 60)
+    run_command("generate", "--load", saved, "--prompt", "def ", "--max-new-tokens", 60)
     return 0
+
+
+def prepare_text(folder: Path) -> tuple[object, ...]:
+    """Make a tokenizer and a dataset, and give the flags that train on them."""
+    corpus, model, data = folder / "text.jsonl", folder / "tokenizer.model", folder / "python"
+    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in _documents()))
+    tokenizer = "--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", model
+    run_command("train-tokenizer", "--input", corpus, "--output", model, "--vocab-size", 1024)
+    run_command(
+        "preprocess", "--input", corpus, *tokenizer, "--append-eod", "--output-prefix", data
+    )
+    return *tokenizer, "--data-path", f"{data}_text_document"
 
 
 def _new_folder(parent: Path) -> Path:
@@ -83,7 +88,7 @@ def _layout() -> list[str]:
     return flags.split() + ["--sequence-parallel"] * (tensor > 1)
 
 
-def _run(*words: object) -> None:
+def run_command(*words: object) -> None:
     """Show a command, and run it just as a user would."""
     command = list(map(str, words))
     lines = textwrap.wrap(

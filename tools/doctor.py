@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from megazero.config.command_line import CommandParser, launched_world_size
-from megazero.config.errors import UsageError
+from megazero.config.command_line import CommandParser, launched_world_size, typed
+from megazero.config.values import SIZE
 
 
 def main(argv: Sequence[str]) -> int:
@@ -12,14 +12,12 @@ def main(argv: Sequence[str]) -> int:
         "Show versions, devices and shared memory, and try each kernel backend. With several "
         "ranks, also time each group of a layout and look for a slow rank.",
     )
-    add = parser.add_argument
-    add("--nproc", type=int, default=1, metavar="N", help="local ranks to start, without torchrun")
-    add("--tensor-model-parallel-size", dest="tensor", type=int, default=1, metavar="N")
-    add("--pipeline-model-parallel-size", dest="pipeline", type=int, default=1, metavar="N")
+    add, size = parser.add_argument, typed(SIZE)
+    add("--nproc", type=size, default=1, metavar="N", help="local ranks to start, without torchrun")
+    add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
+    add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
     add("--order", default="tp-dp-pp", help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
-    if flags.nproc < 1:
-        raise UsageError(f"--nproc {flags.nproc} must be at least 1")
     from megazero.training.examination import examine
     from megazero.training.launcher import launch
 

@@ -10,7 +10,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from megazero import cli
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, typed
 from megazero.config.errors import UsageError
 from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
 
@@ -29,13 +29,8 @@ def _parser() -> CommandParser:
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
 
     def number(flag: str, kind: Kind, default: float, meaning: str) -> None:
-        def read(text: str) -> float:
-            try:
-                return kind.read(text)
-            except ValueError as error:
-                raise argparse.ArgumentTypeError(str(error)) from None
-
-        add(flag, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        meaning += f" (default: {default})"
+        add(flag, type=typed(kind), default=default, metavar="N", help=meaning)
 
     number("--max-new-tokens", COUNT, 100, "stop here, if the document does not end sooner")
     number("--temperature", NON_NEGATIVE, 1.0, "divides the logits; 0 takes the likeliest token")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megazero import cli
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, typed
 from megazero.config.errors import UsageError
 from megazero.config.flag import dashed
 from megazero.config.gpus import GPUS, find_gpu
@@ -70,13 +70,7 @@ def _parser() -> CommandParser:
     add = parser.add_argument
 
     def number(flag: str, kind: Kind, **options: Any) -> None:
-        def read(text: str) -> object:
-            try:
-                return kind.read(text)
-            except ValueError as error:
-                raise argparse.ArgumentTypeError(str(error)) from None
-
-        add(flag, type=read, metavar=kind.metavar, **options)
+        add(flag, type=typed(kind), metavar=kind.metavar, **options)
 
     number("--gpus", integer(1, 2**20), required=True, help="how many the run has")
     add("--gpu", metavar="NAME", help=f"{_names()}; the figures below replace its own")

@@ -2,9 +2,11 @@
 
 import argparse
 import os
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from megazero.config.errors import UsageError
+from megazero.config.values import Kind
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -15,6 +17,18 @@ class CommandParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def typed(kind: Kind) -> Callable[[str], Any]:
+    """A kind of value as argparse's `type=`, with its own message for a wrong one."""
+
+    def read(text: str) -> Any:
+        try:
+            return kind.read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
 
 
 def launched_world_size() -> int | None:

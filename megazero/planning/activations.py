@@ -46,8 +46,8 @@ def activations(shares: Shares) -> Activations:
     widened = 0 if shares.fused else 4 * min(logits, CPU_BLOCK if shares.cpu else DEVICE_BLOCK)
     return Activations(
         saved=saved,
-        # Each product's input and output gradient; through their graph, the block's input and its.
-        deferred=4 * whole + qkv + attended + up + down + 2 * own,
+        # Each product's input and output gradient.
+        deferred=4 * whole + qkv + attended + up + down,
         working=2 * own + max(max(gathered + down, up) + upcast * (down + whole), scores - mlp),
         output=own * (1 + upcast) + gathered + whole + logits * element
         + max(widened, upcast * logits * element),

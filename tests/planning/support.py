@@ -42,7 +42,7 @@ def measured_step(flags):
     """On a real rank: its pipeline rank, its tensors' peak, and the second step's operations."""
     config = configured(flags, int(os.environ["WORLD_SIZE"]))
     topology = join_job(config)
-    topology.watchdog.leave()  # When it looks at the stack, it keeps some tensors a little longer.
+    topology.watchdog.leave()  # It holds a stack's tensors for the moment that it looks at it.
     with TensorMemory("cpu") as memory:
         trainer = Trainer(config, topology)
         trainer.engine.state.fill(lambda part: part.view.fill_(0.01))
