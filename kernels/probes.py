@@ -138,7 +138,8 @@ def _head_probes(
         return
     starts = None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
-        size, position = max(1, length // 8), torch.arange(length, device=draw.device)
+        # Not of one token: the queries' gradient would be zero, and any rounding a failure.
+        size, position = max(3, length // 8), torch.arange(length, device=draw.device)
         shift = draw.integers(size, batch, 1)
         starts = ((position + shift) // size * size - shift).clamp(min=0).int()
     for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.

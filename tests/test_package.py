@@ -1,4 +1,4 @@
-"""The wheel, installed elsewhere, runs the demo on a machine with no compiler."""
+"""The wheel, installed elsewhere, runs the demo on a machine with no compiler and no extras."""
 
 import json
 import os
@@ -36,6 +36,8 @@ def test_the_wheel_has_all_the_source_under_one_name(wheel):
 
 def test_the_installed_demo_learns_in_a_3d_layout(wheel, tmp_path):
     wheel.extractall(tmp_path / "site")
+    for extra in ("triton", "transformers", "wandb", "tensorboard", "pyarrow", "zstandard"):
+        (tmp_path / "site" / f"{extra}.py").write_text(f"raise ModuleNotFoundError({extra!r})")
     environment = {"PATH": "", "PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, "-m", "megazero", "demo", "--train-iters", "25"],

@@ -13,12 +13,13 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from megazero import cli
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, typed
 from megazero.config.errors import UsageError
 from megazero.config.flag import dashed
 from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_flags
+from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus
-from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, positive, reporting
+from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
 from megazero.data.encoding import encode_corpus
 from megazero.data.indexed import write_documents
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
@@ -66,15 +67,15 @@ def _parser() -> CommandParser:
     add("--tokenizer-model", help="a SentencePiece file, or a Hugging Face name, folder or file")
     add("--vocab-file", help="GPT-2's vocab.json")
     add("--merge-file", help="GPT-2's merges.txt")
-    add("--vocab-size", type=positive, metavar="N", help="NullTokenizer's size")
+    add("--vocab-size", type=typed(SIZE), metavar="N", help="NullTokenizer's size")
 
     add = parser.add_argument_group("output").add_argument
     add("--output-prefix", required=True, metavar="P", help="write P_<key>_document.bin and .idx")
     add("--append-eod", action="store_true", help="end each document with the end token")
-    add("--workers", type=positive, metavar="N", help="processes (default: one for each core)")
+    add("--workers", type=typed(SIZE), metavar="N", help="processes (default: one for each core)")
     add(
         "--log-interval",
-        type=positive,
+        type=typed(SIZE),
         metavar="N",
         help="documents between progress lines, without a terminal (default: every ten seconds)",
     )

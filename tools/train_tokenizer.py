@@ -9,10 +9,11 @@ from pathlib import Path
 
 import sentencepiece
 
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, typed
 from megazero.config.errors import UsageError
+from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus, read_batches
-from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, positive, reporting
+from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
 from megazero.data.staging import staged
 
 # SentencePiece drops lines of more than 4192 bytes, so longer ones go in as several.
@@ -45,11 +46,11 @@ def _parser() -> CommandParser:
     add_corpus_flags(parser)
     add = parser.add_argument_group("tokenizer").add_argument
     add("--output", required=True, metavar="FILE", help="the model to write, for --tokenizer-model")
-    add("--vocab-size", type=positive, default=32000, metavar="N", help="default: %(default)s")
+    add("--vocab-size", type=typed(SIZE), default=32000, metavar="N", help="default: %(default)s")
     add("--model-type", choices=("bpe", "unigram"), default="bpe", help="default: %(default)s")
     add(
         "--max-lines",
-        type=positive,
+        type=typed(SIZE),
         default=2_000_000,
         metavar="N",
         help="train on a uniform sample of this many lines (default: %(default)s)",

@@ -3,6 +3,5 @@ tp: 8
 pp: 16
 sequence_parallel: true
 num_layers_per_virtual_pipeline_stage: 2
-recompute_granularity: selective
 zero_stage: 1
 micro_batch_size: 1

@@ -14,6 +14,17 @@ class ZeroConfig:
     offload_param: bool = False
     overlap: bool = True
 
+    def keeps_whole_weights(self, shards: int) -> bool:
+        return not self.offload_param and (self.stage < 3 or shards == 1)
+
+    def keeps_whole_gradients(self, shards: int) -> bool:
+        return self.stage < 2 or shards == 1
+
+    @property
+    def least_stage(self) -> int:
+        """The lowest that the other settings allow."""
+        return 3 if self.offload_param else int(bool(self.offload_optimizer or self.shard_size))
+
 
 @dataclass(frozen=True)
 class RecomputeConfig:

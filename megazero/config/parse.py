@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
-from megazero.config.reference import pretrain_help
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
 from megazero.config.resolve_deepspeed import apply_deepspeed
 from megazero.config.resolve_layout import resolve_data_size, resolve_layout, resolve_world
@@ -21,8 +20,6 @@ from megazero.config.settings import Settings
 from megazero.config.sources import from_command_line, from_file, from_mapping
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
-
-__all__ = ["ParsedRun", "gather_settings", "parse_run", "pretrain_help", "resolve_run"]
 
 _DYNAMIC_SCALE = (
     "initial_loss_scale",

@@ -173,7 +173,6 @@ def _candidates(
 ) -> Iterator[LayoutConfig]:
     """Each grid on this world, with the other settings bent no further than it takes."""
     zero, batch_unit = layout.zero, math.gcd(*(size for _, size in batch.steps))
-    least_stage = 3 if zero.offload_param else int(bool(zero.offload_optimizer or zero.shard_size))
     interleaved = layout.schedule == "interleaved"
     for data in divisors(math.gcd(world, batch_unit)):
         micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)
@@ -192,7 +191,7 @@ def _candidates(
                     sequence_parallel=sequence_parallel,
                     schedule="1f1b" if interleaved and chunks == 1 else layout.schedule,
                     chunks=chunks,
-                    zero=replace(zero, stage=max(zero.stage, least_stage), shard_size=shards),
+                    zero=replace(zero, stage=max(zero.stage, zero.least_stage), shard_size=shards),
                 )
 
 

@@ -9,15 +9,11 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
+from megazero.config.command_line import typed
+from megazero.config.values import SIZE
 from megazero.data.corpus import MAX_DOCUMENT_SIZE, Corpus, find_files
 
 _LOG_SECONDS = 10
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +45,7 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-document-size",
-        type=positive,
+        type=typed(SIZE),
         default=MAX_DOCUMENT_SIZE,
         metavar="N",
         help="refuse a document or line of more characters (default: %(default)s)",

@@ -18,8 +18,6 @@ from megazero.data.indexed import IndexedDocuments, read_header
 from megazero.data.mock import MockDocuments
 from megazero.data.samples import Documents, PackedSamples, Samples, count_tokens
 
-__all__ = ["Samples", "SplitSizes", "Splits", "build_splits", "check_sources"]
-
 _NAMES = ("training", "validation", "test")
 _SURPLUS = 1 + 0.005  # Megatron builds each dataset of a blend this much larger than its share.
 _WORTH_CACHING = 2**20  # Documents and samples. A smaller index takes a few milliseconds.

@@ -1,4 +1,4 @@
-"""Ranks that were started with different models or settings are told so before they can hang."""
+"""What all ranks of an engine must have been started with."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -8,8 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from megazero.config.deepspeed import EngineConfig
-from megazero.config.errors import UsageError
-from megazero.sharding.randomness import digest
+from megazero.topology.agreement import require_agreement
 from megazero.topology.topology import Topology
 
 
@@ -20,24 +19,7 @@ def check_agreement(
     scheduler: object,
     topology: Topology,
 ) -> None:
-    world = topology.world
-    ours = dict(_describe(model, config, optimizer, scheduler))
-    digests = world.all_gather_object(digest(repr(ours), bits=64))
-    if len(set(digests)) == 1:
-        return
-    rank = next(rank for rank, theirs in enumerate(digests) if theirs != digests[0])
-    first, other = world.broadcast_object(ours), world.broadcast_object(ours, rank)
-    differences = [
-        f"{what} is {first.get(what, 'absent')} on rank 0, and {other.get(what, 'absent')} on "
-        f"{topology.grid.describe(rank)}"
-        for what in first | other
-        if first.get(what) != other.get(what)
-    ] or [f"{topology.grid.describe(rank)} has its parameters in another order than rank 0"]
-    more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
-    raise UsageError(
-        f"the ranks were started with different models or settings: "
-        f"{'; '.join(differences[:3])}{more}"
-    )
+    require_agreement(topology, dict(_describe(model, config, optimizer, scheduler)))
 
 
 def _describe(

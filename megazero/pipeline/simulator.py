@@ -38,13 +38,6 @@ def simulate(schedule: Schedule, cost: Callable[[Compute], float]) -> dict[Compu
     return spans
 
 
-def bubble(schedule: Schedule, cost: Callable[[Compute], float]) -> float:
-    """The step's idle time, as a share of the time that the ranks compute."""
-    spans = simulate(schedule, cost).values()
-    busy = sum(span.end - span.start for span in spans)
-    return max(span.end for span in spans) * len(schedule) / busy - 1
-
-
 def add_transfers(schedule: Schedule) -> Programs:
     """Programs that are safe even if every send blocks and messages are matched only by order.
 

@@ -40,8 +40,12 @@ def read_request(argv: Sequence[str], gpus: int) -> Request:
     settings.attempt(resolve_world, gpus)
     settings.attempt(apply_deepspeed, gpus)
     settings.drop_ineffective()
+    for name in ("compile", "dry_run"):
+        settings.ignore(name, "on a plan")
     stated = deepcopy(settings)
-    settings.drop("deepspeed_config", "nproc", *_DATA, *(flag.name for flag in LAYOUT.flags))
+    settings.drop(
+        "deepspeed_config", "nproc", "split", *_DATA, *(flag.name for flag in LAYOUT.flags)
+    )
     settings.settle({"micro_batch_size": 1, "mock_data": True})
     if not any(map(settings.given, _VOCABULARY)):
         settings.settle({"vocab_size": _GPT2_VOCABULARY})

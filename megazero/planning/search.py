@@ -152,8 +152,7 @@ class Planner:
     def _zeros(self, grid: LayoutConfig) -> list[ZeroConfig]:
         zero, fixed = grid.zero, self.request.fixed
         # Stage 0 sends no less than stage 1, and holds and updates more.
-        shards = grid.data > 1 or zero.offload_optimizer or zero.shard_size
-        least = 3 if zero.offload_param else 1 if shards else 0
+        least = max(zero.least_stage, int(grid.data > 1))
         stages = range(least, 4) if grid.data > 1 else [least]
         zeros = [zero] if "zero_stage" in fixed else [replace(zero, stage=s) for s in stages]
         node = self.cluster.gpus_per_node // grid.tensor

@@ -109,8 +109,8 @@ class Shares:
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
         self.shards = (zero.shard_size or layout.data) if zero.stage else 1
-        self.gradients_resident = zero.stage < 2 or self.shards == 1
-        self.weights_resident = not zero.offload_param and (zero.stage < 3 or self.shards == 1)
+        self.gradients_resident = zero.keeps_whole_gradients(self.shards)
+        self.weights_resident = zero.keeps_whole_weights(self.shards)
         self.layers = partitioner.layers(layout.tensor, layout.vocab_multiple, self.shards)
         # No rank holds or does more than one of the `key_ranks`.
         self.stages, self.key_ranks = partitioner.stages(layout.pipeline, layout.chunks)

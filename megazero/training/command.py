@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from megazero.config.command_line import launched_world_size
-from megazero.config.parse import pretrain_help
+from megazero.config.reference import pretrain_help
 
 
 def main(argv: Sequence[str]) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from megazero.config.errors import UsageError
 from megazero.config.run import RunConfig
 from megazero.data.loader import Prefetcher, load_step
-from megazero.data.splits import Samples, SplitSizes, build_splits
+from megazero.data.samples import Samples
+from megazero.data.splits import SplitSizes, build_splits
 from megazero.topology.topology import Topology
 
 

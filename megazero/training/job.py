@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from megazero.config.errors import UsageError
+from megazero.config.flag import dashed
+from megazero.config.flags import WORKING
 from megazero.config.parse import parse_run
 from megazero.config.run import RunConfig
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
 from megazero.data.splits import check_sources
 from megazero.data.tokenizers import load_tokenizer
+
+_LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
+_SHARED_PATHS = ("save", "load", "init_from_hf")  # All ranks have one, or none does.
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,14 @@ class Job:
     eod: int | None
     notices: tuple[str, ...]
     settings: Mapping[str, object]  # The resolved flags, as --config reads them.
+
+    def common_settings(self) -> dict[str, str]:
+        """What all ranks must agree on. Paths may differ between machines."""
+        common = {dashed(name): "given" for name in _SHARED_PATHS if name in self.settings}
+        for name, value in self.settings.items():
+            if not any(word in WORKING[name].kind.metavar for word in _LOCAL_KINDS):
+                common[dashed(name)] = str(value)
+        return common
 
 
 def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:

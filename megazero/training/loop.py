@@ -4,7 +4,8 @@ from itertools import chain
 
 import torch
 
-from megazero.data.splits import Samples
+from megazero.data.samples import Samples
+from megazero.topology.agreement import require_agreement
 from megazero.topology.rendezvous import leave
 from megazero.training.feed import Feed
 from megazero.training.health import Health, Unhealthy
@@ -20,6 +21,7 @@ from megazero.training.trainer import Trainer, join_job
 def train(job: Job) -> None:
     config = job.config
     topology = join_job(config)
+    require_agreement(topology, job.common_settings())
     stopping = Stopping(config.checkpoint, topology.watchdog)
     feed = Feed(config, topology, job.eod)
     record = Record(job, feed.splits)

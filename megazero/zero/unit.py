@@ -66,7 +66,7 @@ class Unit:
             placement.link,
             placement.loans,
             dtype,
-            resident=not offloaded and (persistent or config.stage < 3 or shards.size == 1),
+            resident=persistent or config.keeps_whole_weights(shards.size),
             offloaded=offloaded,
         )
         # The optimizer's fp32 shards by name; "master" where the weights are not fp32 themselves.
@@ -86,7 +86,7 @@ class Unit:
             placement.shards,
             placement.replicas,
             placement.loans,
-            resident=placement.config.stage < 2 or placement.shards.size == 1,
+            resident=placement.config.keeps_whole_gradients(placement.shards.size),
         )
 
     @property

@@ -11,8 +11,7 @@ from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.foreign_flags import HINTS, REFUSED
 from megazero.config.model import RopeScaling
-from megazero.config.parse import pretrain_help
-from megazero.config.reference import flag_reference
+from megazero.config.reference import flag_reference, pretrain_help
 from tests.config.runs import config, parse, refusal, reloaded
 
 ROOT = Path(__file__).parents[2]
@@ -386,7 +385,7 @@ def test_help_lists_every_flag():
 
 
 def test_help_imports_nothing_slow():
-    code = "import sys, megazero.config.parse as p; p.pretrain_help(); print(*sys.modules)"
+    code = "import sys, megazero.config.reference as r; r.pretrain_help(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=60)
     assert not {"torch", "numpy", "yaml", "rich", "huggingface_hub"} & set(loaded.split())
 

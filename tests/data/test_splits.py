@@ -19,7 +19,7 @@ import pytest
 from megazero.config.data import Blend, DataConfig
 from megazero.config.errors import UsageError
 from megazero.data.cache import IndexCache
-from megazero.data.indexed import IndexedDocuments
+from megazero.data.indexed import IndexedDocuments, write_documents
 from megazero.data.splits import SplitSizes, build_splits, check_sources
 from tests.data.helpers import VOCAB, random_documents, rows, splits_of, write_dataset
 
@@ -271,3 +271,11 @@ def test_a_builder_that_never_finishes_blocks_nobody(tmp_path, monkeypatch, fate
     assert time.monotonic() - started < 30
     assert array.tolist() == [0, 1, 2, 3, 4]
     assert not list(tmp_path.glob("*.partial"))
+
+
+def test_the_writer_gives_offsets_beyond_four_gibibytes(tmp_path):
+    lengths = [2**31 - 1, 2**30, 3]
+    with write_documents(str(tmp_path / "a"), VOCAB) as writer:
+        writer.add(np.array([], int), np.array(lengths))  # The index needs only the lengths.
+    offsets = np.frombuffer((tmp_path / "a.idx").read_bytes(), "<i8", 3, 34 + 4 * 3)
+    assert offsets.tolist() == [0, 2 * lengths[0], 2 * (lengths[0] + lengths[1])]

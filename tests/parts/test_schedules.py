@@ -5,7 +5,7 @@ import pytest
 from megazero.pipeline.actions import Compute, Pass, Receive, Send
 from megazero.pipeline.partition import balance
 from megazero.pipeline.schedules import forward_only, make_schedule
-from megazero.pipeline.simulator import DeadlockError, add_transfers, bubble, prove, simulate
+from megazero.pipeline.simulator import DeadlockError, add_transfers, prove, simulate
 
 SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2), ("interleaved", 3)]
 
@@ -31,7 +31,9 @@ def test_every_schedule_does_all_its_work_with_blocking_sends(name, chunks):
 def test_bubbles_equal_the_papers_formulas(ranks, micro_batches):
     def measured(name, chunks, costs):
         schedule = make_schedule(name, ranks, chunks, micro_batches)
-        return bubble(schedule, lambda action: costs[action.kind.value])
+        spans = simulate(schedule, lambda action: costs[action.kind.value]).values()
+        busy = sum(span.end - span.start for span in spans) / ranks
+        return max(span.end for span in spans) / busy - 1
 
     plain = (ranks - 1) / micro_batches
     assert measured("gpipe", 1, {"F": 1, "B": 2}) == pytest.approx(plain)

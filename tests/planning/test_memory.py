@@ -29,6 +29,7 @@ LAYOUTS = {
         f"{GPT} --tp 2 --pp 2 --sequence-parallel {FULL} --recompute-method block",
         f"{LLAMA} --pp 2 --zero-stage 1 {FULL} --recompute-num-layers 2",
         f"{GPT} --zero-stage 3 --zero-shard-size 2",
+        f"{LLAMA} --pp 2 --zero-stage 2 --pipeline-schedule interleaved",
     ],
 }
 

@@ -1,15 +1,18 @@
 """pretrain_gpt.py as users start it."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr
 
 import pytest
 
 from megazero import cli
-from tests.ranks import free_port
+from tests.data.helpers import random_documents, write_dataset
+from tests.ranks import free_port, run_ranks
 from tests.training.harness import GPT, RUN, layout
 
 SHORT = f"{RUN} {GPT} --train-iters 4 --micro-batch-size 3 --eval-iters 1 --eval-interval 2"
@@ -89,8 +92,34 @@ def test_what_every_rank_finds_wrong_is_said_once(tmp_path):
     assert precious.read_text() == "not metrics\n"
 
 
+def start_with_own_flags(flags, own):
+    with redirect_stderr(io.StringIO()) as errors:
+        status = cli.main(f"pretrain {flags} {own[int(os.environ['RANK'])]}".split())
+    return status, errors.getvalue()
+
+
+def test_ranks_with_different_settings_are_refused_by_flag():
+    for status, message in run_ranks(2, start_with_own_flags, SHORT, ["", "--clip-grad 2"]):
+        assert status == 2
+        assert "--clip-grad is 1.0 on rank 0, and 2.0 on rank 1" in message
+
+
+@pytest.mark.parametrize(("seeds", "status"), [((0, 0), 0), ((0, 1), 2)])
+def test_each_rank_may_have_its_own_copy_of_the_data_if_the_copies_are_equal(
+    seeds, status, tmp_path
+):
+    own = [
+        f"--data-path {write_dataset(tmp_path / str(rank), random_documents(60, seed))}"
+        for rank, seed in enumerate(seeds)
+    ]
+    flags = f"{SHORT.replace('--mock-data', '')} --tokenizer-type NullTokenizer --eval-iters 0"
+    for found, message in run_ranks(2, start_with_own_flags, flags, own):
+        assert found == status
+        assert ("differs from rank 0's" in message) == bool(status)
+
+
 def test_help_and_refusals_do_not_load_torch():
     for flags in ("--help", f"{SHORT} --tensor-model-parallel-size 8"):
         imports = start("-X importtime pretrain_gpt.py", flags).stderr
-        assert "megazero.config.parse" in imports
+        assert "megazero.config.flags" in imports
         assert not re.search(r"\| +torch$", imports, re.MULTILINE)

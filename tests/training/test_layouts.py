@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.ranks import run_ranks
-from tests.training.harness import GPT, LLAMA, NO_DROPOUT, assert_agree, layout, train, train_each
+from tests.training.harness import GPT, LLAMA, NO_DROPOUT, assert_agree, layout, train
 from tests.training.oracle import tiny_model, train_plainly
 
 
@@ -63,7 +63,11 @@ def seeded_model(style, tied, optimizer):
 
 @functools.cache
 def one_process(flags):
-    return run_ranks(1, train, flags)[0]
+    return run_ranks(1, train, flags, 1)[0]
+
+
+def imported_then_seeded(imported, seeded):
+    return train(imported), train(seeded, steps=1)
 
 
 def test_the_layouts_cover_every_pair_of_settings():
@@ -88,7 +92,7 @@ def test_a_layout_equals_transformers_and_with_dropout_equals_one_process(row, t
     seeded = seeded_model(row.style, row.tied, row.optimizer)
 
     ranks = run_ranks(
-        row.tp * row.pp * row.dp, train_each, f"{flags} {imported}", f"{flags} {seeded}"
+        row.tp * row.pp * row.dp, imported_then_seeded, f"{flags} {imported}", f"{flags} {seeded}"
     )
 
     reference = train_plainly(model, row.optimizer)

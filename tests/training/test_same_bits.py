@@ -81,9 +81,11 @@ def test_recomputation_repeats_the_forward_and_changes_no_bit():
 
 
 def train_with_and_without_stray_draws(flags):
-    undisturbed = train(flags)
-    torch.rand(7 * int(os.environ["RANK"]))
-    return undisturbed, train(flags)
+    trainer, disturbed = make_trainer(flags), []
+    for step in range(2):
+        torch.rand(7 * trainer.topology.tensor.rank)
+        disturbed.append(observed_step(trainer, own_batches(trainer, step)))
+    return disturbed, train(flags)
 
 
 def test_a_draw_on_one_tensor_rank_does_not_move_dropout():
