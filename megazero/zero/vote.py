@@ -1,4 +1,4 @@
-"""A vote: the union of what the data-parallel ranks say, as one small all-reduce on the host."""
+"""A vote: the union of what the data-parallel ranks say, as one small collective on the host."""
 
 import itertools
 import secrets
@@ -11,6 +11,7 @@ from megazero.config.errors import RunError
 from megazero.topology.group import Group
 
 _SEAL_BYTES = 8
+_FEW_RANKS = 16  # These swap ballots in one round, where gloo's all-reduce takes two for each rank.
 
 
 class Vote:
@@ -37,7 +38,10 @@ class Vote:
         self._stamp[:] = self._seal
         for question, ours in answers.items():
             self._questions[question][list(ours)] = 1
-        self._group.all_reduce(self._ballot, "max")
+        if self._group.size <= _FEW_RANKS:
+            self._group.all_gather(self._ballot).numpy().max(0, out=self._bits)
+        else:
+            self._group.all_reduce(self._ballot, "max")
         if self._stamp.tobytes() != self._seal.tobytes():
             raise RunError(
                 "data-parallel ranks are in calls of different engines. Every rank must go from "
