@@ -66,8 +66,4 @@ def _other_flags(planner: Planner) -> Iterator[str]:
 
 
 def _first_count(planner: Planner, counts: Iterable[int]) -> list[str]:
-    cluster = planner.cluster
-    count = next((n for n in counts if _works(planner.varied(gpus=n))), None)
-    leaves_the_node = count is not None and cluster.gpus <= cluster.gpus_per_node < count
-    network = " (figures of your own then need --network-speed)" * leaves_the_node
-    return [f"--gpus {count}{network}"] if count else []
+    return next(([f"--gpus {n}"] for n in counts if _works(planner.varied(gpus=n))), [])

@@ -85,7 +85,7 @@ class MemoryModel:
         held = {number: self._held(stage) for number, stage in stages.items()}
         # Messages: one that is arriving, and the last one to each neighbour.
         live = 3 * shares.activation if shares.layout.pipeline > 1 else 0
-        highest: dict[tuple[int, bool], int] = {}
+        highest: dict[tuple[int, bool, bool], int] = {}
         for action in schedule[rank]:
             deferred = stages[action.stage].blocks * self._sizes.deferred * self._split
             if action.kind is Pass.FORWARD:
@@ -93,10 +93,10 @@ class MemoryModel:
             elif action.kind is Pass.WEIGHTS:
                 live -= deferred
             else:
-                key = action.stage, action.micro == count - 1
+                key = action.stage, not highest, action.micro == count - 1
                 highest[key] = max(live, highest.get(key, 0))
                 live += deferred - held[action.stage]
-        surges = ((live, self._surge(stages[s], final)) for (s, final), live in highest.items())
+        surges = ((live, self._surge(stages[s], *when)) for (s, *when), live in highest.items())
         return max(((live + more, buffers) for live, (more, buffers) in surges), key=sum)
 
     def _held(self, stage: StageShape) -> int:
@@ -105,7 +105,7 @@ class MemoryModel:
         kept = (1 + -(-recomputed // run)) * self._shares.activation
         return kept + (stage.blocks - recomputed) * self._sizes.saved + self._sizes.context
 
-    def _backward_surge(self, stage: StageShape, final: bool) -> tuple[int, int]:
+    def _backward_surge(self, stage: StageShape, first: bool, final: bool) -> tuple[int, int]:
         """The activations and buffers that a stage's backward adds, at its fullest."""
         shares, sizes, layers = self._shares, self._sizes, self._shares.layers
         recomputed, run = shares.recomputed(stage)
@@ -131,7 +131,7 @@ class MemoryModel:
         on_wire: deque[UnitSize] = deque(
             maxlen=_RESIDENT_SCATTERS if shares.gradients_resident else 1
         )
-        if not shares.gradients_resident and shares.micro_batches > 1:
+        if not shares.gradients_resident and not first:
             on_wire.extend(steps[-1][0])  # From the backward before.
         live, moments = 0, []
         for index, (units, before, after, working) in enumerate(steps):
