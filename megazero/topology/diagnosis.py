@@ -21,6 +21,7 @@ class Finding:
     text: str  # Follows the rank's name.
     due: float = 0.0  # Seconds until it is a stall, if nothing changes.
     waited: float = math.inf  # For how long it has held others up.
+    fleeting: bool = False  # It may be the moment at which a long, sound wait ends.
 
 
 class Evidence:
@@ -195,7 +196,7 @@ class Evidence:
                 )
                 connecting = wait.channel == SET_UP or wait.number == 1
                 limit = max(self._limit, START_UP_SECONDS if connecting else 0)
-                yield Finding(rank, text, limit - shortest, wait.seconds)
+                yield Finding(rank, text, limit - shortest, wait.seconds, fleeting=True)
 
     def _standstill(self) -> Iterator[Finding]:
         present = {r: s for r, s in self.answers.items() if r not in self._absent}

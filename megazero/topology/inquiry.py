@@ -52,6 +52,7 @@ class _Docket:
     verdict: str | None = None
     audience: int = 0  # The ranks that can hear the verdict, or that the store is closing.
     closing: bool = False
+    sighted: str | None = None  # A fleeting stall that the last inquiry saw.
 
 
 class Stalled(Exception):
@@ -237,7 +238,8 @@ class Inquiries:
 
     def _open(self, status: Status) -> None:
         disputed = self._differs[0] if self._differs else None
-        self._propose(_Docket(self._docket.number + 1, self._terms.rank, disputed), status.clock)
+        number, sighted = self._docket.number + 1, self._docket.sighted
+        self._propose(_Docket(number, self._terms.rank, disputed, sighted=sighted), status.clock)
         self._publish(status)
 
     def _propose(self, docket: _Docket, clock: float) -> None:
@@ -254,6 +256,9 @@ class Inquiries:
             return
         findings = evidence.findings()
         if stall := next((finding for finding in findings if finding.due <= 0), None):
+            if stall.fleeting and stall.text != self._docket.sighted:  # Look again in a moment.
+                self._propose(_Docket(number, recess=1.0, sighted=stall.text), clock)
+                return
             lines = [f"stalled: {terms.describe(stall.rank)} {stall.text}"]
             lines += details(stall.rank, evidence.answers, evidence.silent, evidence.awaited)
             errors = [(r, s.error) for r, s in evidence.answers.items() if s.error]
