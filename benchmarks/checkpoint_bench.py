@@ -20,14 +20,14 @@ from pathlib import Path
 
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import load_state, open_checkpoint
+from megazero.distributed.group import Group
+from megazero.distributed.launcher import launch
+from megazero.distributed.rendezvous import leave
 from megazero.tools import convert
-from megazero.topology.group import Group
-from megazero.topology.rendezvous import leave
-from megazero.training.feed import Feed
+from megazero.training.data_loaders import DataLoaders
 from megazero.training.job import Job, prepare_job
-from megazero.training.launcher import launch
-from megazero.training.record import Record
 from megazero.training.resuming import Start
+from megazero.training.run_metadata import Record
 from megazero.training.saving import Saver
 from megazero.training.trainer import Trainer, join_job
 
@@ -68,7 +68,7 @@ def _save(job: Job, root: Path) -> None:
     trainer = _trained(job)
     world, record = (
         trainer.topology.world,
-        Record(job, Feed(job.config, trainer.topology, job.eod).splits),
+        Record(job, DataLoaders(job.config, trainer.topology, job.eod).splits),
     )
     saver = Saver(record, Start(trainer, None, []), lambda _: None)
     with _measured("Save", world):

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks.workloads import Workload
+from megazero.distributed.rendezvous import host_store
 from megazero.kernels import matmul
 from megazero.pipeline.batch import MicroBatch
-from megazero.topology.rendezvous import host_store
 from megazero.training.job import prepare_job
 from megazero.training.machine import peak_memory_bytes
 from megazero.training.trainer import Trainer, join_job
@@ -53,7 +53,7 @@ class Megazero:
             batches = [MicroBatch(b[:, :-1], b[:, 1:], mask, positions, seeds) for b in own]
             report = trainer.step([each.to(topology.device) for each in batches])
             # In a run this overlaps the next forward. Here the rank is idle between steps.
-            trainer.engine.state.settle()
+            trainer.engine.state.synchronize()
             return report.loss / topology.world.size
 
         return step

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from megazero.config.model import ModelConfig
+from megazero.distributed.rendezvous import local_device
 from megazero.kernels.attention import cudnn_attention
-from megazero.kernels.backends import torch_kernels, triton_kernels
-from megazero.kernels.probes import Probe, optimizer_probe, probes
-from megazero.kernels.trial import describe, mismatch, seconds_per_call
-from megazero.kernels.workload import Workload
-from megazero.topology.rendezvous import local_device
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.probes import Probe, optimizer_probe, probes
+from megazero.kernels.selection.trial import describe, mismatch, seconds_per_call
+from megazero.kernels.selection.workload import Workload
 
 # On an H100, as multiples of the rival's speed.
 CAUSAL_TARGET = 0.9

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.workloads import SEED, Workload
-from megazero.sharding.boxes import Box, Part
+from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.initialization import initialize
 from megazero.sharding.spec import Normal, ParamSpec
 
@@ -70,6 +70,6 @@ def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
 def _draw(module: nn.Module, name: str, std: float) -> None:
     weight = module.weight.data
     spec = ParamSpec(f"{name}.weight", tuple(weight.shape), Normal(std))
-    initialize(Part(spec, Box.whole(spec.shape), weight, True), SEED)
+    initialize(LocalChunk(spec, Box.whole(spec.shape), weight, True), SEED)
     if getattr(module, "bias", None) is not None:
         module.bias.data.zero_()

@@ -17,11 +17,11 @@ from benchmarks.jobs import Job, Megazero, Step
 from benchmarks.workloads import WORKLOADS, Workload
 from megazero.config.flag import spelled
 from megazero.config.gpus import find_gpu
-from megazero.kernels.matmul import multiply
+from megazero.distributed.topology import Topology
+from megazero.kernels.matmul import matmul
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 from megazero.planning.search import Planner
-from megazero.topology.topology import Topology
 from megazero.training.machine import prepare_process
 
 RANKS, WARM_UP = 2, 2
@@ -64,7 +64,7 @@ def calibration(_: Workload) -> Step:
     whole, few = torch.zeros(2**22), torch.zeros(16)
 
     def products() -> None:
-        multiply(x, weight.T), multiply(x, weight), multiply(x.T, x)
+        matmul(x, weight.T), matmul(x, weight), matmul(x.T, x)
 
     def tiny_operators() -> None:
         y = small.detach().requires_grad_()
@@ -75,7 +75,7 @@ def calibration(_: Workload) -> Step:
     def seconds(work: Callable[[], object]) -> float:
         times = []
         for _ in range(REPEATS):
-            multiply(x, weight)
+            matmul(x, weight)
             started = time.perf_counter()
             work()
             times.append(time.perf_counter() - started)

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import megazero
-from megazero.topology.group import Group
-from megazero.topology.topology import Topology
+from megazero.distributed.group import Group
+from megazero.distributed.topology import Topology
 
 WARM_UP = 3  # Pairs of steps.
 

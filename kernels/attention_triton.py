@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from megazero.kernels import attention_programs, attention_tiles
 from megazero.kernels.dropout import drop_threshold
 from megazero.kernels.launch import dense, launch, unit_stride

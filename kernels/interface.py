@@ -120,7 +120,7 @@ class SumSquares(Protocol):
         """fp32 [ranges]: the sum of squares of each, which is not finite if an element is not."""
 
 
-class AdamW(Protocol):
+class AdamWKernel(Protocol):
     def __call__(
         self,
         master: Tensor,
@@ -156,4 +156,4 @@ class Kernels:
     logit_statistics: LogitStatistics
     logit_gradients: LogitGradients
     sum_squares: SumSquares
-    adamw: AdamW
+    adamw: AdamWKernel

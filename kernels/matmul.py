@@ -6,21 +6,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megazero.sharding.slot import Slot
+from megazero.sharding.parameter import ShardedParam
 
 _WORTH_ONEDNN = 2**23  # Multiplications. Below this, its overhead for each call outweighs it.
 _BAND = 2**21  # oneDNN cannot add in place, so it makes this many elements at a time.
 
 
-def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, for matrices, without a graph."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
-def add_product(slot: Slot, left: Tensor, right: Tensor) -> None:
-    """Add left @ right to the slot's fp32 gradient, with no temporary where the device allows."""
+def accumulate_wgrad(sharded: ShardedParam, left: Tensor, right: Tensor) -> None:
+    """Add left @ right to the fp32 `main_grad`, with no temporary where the device allows."""
     left, right = left.detach(), right.detach()  # If deferred, they must not keep a graph alive.
 
     def add(target: Tensor, written: bool) -> None:
@@ -33,9 +33,9 @@ def add_product(slot: Slot, left: Tensor, right: Tensor) -> None:
             return
         height = max(256, _BAND // target.shape[1])
         for band, its_rows in zip(target.split(height), rows.split(height), strict=True):
-            (band.add_ if written else band.copy_)(multiply(its_rows, columns))
+            (band.add_ if written else band.copy_)(matmul(its_rows, columns))
 
-    slot.write(add)
+    sharded.write(add)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

@@ -7,16 +7,16 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser
 
     from megazero import zero
+    from megazero.distributed.rendezvous import init_distributed
+    from megazero.distributed.topology import Topology
     from megazero.engine.initialize import initialize
-    from megazero.topology.rendezvous import init_distributed
-    from megazero.topology.topology import Topology
 
 __version__ = "0.1.0"
 __all__ = ["Topology", "add_config_arguments", "init_distributed", "initialize", "zero"]
 
 _HOMES = {
-    "Topology": "megazero.topology.topology",
-    "init_distributed": "megazero.topology.rendezvous",
+    "Topology": "megazero.distributed.topology",
+    "init_distributed": "megazero.distributed.rendezvous",
     "initialize": "megazero.engine.initialize",
 }
 

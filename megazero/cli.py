@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from megazero import __version__
-from megazero.config.errors import RunError, UsageError
+from megazero.errors import RunError, UsageError
 
 # Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
 _COMMANDS = {
-    "pretrain": ("megazero.training.command", "train a model"),
+    "pretrain": ("megazero.tools.pretrain", "train a model"),
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
     "plan": ("megazero.tools.plan", "choose a layout for a model, a batch and a cluster"),
     "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megazero.config.model import ModelConfig
-from megazero.models.context import Blueprint, Context, Seeds
+from megazero.models.context import BuildContext, Context, Seeds
 from megazero.models.norm import Norm
 from megazero.pipeline.layers import Layer
 from megazero.sharding.spec import Segment
-from megazero.tensor.linear import ColumnLinear, RowLinear
+from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 
 def _residual_std(config: ModelConfig) -> float:
@@ -20,22 +20,22 @@ def _residual_std(config: ModelConfig) -> float:
 
 
 class Attention(nn.Module):
-    def __init__(self, blueprint: Blueprint, name: str, recompute: bool) -> None:
+    def __init__(self, build: BuildContext, name: str, recompute: bool) -> None:
         super().__init__()
-        config, parallel = blueprint.config, blueprint.parallel
-        self.config, self.kernels, self.recompute = config, blueprint.kernels, recompute
+        config, parallel = build.config, build.parallel
+        self.config, self.kernels, self.recompute = config, build.kernels, recompute
         size, ranks = config.head_size, parallel.group.size
         counts = {"q": config.num_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
         segments = [Segment(part, count * size, size) for part, count in counts.items()]
         self.local_heads = [max(1, count // ranks) for count in counts.values()]
         width, std = config.hidden_size, config.init_std
-        self.qkv = ColumnLinear(
+        self.qkv = ColumnParallelLinear(
             parallel, f"{name}.qkv", width, segments, bias=config.qkv_bias, std=std
         )
-        self.q_norm = Norm(blueprint, f"{name}.q_norm", per_head=True) if config.qk_norm else None
-        self.k_norm = Norm(blueprint, f"{name}.k_norm", per_head=True) if config.qk_norm else None
+        self.q_norm = Norm(build, f"{name}.q_norm", per_head=True) if config.qk_norm else None
+        self.k_norm = Norm(build, f"{name}.k_norm", per_head=True) if config.qk_norm else None
         std = _residual_std(config)
-        self.out = RowLinear(
+        self.out = RowParallelLinear(
             parallel, f"{name}.out", segments[0], width, bias=config.linear_bias, std=std
         )
 
@@ -66,17 +66,17 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, blueprint: Blueprint, name: str) -> None:
+    def __init__(self, build: BuildContext, name: str) -> None:
         super().__init__()
-        config, parallel = blueprint.config, blueprint.parallel
-        self.activation, self.kernels = config.activation, blueprint.kernels
+        config, parallel = build.config, build.parallel
+        self.activation, self.kernels = config.activation, build.kernels
         parts = ("gate", "up") if config.activation == "swiglu" else ("up",)
         segments = [Segment(part, config.ffn_hidden_size) for part in parts]
         width, bias = config.hidden_size, config.linear_bias
-        self.up = ColumnLinear(
+        self.up = ColumnParallelLinear(
             parallel, f"{name}.up", width, segments, bias=bias, std=config.init_std
         )
-        self.down = RowLinear(
+        self.down = RowParallelLinear(
             parallel, f"{name}.down", segments[-1], width, bias=bias, std=_residual_std(config)
         )
 
@@ -90,16 +90,18 @@ class Mlp(nn.Module):
 class Block(Layer):
     is_block = True
 
-    def __init__(self, blueprint: Blueprint, number: int, recompute_attention: bool) -> None:
+    def __init__(self, build: BuildContext, number: int, recompute_attention: bool) -> None:
         super().__init__()
         name = f"layers.{number}"
-        self.number, self.kernels = number, blueprint.kernels
-        self.dropout = blueprint.config.hidden_dropout
-        self.attention_norm = Norm(blueprint, f"{name}.attention_norm")
-        self.attention = Attention(blueprint, f"{name}.attention", recompute_attention)
-        self.mlp_norm = Norm(blueprint, f"{name}.mlp_norm")
-        self.mlp = Mlp(blueprint, f"{name}.mlp")
-        self.units = {name: [slot for m in self.modules() for slot in getattr(m, "slots", ())]}
+        self.number, self.kernels = number, build.kernels
+        self.dropout = build.config.hidden_dropout
+        self.attention_norm = Norm(build, f"{name}.attention_norm")
+        self.attention = Attention(build, f"{name}.attention", recompute_attention)
+        self.mlp_norm = Norm(build, f"{name}.mlp_norm")
+        self.mlp = Mlp(build, f"{name}.mlp")
+        self.units = {
+            name: [sharded for m in self.modules() for sharded in getattr(m, "sharded_params", ())]
+        }
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         batch, seeds = context.batch, context.seeds.get(self.number, Seeds())

@@ -9,11 +9,11 @@ from torch import Tensor
 from megazero.config.model import ModelConfig
 from megazero.kernels.interface import Kernels
 from megazero.pipeline.batch import MicroBatch
-from megazero.tensor.context import TensorParallel
+from megazero.tensor_parallel.context import TensorParallel
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BuildContext:
     config: ModelConfig
     parallel: TensorParallel
     kernels: Kernels

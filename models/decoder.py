@@ -5,18 +5,19 @@ from torch import Tensor
 
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
+from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
 from megazero.models.block import Block
-from megazero.models.context import Blueprint, Context, Seeds
+from megazero.models.context import BuildContext, Context, Seeds
 from megazero.models.cost import block_flops, output_flops
-from megazero.models.ends import EMBEDDING_NUMBER, Embedding, Output, vocabulary_table
+from megazero.models.embedding import EMBEDDING_NUMBER, Embedding, vocabulary_table
+from megazero.models.lm_head import LMHead
 from megazero.models.rotary import rotary_table
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.partition import balance
 from megazero.sharding.randomness import derive
-from megazero.tensor.context import TensorParallel
-from megazero.topology.topology import Topology
+from megazero.tensor_parallel.context import TensorParallel
 
 
 def stage_blocks(config: ModelConfig, layout: LayoutConfig, seq_length: int) -> list[range]:
@@ -42,22 +43,22 @@ class Decoder:
         self.parallel = TensorParallel(
             topology.tensor, layout.sequence_parallel, dtype, topology.device, layout.zero.overlap
         )
-        blueprint = Blueprint(config, self.parallel, kernels)
+        build = BuildContext(config, self.parallel, kernels)
         blocks = stage_blocks(config, layout, seq_length)
         selective = layout.recompute.granularity == "selective"
-        words = vocabulary_table(blueprint, "embedding", layout.vocab_multiple)
+        words = vocabulary_table(build, "embedding", layout.vocab_multiple)
         self.stages: dict[int, list[Layer]] = {}
         self._numbers: dict[int, range] = {}
         for stage in range(topology.pipeline.rank, len(blocks), topology.pipeline.size):
-            self.stages[stage] = [Block(blueprint, number, selective) for number in blocks[stage]]
+            self.stages[stage] = [Block(build, number, selective) for number in blocks[stage]]
             self._numbers[stage] = blocks[stage]
             if stage == 0:
-                self.stages[stage].insert(0, Embedding(blueprint, words))
+                self.stages[stage].insert(0, Embedding(build, words))
                 self._numbers[stage] = range(EMBEDDING_NUMBER, blocks[stage].stop)
             if stage == len(blocks) - 1:
                 if not config.tied_embeddings:
-                    words = vocabulary_table(blueprint, "output", layout.vocab_multiple)
-                self.stages[stage].append(Output(blueprint, words))
+                    words = vocabulary_table(build, "output", layout.vocab_multiple)
+                self.stages[stage].append(LMHead(build, words))
         self._rotary = None
         if config.positions == "rope":
             self._rotary = [table.to(topology.device) for table in rotary_table(config, seq_length)]

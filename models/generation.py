@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megazero.config.model import ModelConfig
-from megazero.kernels.backends import torch_kernels
+from megazero.distributed.group import Group
+from megazero.kernels.selection.backends import torch_kernels
 from megazero.models.block import Block
-from megazero.models.context import Blueprint, Context
-from megazero.models.ends import Embedding, Output, vocabulary_table
+from megazero.models.context import BuildContext, Context
+from megazero.models.embedding import Embedding, vocabulary_table
+from megazero.models.lm_head import LMHead
 from megazero.models.rotary import rotary_table
 from megazero.pipeline.batch import MicroBatch
-from megazero.tensor.context import TensorParallel
-from megazero.topology.group import Group
+from megazero.tensor_parallel.context import TensorParallel
 
 
 class KeyValueCache:
@@ -50,25 +51,25 @@ class KeyValueCache:
 
 
 class Generator:
-    """Building it allocates no weights: bind each of its `slots` to a whole tensor."""
+    """Building it allocates no weights: bind each of its `sharded_params` to a whole tensor."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.config, self._device = config, device
         parallel = TensorParallel(Group.alone(), False, dtype, device)
-        blueprint = Blueprint(config, parallel, torch_kernels())
-        words = vocabulary_table(blueprint, "embedding", 1)
-        table = words if config.tied_embeddings else vocabulary_table(blueprint, "output", 1)
-        self._embedding, self._output = Embedding(blueprint, words), Output(blueprint, table)
+        build = BuildContext(config, parallel, torch_kernels())
+        words = vocabulary_table(build, "embedding", 1)
+        table = words if config.tied_embeddings else vocabulary_table(build, "output", 1)
+        self._embedding, self._output = Embedding(build, words), LMHead(build, table)
         self._caches = [KeyValueCache() for _ in range(config.num_layers)]
         self._blocks = [
-            Block(replace(blueprint, kernels=replace(blueprint.kernels, attention=cache)), n, False)
+            Block(replace(build, kernels=replace(build.kernels, attention=cache)), n, False)
             for n, cache in enumerate(self._caches)
         ]
-        self.slots = {
-            slot.spec.name: slot
+        self.sharded_params = {
+            sharded.spec.name: sharded
             for layer in (self._embedding, *self._blocks, self._output)
-            for slots in layer.units.values()
-            for slot in slots
+            for sharded_params in layer.units.values()
+            for sharded in sharded_params
         }
 
     def start(self, capacity: int) -> None:

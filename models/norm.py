@@ -2,30 +2,30 @@
 
 from torch import Tensor, nn
 
-from megazero.models.context import Blueprint
+from megazero.models.context import BuildContext
 from megazero.sharding.spec import Constant, ParamSpec
 
 
 class Norm(nn.Module):
-    def __init__(self, blueprint: Blueprint, name: str, *, per_head: bool = False) -> None:
+    def __init__(self, build: BuildContext, name: str, *, per_head: bool = False) -> None:
         super().__init__()
-        config = self.config = blueprint.config
-        self.kernels = blueprint.kernels
+        config = self.config = build.config
+        self.kernels = build.kernels
         self.rms = config.norm == "rmsnorm"
         shape = (config.head_size if per_head else config.hidden_size,)
         # A rank sees only its own heads and, with sequence parallelism, only its own tokens.
-        partial = per_head or blueprint.parallel.sequence_parallel
+        partial = per_head or build.parallel.sequence_parallel
         starts = {"weight": 0 if config.zero_centered_gain else 1} | (
             {} if self.rms else {"bias": 0}
         )
-        self.slots = [
-            blueprint.parallel.declare(
+        self.sharded_params = [
+            build.parallel.declare(
                 ParamSpec(f"{name}.{kind}", shape, Constant(start), partial_gradient=partial)
             )
             for kind, start in starts.items()
         ]
-        self.weight = self.slots[0].param
-        self.bias = None if self.rms else self.slots[1].param
+        self.weight = self.sharded_params[0].param
+        self.bias = None if self.rms else self.sharded_params[1].param
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.norm(x, self._gain(), self.bias, self.config.norm_epsilon, self.rms)

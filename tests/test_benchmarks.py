@@ -42,4 +42,4 @@ def test_the_step_benchmark_runs_at_a_tiny_size():
     ],
 )
 def test_each_part_of_the_gpu_check_gets_a_verdict(command, seconds, verdict):
-    assert gpu_check.run_part(gpu_check.Part("part", command, 1), seconds)[0] == verdict
+    assert gpu_check.run_part(gpu_check.LocalChunk("part", command, 1), seconds)[0] == verdict

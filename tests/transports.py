@@ -2,9 +2,9 @@
 
 import torch
 
-from megazero.topology import topology
-from megazero.topology.pending import Pending
-from megazero.topology.transport import Transport
+from megazero.distributed import topology
+from megazero.distributed.transport import Transport
+from megazero.distributed.work import Work
 
 
 class LateTransport(Transport):
@@ -15,11 +15,11 @@ class LateTransport(Transport):
     """
 
     def all_reduce(self, tensor, reduction):
-        return Pending(lambda: Transport.all_reduce(self, tensor, reduction).wait())
+        return Work(lambda: Transport.all_reduce(self, tensor, reduction).wait())
 
     def all_gather(self, whole, part):
         _poison(whole, sparing=part)
-        return Pending(lambda: Transport.all_gather(self, whole, part).wait())
+        return Work(lambda: Transport.all_gather(self, whole, part).wait())
 
     def reduce_scatter(self, part, whole):
         if part.untyped_storage() is not whole.untyped_storage():
@@ -29,7 +29,7 @@ class LateTransport(Transport):
             Transport.reduce_scatter(self, part, whole).wait()
             _poison(whole, sparing=part)
 
-        return Pending(finish)
+        return Work(finish)
 
 
 def _poison(tensor, sparing):

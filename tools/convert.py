@@ -10,8 +10,8 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser
-from megazero.config.errors import RunError, UsageError
 from megazero.config.huggingface import hf_from_model
+from megazero.errors import RunError, UsageError
 
 _CONFIG = "config.json"
 
@@ -41,7 +41,7 @@ def _export(source: Path, target: Path, dtype_name: str) -> None:
     from megazero.checkpoint.export import write_weights
     from megazero.checkpoint.export_tokenizer import complete_tokenizer
     from megazero.models.generation import Generator
-    from megazero.training.record import stored_model, stored_tokenizer
+    from megazero.training.run_metadata import stored_model, stored_tokenizer
 
     if target.exists() and not (
         target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
@@ -52,7 +52,10 @@ def _export(source: Path, target: Path, dtype_name: str) -> None:
     config = hf_from_model(model) | {"dtype": dtype_name, "torch_dtype": dtype_name}
     config |= dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eod)
     dtype = getattr(torch, dtype_name)
-    specs = [slot.spec for slot in Generator(model, dtype, torch.device("cpu")).slots.values()]
+    specs = [
+        sharded.spec
+        for sharded in Generator(model, dtype, torch.device("cpu")).sharded_params.values()
+    ]
 
     staged = storage.unfinished(target / "export")
     try:

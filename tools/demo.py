@@ -12,8 +12,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from megazero.config.command_line import CommandParser, typed
-from megazero.config.errors import RunError, UsageError
 from megazero.config.values import integer
+from megazero.errors import RunError, UsageError
 
 _RUN = """
     --num-layers 4 --hidden-size 96 --num-attention-heads 4 --seq-length 64 --swiglu

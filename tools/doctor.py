@@ -18,8 +18,8 @@ def main(argv: Sequence[str]) -> int:
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
     add("--order", default="tp-dp-pp", help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
-    from megazero.training.examination import examine
-    from megazero.training.launcher import launch
+    from megazero.diagnostics.doctor import examine
+    from megazero.distributed.launcher import launch
 
     layout = flags.tensor, flags.pipeline, flags.order
     if launched_world_size() or flags.nproc == 1:

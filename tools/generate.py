@@ -11,8 +11,8 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, typed
-from megazero.config.errors import UsageError
 from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
+from megazero.errors import UsageError
 
 
 def main(argv: Sequence[str]) -> int:
@@ -43,10 +43,10 @@ def _generate(flags: argparse.Namespace) -> str:
     import torch  # Not sooner, so that help and refusals are instant.
 
     from megazero.checkpoint.series import open_weights
+    from megazero.distributed.rendezvous import local_device
     from megazero.models.generation import Generator, sample
     from megazero.sharding.boxes import Box
-    from megazero.topology.rendezvous import local_device
-    from megazero.training.record import stored_model, stored_record, stored_tokenizer
+    from megazero.training.run_metadata import stored_model, stored_record, stored_tokenizer
 
     checkpoint = open_weights(flags.load)
     config, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
@@ -63,9 +63,9 @@ def _generate(flags: argparse.Namespace) -> str:
     device, trained_in = local_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]
     dtype = getattr(torch, trained_in) if device.type == "cuda" else torch.float32
     model = Generator(config, dtype, device)
-    for name, slot in model.slots.items():
-        slot.bind(torch.empty(slot.spec.shape, dtype=dtype, device=device))
-        checkpoint.read_into(slot.param, name, Box.whole(slot.spec.shape))
+    for name, sharded in model.sharded_params.items():
+        sharded.bind(torch.empty(sharded.spec.shape, dtype=dtype, device=device))
+        checkpoint.read_into(sharded.param, name, Box.whole(sharded.spec.shape))
     tokens = sample(
         model,
         prompt or [tokenizer.eod or 0],

@@ -10,10 +10,10 @@ from typing import Any
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, typed
-from megazero.config.errors import UsageError
 from megazero.config.flag import dashed
 from megazero.config.gpus import GPUS, find_gpu
 from megazero.config.values import NON_NEGATIVE, POSITIVE, SIZE, Kind, integer, listing
+from megazero.errors import UsageError
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 

@@ -14,7 +14,6 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, typed
-from megazero.config.errors import UsageError
 from megazero.config.flag import dashed
 from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_flags
 from megazero.config.values import SIZE
@@ -23,6 +22,7 @@ from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, re
 from megazero.data.encoding import encode_corpus
 from megazero.data.indexed import write_documents
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
+from megazero.errors import UsageError
 
 # Megatron's flags that change nothing here: flag -> (whether it takes a value, why).
 _HINTS: dict[str, tuple[bool, str]] = {

@@ -10,11 +10,11 @@ from pathlib import Path
 import sentencepiece
 
 from megazero.config.command_line import CommandParser, typed
-from megazero.config.errors import UsageError
 from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus, read_batches
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
 from megazero.data.staging import staged
+from megazero.errors import UsageError
 
 # SentencePiece drops lines of more than 4192 bytes, so longer ones go in as several.
 _LINE = re.compile(r"[^\r\n]{1,1000}")

@@ -37,8 +37,8 @@ def main(argv: Sequence[str]) -> int:
     small = miniature(config, config.layout if world else local_layout(config.layout), _STEPS)
     import torch
 
-    from megazero.training.launcher import launch
-    from megazero.training.verification import verify
+    from megazero.diagnostics.verify import verify
+    from megazero.distributed.launcher import launch
 
     layout = small.layout
     if os.environ.get("RANK", "0") == "0":

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from megazero.config.errors import RunError, UsageError
-from megazero.topology.topology import Topology
+from megazero.distributed.topology import Topology
+from megazero.errors import RunError, UsageError
 
 Result = TypeVar("Result")
 

@@ -12,8 +12,8 @@ from megazero.checkpoint import storage
 from megazero.checkpoint.huggingface import Counterpart, counterparts
 from megazero.checkpoint.reader import Checkpoint
 from megazero.checkpoint.tensor_file import PIECE_BYTES, encode
-from megazero.config.errors import UsageError
 from megazero.config.model import ModelConfig
+from megazero.errors import UsageError
 from megazero.sharding.spec import ParamSpec
 
 FILE_BYTES = 5 * 10**9  # A larger model goes into several files, with an index.

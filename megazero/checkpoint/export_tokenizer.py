@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's stand-in for a space.
 

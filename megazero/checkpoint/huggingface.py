@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megazero.config.errors import UsageError
 from megazero.config.huggingface import locate
 from megazero.config.model import ModelConfig
-from megazero.sharding.boxes import Box, Part
+from megazero.errors import UsageError
+from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.spec import ParamSpec
 
 # Our module -> theirs. {} is the block's number; a fused module lists one for each segment.
@@ -95,7 +95,7 @@ class HuggingFaceWeights:
                 raise UsageError(f"{path} is damaged: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def read(self, part: Part) -> None:
+    def read(self, part: LocalChunk) -> None:
         for theirs in counterparts(part.spec, self._config):
             if wanted := theirs.box.overlap(part.box):
                 step = -1 if theirs.transposed else 1

@@ -13,7 +13,7 @@ import torch
 
 from megazero import __version__
 from megazero.checkpoint.errors import DamagedCheckpoint
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from megazero.sharding.boxes import Box
 
 MANIFEST = "manifest.json"

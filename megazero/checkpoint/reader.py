@@ -15,13 +15,13 @@ from megazero.checkpoint import storage
 from megazero.checkpoint.errors import DamagedCheckpoint, together
 from megazero.checkpoint.manifest import SHARD, Manifest, box_key, shard_name
 from megazero.checkpoint.tensor_file import PIECE_BYTES, read_box, read_offsets
-from megazero.config.errors import UsageError
-from megazero.sharding.boxes import Box, Part
-from megazero.topology.topology import Topology
+from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
+from megazero.sharding.boxes import Box, LocalChunk
 
 if TYPE_CHECKING:
+    from megazero.zero.param_group import FlatParamGroup
     from megazero.zero.state import ShardedState
-    from megazero.zero.unit import Unit
 
 
 class Checkpoint:
@@ -145,32 +145,38 @@ def load_state(
     fit is refused before anything changes.
     """
     topology, stored = state.placement.topology, checkpoint.tensors
-    ours = {slot.spec.name: slot.spec.shape for unit in state.units for slot in unit.slots}
+    ours = {
+        sharded.spec.name: sharded.spec.shape
+        for unit in state.units
+        for sharded in unit.sharded_params
+    }
     stages = topology.pipeline.all_gather_object(ours)
     shapes = {name: tuple(shape) for stage in stages for name, shape in stage.items()}
     if problems := list(_misfits(checkpoint, shapes, optimizer_state, strict)):
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise UsageError(f"{checkpoint.folder} does not fit: {'; '.join(problems[:5])}{more}")
 
-    def read(part: Part, kind: str | None = None) -> None:
+    def read(part: LocalChunk, kind: str | None = None) -> None:
         if (tensor := stored.get(part.spec.name)) and kind in (None, *tensor.state):
             checkpoint.read_into(part.view, part.spec.name, part.box, kind)
 
-    def read_unit(unit: "Unit") -> None:
-        steps = [stored[s.spec.name].steps if s.spec.name in stored else 0 for s in unit.slots]
+    def read_unit(unit: "FlatParamGroup") -> None:
+        steps = [
+            stored[s.spec.name].steps if s.spec.name in stored else 0 for s in unit.sharded_params
+        ]
         if unit.trainable or any(steps):  # One that was frozen since may be thawed again.
             unit.add_master()
-        for part in unit.parts(unit.weights):
+        for part in unit.local_chunks(unit.weights):
             read(part)
         if optimizer_state is None:
             return
         unit.steps.copy_(torch.tensor(steps))
         for kind, start in optimizer_state.items():
             if any(steps) or kind in unit.state:
-                for part in unit.parts(unit.add_state(kind, start).fill_(start)):
+                for part in unit.local_chunks(unit.add_state(kind, start).fill_(start)):
                     read(part, kind)
 
-    state.settle()
+    state.synchronize()
     together(topology, f"loading {checkpoint.folder}", lambda: list(map(read_unit, state.units)))
     state.fill(lambda _: None)  # The shards are set: this hands them to the model.
 

@@ -10,7 +10,7 @@ from megazero.checkpoint import storage
 from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.checkpoint.manifest import MANIFEST, SHARD
 from megazero.checkpoint.reader import Checkpoint
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 POINTER = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")

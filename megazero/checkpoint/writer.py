@@ -23,7 +23,7 @@ from megazero.checkpoint.manifest import (
     shard_name,
 )
 from megazero.checkpoint.tensor_file import encode
-from megazero.config.errors import RunError, UsageError
+from megazero.errors import RunError, UsageError
 from megazero.sharding.boxes import Box
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Save:
         self.folder, self._pointer = folder, pointer
         self._topology = topology = contents.state.placement.topology
         self._first, self._activity = topology.world.rank == 0, f"saving {folder}"
-        contents.state.settle()
+        contents.state.synchronize()
         self._refuse_after_mismatch()
         stages = topology.pipeline.all_gather_object(_describe_parameters(contents))
         parameters = {name: entry for stage in stages for name, entry in stage.items()}
@@ -145,7 +145,11 @@ class Save:
                 self._boxes[name].append([*box.start, *box.shape])
 
         for unit in state.units:
-            names = [slot.spec.name for slot in unit.slots if slot.spec.name in self._tensors]
+            names = [
+                sharded.spec.name
+                for sharded in unit.sharded_params
+                if sharded.spec.name in self._tensors
+            ]
             kinds = dict.fromkeys(kind for name in names for kind in self._tensors[name].state)
             for kind in (None, *kinds):
                 for part in state.owned(unit, unit.weights if kind is None else unit.state[kind]):
@@ -201,8 +205,8 @@ def _describe_parameters(contents: Contents) -> dict[str, Any]:
     for unit in contents.state.units:
         dtype = str(unit.weights.dtype).removeprefix("torch.")
         state = [name for name in unit.state if name != "master"]
-        for slot, steps in zip(unit.slots, unit.steps.tolist(), strict=True):
-            if (spec := slot.spec).name not in contents.leave_out:
+        for sharded, steps in zip(unit.sharded_params, unit.steps.tolist(), strict=True):
+            if (spec := sharded.spec).name not in contents.leave_out:
                 described[spec.name] = spec.shape, dtype, state if steps else [], int(steps)
     return described
 

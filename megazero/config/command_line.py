@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from megazero.config.errors import UsageError
 from megazero.config.values import Kind
+from megazero.errors import UsageError
 
 
 class CommandParser(argparse.ArgumentParser):

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 MAX_FILE_BYTES = 2**20
 

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from megazero.config.errors import UsageError
 from megazero.config.model import ModelConfig, RopeScaling
 from megazero.config.values import POSITIVE, PROBABILITY, SIZE, SWITCH, Kind, listing
+from megazero.errors import UsageError
 
 _GELUS = {
     "gelu_new": "gelu_tanh",

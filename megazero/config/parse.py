@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
-from megazero.config.resolve_deepspeed import apply_deepspeed
 from megazero.config.resolve_layout import resolve_data_size, resolve_layout, resolve_world
 from megazero.config.resolve_model import resolve_model
 from megazero.config.resolve_schedule import (

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from megazero.config.errors import UsageError
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ALTERNATIVES, WORKING
 from megazero.config.sources import Source
 from megazero.config.values import listing
+from megazero.errors import UsageError
 
 Result = TypeVar("Result")
 

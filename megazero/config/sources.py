@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megazero.config.errors import UsageError
 from megazero.config.files import read_mapping
 from megazero.config.flag import Flag, dashed, key_of, spelled
 from megazero.config.flags import BY_SPELLING, LAYOUT, WORKING
 from megazero.config.foreign_flags import REFUSED
 from megazero.config.values import suggestion
+from megazero.errors import UsageError
 
 _FILE_FLAGS = ("config", "topology")
 # Also a flag behind an escaped space, or with a word processor's dash: a hint would swallow it.

@@ -1,7 +1,7 @@
 """Megatron's tokenizer flags, read into a `TokenizerConfig`."""
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 TOKENIZER_TYPES = (
     "GPT2BPETokenizer",

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from megazero.config.errors import UsageError
 from megazero.data.streams import READ_ERRORS, as_text, optional_package
+from megazero.errors import UsageError
 
 Format = Literal["jsonl", "text", "parquet"]
 # A line or row number, and a line of JSON, or the values of the keys, or why there are none.

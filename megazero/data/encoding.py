@@ -17,10 +17,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import RunError, UsageError
 from megazero.data.corpus import Batch, Corpus, read_batches
 from megazero.data.indexed import Integers
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
+from megazero.errors import RunError, UsageError
 
 _BATCHES_WORTH_WORKERS = 4  # Fewer are done before a process could start.
 

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from megazero.config.errors import UsageError
 from megazero.data.staging import staged
+from megazero.errors import UsageError
 
 Integers = NDArray[np.integer[Any]]
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megazero.config.data import Blend, DataConfig
-from megazero.config.errors import UsageError
 from megazero.data.blend import BlendedSamples, normalized
 from megazero.data.cache import IndexCache
 from megazero.data.indexed import IndexedDocuments, read_header
 from megazero.data.mock import MockDocuments
 from megazero.data.samples import Documents, PackedSamples, Samples, count_tokens
+from megazero.errors import UsageError
 
 _NAMES = ("training", "validation", "test")
 _SURPLUS = 1 + 0.005  # Megatron builds each dataset of a blend this much larger than its share.

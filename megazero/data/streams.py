@@ -10,7 +10,7 @@ import zlib
 from types import ModuleType
 from typing import Any
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 # What a damaged or unreadable file raises.
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)

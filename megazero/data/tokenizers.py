@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 _GPT2_END = "<|endoftext|>"
 # Tried in this order when no file beside a tokenizer.json says which token ends a document.

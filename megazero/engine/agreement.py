@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from megazero.config.deepspeed import EngineConfig
-from megazero.topology.agreement import require_agreement
-from megazero.topology.topology import Topology
+from megazero.config.deepspeed.parse import EngineConfig
+from megazero.distributed.agreement import require_agreement
+from megazero.distributed.topology import Topology
 
 
 def check_agreement(

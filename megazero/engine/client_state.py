@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 
 _SEQUENCES: Mapping[str, type] = {
     "tuple": tuple,

@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from megazero.config.deepspeed import EngineConfig
-from megazero.config.errors import RunError, UsageError
+from megazero.config.deepspeed.parse import EngineConfig
 from megazero.config.run import TrainingConfig
+from megazero.distributed.topology import Topology
 from megazero.engine import saving
 from megazero.engine.optimizers import groups_by_parameter, hand_over, is_adamw
 from megazero.engine.sharded_model import ShardedModel
-from megazero.kernels.choice import choose_kernels
-from megazero.kernels.workload import Workload
-from megazero.topology.topology import Topology
-from megazero.zero.optimizer import ShardedOptimizer
-from megazero.zero.rules import AdamW
-from megazero.zero.scaler import LossScaler
-from megazero.zero.torch_rule import TorchRule
-from megazero.zero.voted_order import Fence
+from megazero.errors import RunError, UsageError
+from megazero.kernels.selection.choice import choose_kernels
+from megazero.kernels.selection.workload import Workload
+from megazero.optim.loss_scaler import LossScaler
+from megazero.optim.optimizer import ShardedOptimizer
+from megazero.optim.rules import AdamW
+from megazero.optim.torch_rule import TorchRule
+from megazero.zero.dynamic.voted_order import Fence
 
 _COPY_CHECK_INTERVAL = 100  # Steps.
 # For calls of DeepSpeed's engine that this one lacks.
@@ -84,7 +84,7 @@ class Engine(nn.Module):
         if optimizer is not None:
             hand_over(optimizer)
         for notice in (*config.notices, *choice.notices):
-            self._say(notice)
+            self._log(notice)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -146,7 +146,7 @@ class Engine(nn.Module):
     def join(self) -> Iterator[None]:
         """Inside, ranks may run different numbers of forwards. They leave together."""
         yield
-        self._model.residency.meet(Fence.JOIN)
+        self._model.coordinator.meet(Fence.JOIN)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The module's state dict, whole, on the CPU of every rank. Parameters are fp32."""
@@ -166,7 +166,7 @@ class Engine(nn.Module):
 
     def get_grad_norms(self) -> dict[str, float]:
         """The same for each parameter that had a gradient, by name. All ranks call it."""
-        self._model.residency.meet(Fence.GRAD_NORMS)
+        self._model.coordinator.meet(Fence.GRAD_NORMS)
         norms = self._sharded.grad_norms()
         names = (name for name, param in self.module.named_parameters() if param in self._updated)
         return {name: norms.get(name, 0.0) for name in names}
@@ -207,7 +207,7 @@ class Engine(nn.Module):
     ) -> bool:
         """Save to `save_dir`/`tag`, which any layout loads. All ranks call it."""
         if self._accumulated:
-            self._say(
+            self._log(
                 f"the checkpoint lacks the gradients of the {self._accumulated} micro-batches "
                 "since the last update"
             )
@@ -241,28 +241,29 @@ class Engine(nn.Module):
 
     def _checkpoints(self) -> saving.Checkpoints:
         state = self._torch_rule.state if self._torch_rule else None
-        return saving.Checkpoints(self, self._model, self._scaler, state, self._say)
+        return saving.Checkpoints(self, self._model, self._scaler, state, self._log)
 
     def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
         assert self._torch_rule is not None
         model = self._model
-        model.residency.check_not_gathered("step")
+        model.coordinator.check_not_gathered("step")
         model.check_parameters()
         due = self.global_steps % _COPY_CHECK_INTERVAL == 0
         used = model.finish_gradients(Fence.STEP, check_copies=due)
         if not used:
-            self._say(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
-        model.residency.keep_direct_edits()
+            self._log(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
+        model.coordinator.keep_direct_edits()
         groups = groups_by_parameter(optimizer)
         self._sharded.rule = self._adamw if is_adamw(optimizer) else self._torch_rule
         result = self._sharded.step(
-            lambda slot: groups.get(slot.param) if slot in used else None, self._scaler.scale
+            lambda sharded: groups.get(sharded.param) if sharded in used else None,
+            self._scaler.scale,
         )
         model.clear_gradients()
         for unit in model.state.units:  # The caller may read the parameters next.
             unit.parameters.wait()
 
-        self._grad_norm, self._updated = result.grad_norm, {slot.param for slot in used}
+        self._grad_norm, self._updated = result.grad_norm, {sharded.param for sharded in used}
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         self.topology.watchdog.step = self.global_steps + 1
@@ -274,7 +275,7 @@ class Engine(nn.Module):
                 self.lr_scheduler.step(**lr_kwargs)
         self._scaler.update(result.skipped)
         if (interval := self._config.steps_per_print) and self.global_steps % interval == 0:
-            self._say(
+            self._log(
                 f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}, "
                 f"grad_norm={result.grad_norm:.6g}"
             )
@@ -283,9 +284,9 @@ class Engine(nn.Module):
         self.skipped_steps += 1
         skipped = f"step {self.global_steps} was skipped"
         if self._scaler.can_fall:
-            self._say(f"{skipped}: the gradient overflowed at a loss scale of {self.loss_scale:g}")
+            self._log(f"{skipped}: the gradient overflowed at a loss scale of {self.loss_scale:g}")
             return
-        self._say(f"{skipped}: its gradient is not finite")
+        self._log(f"{skipped}: its gradient is not finite")
         self._bad_steps += 1
         if self._bad_steps >= TrainingConfig.max_skipped_steps:
             bad = [name for name, norm in self.get_grad_norms().items() if not math.isfinite(norm)]
@@ -300,6 +301,6 @@ class Engine(nn.Module):
             )
         return self.optimizer
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         if self.global_rank == 0:
             print(f"megazero: {text}", file=sys.stderr, flush=True)

@@ -9,16 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from megazero.config.deepspeed import read_deepspeed
-from megazero.config.errors import UsageError
+from megazero.config.deepspeed.parse import read_deepspeed
+from megazero.distributed.topology import Topology
 from megazero.engine.agreement import check_agreement
 from megazero.engine.engine import Engine
 from megazero.engine.loader import sharded_loader
 from megazero.engine.optimizers import build_optimizer, check_optimizer
 from megazero.engine.warmup import WarmupScheduler
-from megazero.topology.topology import Topology
-from megazero.zero.construction import Shards
-from megazero.zero.guard import keeper_of
+from megazero.errors import UsageError
+from megazero.zero.dynamic.construction import Shards
+from megazero.zero.dynamic.guard import keeper_of
 
 Config = Mapping[str, Any] | str | PathLike[str]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from megazero.config.errors import UsageError
-from megazero.topology.topology import Topology
+from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
 
 
 class _Reshuffled(DistributedSampler[int]):

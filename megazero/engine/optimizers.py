@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from megazero.config.deepspeed import EngineOptimizer
-from megazero.config.errors import UsageError
-from megazero.zero.rules import Settings
+from megazero.config.deepspeed.parse import EngineOptimizer
+from megazero.errors import UsageError
+from megazero.optim.rules import Hyperparameters
 
 
 def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optimizer:
@@ -45,7 +45,7 @@ def check_optimizer(optimizer: object, model: nn.Module) -> None:
         )
 
 
-def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Settings]:
+def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Hyperparameters]:
     return {param: group for group in optimizer.param_groups for param in group["params"]}
 
 

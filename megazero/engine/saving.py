@@ -13,13 +13,13 @@ from megazero.checkpoint.errors import DamagedCheckpoint, together
 from megazero.checkpoint.manifest import MANIFEST
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.checkpoint.writer import Contents, save_checkpoint
-from megazero.config.errors import UsageError
-from megazero.engine.adoption import buffers_of
 from megazero.engine.client_state import decode, encode
+from megazero.engine.flatten import buffers_of
 from megazero.engine.sharded_model import ShardedModel
+from megazero.errors import UsageError
+from megazero.optim.loss_scaler import LossScaler
 from megazero.sharding.boxes import Box
-from megazero.zero.scaler import LossScaler
-from megazero.zero.voted_order import Fence
+from megazero.zero.dynamic.voted_order import Fence
 
 if TYPE_CHECKING:
     from megazero.engine.engine import Engine
@@ -45,7 +45,7 @@ class Checkpoints:
     model: ShardedModel
     scaler: LossScaler
     optimizer_state: Mapping[str, float] | None
-    say: Callable[[str], None]
+    log: Callable[[str], None]
 
     def save(
         self,
@@ -57,7 +57,7 @@ class Checkpoints:
     ) -> None:
         self._begin(Fence.SAVE_CHECKPOINT, tag)
         self.model.check_parameters()
-        self.model.residency.keep_direct_edits()
+        self.model.coordinator.keep_direct_edits()
         tensors = buffers_of(self.model.module)
         metadata = together(
             self.engine.topology, "saving", lambda: self._describe(client_state, tensors)
@@ -76,20 +76,20 @@ class Checkpoints:
         with_state = wanted.optimizer and self.optimizer_state is not None
         checkpoint = self._open(Path(root), tag, with_state)
         if checkpoint is None:
-            self.say(f"{root} has no checkpoint yet, so nothing was loaded")
+            self.log(f"{root} has no checkpoint yet, so nothing was loaded")
             return None
         activity = f"loading {checkpoint.folder}"
         saved = together(topology, activity, lambda: self._read_fitting(checkpoint, wanted))
         self.model.clear_gradients()
-        self.model.residency.keep_direct_edits()
+        self.model.coordinator.keep_direct_edits()
         state = self.optimizer_state if with_state else None
         load_state(checkpoint, self.model.state, state, strict=wanted.strict)
         together(topology, activity, lambda: self._restore(checkpoint, saved, wanted))
         return str(checkpoint.folder), saved["client_state"]
 
     def _begin(self, fence: Fence, tag: str | None) -> None:
-        self.model.residency.check_not_gathered(fence.name.lower())
-        self.model.residency.meet(fence)
+        self.model.coordinator.check_not_gathered(fence.name.lower())
+        self.model.coordinator.meet(fence)
         tags = self.engine.topology.world.all_gather_object(tag)
         if other := next((repr(theirs) for theirs in tags if theirs != tags[0]), None):
             raise UsageError(f"the ranks name different tags: {tags[0]!r} and {other}; use one")
@@ -126,7 +126,7 @@ class Checkpoints:
                 damage.append(error)
                 continue
             for problem in damage:
-                self.say(f"{problem}; loading the older {checkpoint.folder} instead")
+                self.log(f"{problem}; loading the older {checkpoint.folder} instead")
             return checkpoint
         if damage:
             raise damage[0]
@@ -174,7 +174,7 @@ class Checkpoints:
                 is_rate = key == "lr" or key.endswith("_lr")
                 if with_rate if is_rate else wanted.optimizer:
                     if scheduler is None and group.get(key, value) != value:
-                        self.say(f"the checkpoint's {key} {value} replaces {group[key]}")
+                        self.log(f"the checkpoint's {key} {value} replaces {group[key]}")
                     group[key] = value
         if wanted.scheduler and scheduler is not None and saved["scheduler"] is not None:
             scheduler.load_state_dict(saved["scheduler"])

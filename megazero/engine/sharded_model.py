@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megazero.config.deepspeed import EngineConfig
-from megazero.config.errors import RunError, UsageError
-from megazero.engine.adoption import adopt, buffers_of
-from megazero.engine.division import Bundle, divide, sharded_parameters
+from megazero.config.deepspeed.parse import EngineConfig
+from megazero.distributed.topology import Topology
+from megazero.engine.flatten import adopt, buffers_of
 from megazero.engine.watched import WatchedForward
-from megazero.sharding.slot import Slot
-from megazero.topology.topology import Topology
-from megazero.zero.gathered import from_root
-from megazero.zero.residency import Residency
-from megazero.zero.unit import Unit
-from megazero.zero.voted_order import Fence, Pass, VotedOrder
+from megazero.engine.wrap_policy import Bundle, divide, sharded_parameters
+from megazero.errors import RunError, UsageError
+from megazero.sharding.parameter import ShardedParam
+from megazero.zero.dynamic.coordinator import ParamCoordinator
+from megazero.zero.dynamic.gathered import from_root
+from megazero.zero.dynamic.voted_order import Fence, ModelPass, VotedOrder
+from megazero.zero.param_group import FlatParamGroup
 
 # Tensor-parallel copies may differ by this share of the gradient's norm, for rounding.
 _COPY_TOLERANCE = 1e-2
@@ -32,23 +32,27 @@ class ShardedModel:
         bundles = divide(module, config)
         self.state = adopt(module, bundles, config, topology)
         self._order = VotedOrder(self.state)
-        self.residency = Residency(self.state, self._order)
-        self._slots = [slot for unit in self.state.units for slot in unit.slots]
-        self._used: set[Slot] = set()  # In this step: by this rank, and once finished by any.
+        self.coordinator = ParamCoordinator(self.state, self._order)
+        self._sharded_params = [
+            sharded for unit in self.state.units for sharded in unit.sharded_params
+        ]
+        self._used: set[ShardedParam] = (
+            set()
+        )  # In this step: by this rank, and once finished by any.
         self.finished = False  # Whether the shards hold the step's gradient.
-        self._pass = Pass.NONE
+        self._pass = ModelPass.NONE
         self._trained: Container[Tensor] = ()
-        self._arrivals: Counter[Unit] = Counter()
+        self._arrivals: Counter[FlatParamGroup] = Counter()
         # The most gradients that a backward has brought a unit with so many trained parameters.
-        self._most_arrivals: dict[tuple[Unit, int], int] = {}
-        self._expected: dict[Unit, tuple[Unit, int]] = {}
+        self._most_arrivals: dict[tuple[FlatParamGroup, int], int] = {}
+        self._expected: dict[FlatParamGroup, tuple[FlatParamGroup, int]] = {}
         for unit in self.state.units:
-            for slot in unit.slots:
-                self._watch_gradient(unit, slot)
+            for sharded in unit.sharded_params:
+                self._watch_gradient(unit, sharded)
         self._watch_calls(bundles)
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(
-            module.__call__, lambda: self.residency.calling(()), inner=False
+            module.__call__, lambda: self.coordinator.calling(()), inner=False
         )
 
     def backward(
@@ -57,14 +61,14 @@ class ShardedModel:
         """Add to the gradients of the `trained` parameters. `last` is the step's last call."""
         if self.finished:
             raise UsageError("the gradients have been read, so step() must come before backward()")
-        self._pass, self._trained = Pass.LAST_BACKWARD if last else Pass.BACKWARD, trained
+        self._pass, self._trained = ModelPass.LAST_BACKWARD if last else ModelPass.BACKWARD, trained
         self._order.begin(self._pass)
         try:
             if loss.requires_grad:  # This rank's path may have met no parameter.
-                with self.residency.backward():
+                with self.coordinator.backward():
                     loss.backward(retain_graph=retain_graph)
         finally:
-            self._pass = Pass.NONE
+            self._pass = ModelPass.NONE
             for unit, key in self._expected.items():
                 most = max(self._arrivals[unit], self._most_arrivals.get(key, 0))
                 self._most_arrivals[key] = most
@@ -74,11 +78,13 @@ class ShardedModel:
         if last or self.state.placement.config.stage >= 2:
             self._order.fence(Fence.BACKWARD)
 
-    def finish_gradients(self, fence: Fence, *, check_copies: bool = False) -> set[Slot]:
-        """Leave the step's gradient in the shards. Returns the slots that any rank used."""
+    def finish_gradients(self, fence: Fence, *, check_copies: bool = False) -> set[ShardedParam]:
+        """Leave the step's gradient in the shards. Returns the parameters that any rank used."""
         self._reduce_open(last=True)
-        ours = [number for number, slot in enumerate(self._slots) if slot in self._used]
-        self._used = {self._slots[number] for number in self.residency.meet(fence, ours)}
+        ours = [
+            number for number, sharded in enumerate(self._sharded_params) if sharded in self._used
+        ]
+        self._used = {self._sharded_params[number] for number in self.coordinator.meet(fence, ours)}
         if not self.finished:
             self.state.reductions.finish(self.state.units)
             if check_copies and self._topology.tensor.size > 1:
@@ -102,8 +108,8 @@ class ShardedModel:
                 )
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        self.residency.meet(Fence.FULL_STATE_DICT)
-        self.residency.keep_direct_edits()
+        self.coordinator.meet(Fence.FULL_STATE_DICT)
+        self.coordinator.keep_direct_edits()
         wholes = self.state.assemble(lambda unit: unit.weights)
         for name, buffer in buffers_of(self.module).items():
             first = from_root(self._topology.data, buffer.to_dense().clone(), self._topology.device)
@@ -118,59 +124,59 @@ class ShardedModel:
         if not used:  # Asked too soon: backward may still come.
             self.clear_gradients()
         wholes = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
-        names = {slot.spec.name for slot in used}
+        names = {sharded.spec.name for sharded in used}
         return {
             name: wholes[name].div_(loss_scale) for name in self._names.values() if name in names
         }
 
-    def _watch_gradient(self, unit: Unit, slot: Slot) -> None:
+    def _watch_gradient(self, unit: FlatParamGroup, sharded: ShardedParam) -> None:
         def arrived(param: Tensor) -> None:
-            if self._pass is Pass.NONE or param not in self._trained:
+            if self._pass is ModelPass.NONE or param not in self._trained:
                 param.grad = None
-                if self._pass is Pass.NONE:
+                if self._pass is ModelPass.NONE:
                     raise UsageError(
-                        f"{slot.spec.name} got a gradient outside its engine's backward. Call "
+                        f"{sharded.spec.name} got a gradient outside its engine's backward. Call "
                         "engine.backward(loss) in place of loss.backward(); if the loss is "
                         "another engine's, freeze this model for that pass: requires_grad_(False)"
                     )
                 return
             unit.gradients.open()
-            slot.collect()
-            self._used.add(slot)
+            sharded.collect()
+            self._used.add(sharded)
             self._count_arrival(unit)
 
         # A frozen parameter takes no hook, but keeps one, and may be thawed later.
-        trainable = slot.param.requires_grad
-        slot.param.requires_grad_(True).register_post_accumulate_grad_hook(arrived)
-        slot.param.requires_grad_(trainable)
+        trainable = sharded.param.requires_grad
+        sharded.param.requires_grad_(True).register_post_accumulate_grad_hook(arrived)
+        sharded.param.requires_grad_(trainable)
 
-    def _count_arrival(self, unit: Unit) -> None:
+    def _count_arrival(self, unit: FlatParamGroup) -> None:
         """Reduce a unit that seems complete. A wrong guess costs time: what comes late is added."""
         if unit not in self._expected:
-            params = (slot.param for slot in unit.slots)
+            params = (sharded.param for sharded in unit.sharded_params)
             self._expected[unit] = unit, sum(p in self._trained and p.requires_grad for p in params)
         key = self._expected[unit]
         self._arrivals[unit] += 1
         if self._arrivals[unit] == self._most_arrivals.get(key, key[1]):
-            self.residency.finished_with(unit)
-            self._reduce(unit, self._pass is Pass.LAST_BACKWARD)
+            self.coordinator.finished_with(unit)
+            self._reduce(unit, self._pass is ModelPass.LAST_BACKWARD)
 
     def _reduce_open(self, last: bool) -> None:
         for unit in reversed(self.state.units):
             if unit.has_open_gradient:
                 self._reduce(unit, last)
 
-    def _reduce(self, unit: Unit, last: bool) -> None:
-        if last or not unit.gradients.resident:
+    def _reduce(self, unit: FlatParamGroup, last: bool) -> None:
+        if last or not unit.gradients.persistent:
             self._order.reduce(unit, last=last)
 
     def _watch_calls(self, bundles: Sequence[Bundle]) -> None:
         owners = {
             unit: bundle.owner
             for unit, bundle in zip(self.state.units, bundles, strict=True)
-            if bundle.owner is not None and not unit.parameters.resident
+            if bundle.owner is not None and not unit.parameters.persistent
         }
-        unit_of = {slot.param: unit for unit in owners for slot in unit.slots}
+        unit_of = {sharded.param: unit for unit in owners for sharded in unit.sharded_params}
         for module in self.module.modules():
             below = dict.fromkeys(unit_of[p] for p in module.parameters() if p in unit_of)
             direct = {unit_of.get(param) for param in module.parameters(recurse=False)}
@@ -179,19 +185,19 @@ class ShardedModel:
                 units = [unit for unit in below if owners[unit] is module or unit in direct]
                 inside = set(module.modules())
                 inner = not any(owners[unit] in inside for unit in below)
-                calling = functools.partial(self.residency.calling, units)
+                calling = functools.partial(self.coordinator.calling, units)
                 module.forward = WatchedForward(module.forward, calling, inner=inner)
 
     def _check_copies(self) -> None:
         """Copies take the first one's gradient, which is right only if all saw the same."""
         norms = {
-            unit.slots[stretch.slot].spec.name: float(
-                unit.gradients.shard[stretch.start : stretch.stop].norm()
+            unit.sharded_params[span.index].spec.name: float(
+                unit.gradients.shard[span.start : span.stop].norm()
             )
             for unit in self.state.units
             if unit.has_gradient
-            for stretch in self.state.copies.stretches[unit]
-            if stretch.copies > 1 and not unit.slots[stretch.slot].spec.partial_gradient
+            for span in self.state.replicated.shard_ranges[unit]
+            if span.copies > 1 and not unit.sharded_params[span.index].spec.partial_gradient
         }
         first = self._topology.tensor.all_gather_object(norms)[0]
         allowed = _COPY_TOLERANCE * math.hypot(*first.values())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch.optim import Optimizer
 
-from megazero.config.deepspeed import EngineScheduler
+from megazero.config.deepspeed.parse import EngineScheduler
 
 
 class WarmupScheduler:

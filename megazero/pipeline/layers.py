@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from megazero.pipeline.batch import MicroBatch
-from megazero.sharding.slot import Slot
+from megazero.sharding.parameter import ShardedParam
 
 
 class Layer(nn.Module):
@@ -16,7 +16,7 @@ class Layer(nn.Module):
     """
 
     # The parameters that it uses, by ZeRO unit. Layers share a unit by giving the same name.
-    units: Mapping[str, Sequence[Slot]]
+    units: Mapping[str, Sequence[ShardedParam]]
     # Blocks may be recomputed, and may have their weight gradients put off.
     is_block = False
     backward_reads_parameters = True
@@ -30,7 +30,7 @@ class LossLayer(Layer):
         raise NotImplementedError
 
 
-class StagedModel(Protocol):
+class PipelineModel(Protocol):
     """A rank's share of a model."""
 
     @property

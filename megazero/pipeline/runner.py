@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from megazero.distributed.group import Group
+from megazero.distributed.work import Work
 from megazero.pipeline.actions import Action, Compute, Receive, Send
-from megazero.topology.group import Group
-from megazero.topology.pending import Pending
 
 
 def run_program(
@@ -21,8 +21,8 @@ def run_program(
 
     `make_buffer(micro)` is an empty tensor of the shape that this micro-batch has between stages.
     """
-    arriving: dict[Compute, tuple[Tensor, Pending]] = {}
-    leaving: dict[int, Pending] = {}
+    arriving: dict[Compute, tuple[Tensor, Work]] = {}
+    leaving: dict[int, Work] = {}
     result = None
     for action in program:
         match action:
@@ -32,11 +32,11 @@ def run_program(
                 arriving[feeds] = buffer, transfer
             case Send(peer, _):
                 assert result is not None
-                leaving.pop(peer, Pending()).wait()  # Frees the last message's memory.
+                leaving.pop(peer, Work()).wait()  # Frees the last message's memory.
                 transfer = leaving[peer] = group.start_send(result.contiguous(), peer)
                 result = None
             case Compute():
-                received, transfer = arriving.pop(action, (None, Pending()))
+                received, transfer = arriving.pop(action, (None, Work()))
                 transfer.wait()
                 result = compute(action, received)
         if not overlap:

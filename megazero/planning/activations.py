@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megazero.kernels.attention import FEWEST_ROWS, MOST_BLOCKS
 from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
 from megazero.planning.shares import Shares
-from megazero.tensor.loss import chunk_tokens
+from megazero.tensor_parallel.loss import chunk_tokens
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from megazero.config.flag import dashed
 from megazero.config.gpus import GPUS
 from megazero.config.values import listing
+from megazero.metrics.summary import in_units
 from megazero.planning.cluster import USABLE_MEMORY
 from megazero.planning.memory import fullest_rank
 from megazero.planning.report import layout_flags
 from megazero.planning.search import Planner
-from megazero.training.summary import in_units
 
 _MOST_GPUS = 2**17
 _FEWER_GPUS = 64  # How far below a count that divides nothing to look for one that does.

@@ -9,7 +9,7 @@ from megazero.planning.activations import activations
 from megazero.planning.shares import Shares, StageShape, Units, UnitSize
 
 _BATCH_BYTES = 28  # For a token: itself, its label, its position and its mask.
-_RESIDENT_SCATTERS = 4  # So many reductions of resident gradients may be in flight.
+_PERSISTENT_SCATTERS = 4  # So many reductions of persistent gradients may be in flight.
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class MemoryModel:
         units = shares.units_of(rank)
         whole = sum(unit.whole * count for unit, count in units.items())
         shard = sum(unit.shard * count for unit, count in units.items())
-        weights = shares.element * (whole if shares.weights_resident else shard)
+        weights = shares.element * (whole if shares.weights_persistent else shard)
         optimizer = 4 * shares.optimizer_copies * shard
         return Memory(
             weights=0 if zero.offload_param else weights,
-            gradients=4 * (whole if shares.gradients_resident else shard),
+            gradients=4 * (whole if shares.gradients_persistent else shard),
             optimizer=0 if zero.offload_optimizer else optimizer,
             activations=0,
             buffers=0,
@@ -127,11 +127,11 @@ class MemoryModel:
 
         # A tied table's gradient stays open from one end of a single stage to the other.
         shared = set(layers.embedding) & set(layers.output) if stage.first and stage.last else set()
-        reduces = final or not shares.gradients_resident
+        reduces = final or not shares.gradients_persistent
         on_wire: deque[UnitSize] = deque(
-            maxlen=_RESIDENT_SCATTERS if shares.gradients_resident else 1
+            maxlen=_PERSISTENT_SCATTERS if shares.gradients_persistent else 1
         )
-        if not shares.gradients_resident and not first:
+        if not shares.gradients_persistent and not first:
             on_wire.extend(steps[-1][0])  # From the backward before.
         live, moments = 0, []
         for index, (units, before, after, working) in enumerate(steps):
@@ -148,7 +148,7 @@ class MemoryModel:
     def _gathered(self, units: Units, following: Units) -> int:
         """At stage 3: the weights that a layer reads, and those that are fetched meanwhile."""
         shares = self._shares
-        if shares.weights_resident:
+        if shares.weights_persistent:
             return 0
         reads = units if units is not shares.layers.embedding else ()
         ahead = following if shares.layout.zero.overlap else ()
@@ -158,5 +158,5 @@ class MemoryModel:
         """Whole gradients above stage 1, and on the CPU the slices that a rank receives."""
         shares = self._shares
         sent = on_wire if shares.layout.zero.overlap else ()
-        whole = 0 if shares.gradients_resident else sum(u.whole for u in (*open_units, *sent))
+        whole = 0 if shares.gradients_persistent else sum(u.whole for u in (*open_units, *sent))
         return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))

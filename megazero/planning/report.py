@@ -7,9 +7,9 @@ from megazero.config.flag import dashed, spelled
 from megazero.config.flags import WORKING
 from megazero.config.layout import LayoutConfig
 from megazero.config.values import listing
+from megazero.metrics.summary import in_units
 from megazero.models.cost import flops_per_token
 from megazero.planning.search import Estimate, Planner
-from megazero.training.summary import in_units
 
 _SECONDS_A_DAY = 86400
 

@@ -5,14 +5,14 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megazero.config.errors import UsageError
+from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.flags import LAYOUT
 from megazero.config.layout import LayoutConfig
 from megazero.config.parse import gather_settings, resolve_run
-from megazero.config.resolve_deepspeed import apply_deepspeed
 from megazero.config.resolve_layout import resolve_layout, resolve_world
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
+from megazero.errors import UsageError
 
 _DEFAULTS = {"lr": 1, "train_tokens": 100 * 10**9}
 _GPT2_VOCABULARY = 50257

@@ -10,12 +10,12 @@ import torch
 
 from megazero.config.layout import LayoutConfig, ScheduleName
 from megazero.config.run import RunConfig
-from megazero.kernels.backends import torch_kernels
+from megazero.distributed.fake import FakeTopology
+from megazero.kernels.selection.backends import torch_kernels
 from megazero.models.decoder import Decoder, stage_blocks
 from megazero.pipeline.actions import Schedule
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.schedules import make_schedule
-from megazero.topology.imagined import ImaginedTopology
 from megazero.zero.flat import FlatLayout
 
 Matrix = tuple[int, ...]  # Outputs and inputs, on one rank.
@@ -66,19 +66,25 @@ class Partitioner:
     def _build(self, tensor: int, vocab_multiple: int) -> list[Layer]:
         layout = LayoutConfig(tensor=tensor, vocab_multiple=vocab_multiple)
         model = replace(self.config.model, num_layers=1)
-        decoder = Decoder(model, layout, ImaginedTopology(layout), torch_kernels(), seq_length=1)
+        decoder = Decoder(model, layout, FakeTopology(layout), torch_kernels(), seq_length=1)
         return decoder.stages[0]
 
     def _layers(self, tensor: int, vocab_multiple: int, shards: int) -> Layers:
         def units(layer: Layer) -> Units:
             flats = {
-                name: FlatLayout([slot.spec.local_shape(tensor) for slot in slots], 0, shards)
-                for name, slots in layer.units.items()
+                name: FlatLayout(
+                    [sharded.spec.local_shape(tensor) for sharded in sharded_params], 0, shards
+                )
+                for name, sharded_params in layer.units.items()
             }
             return tuple(UnitSize(name, flat.size, flat.shard_size) for name, flat in flats.items())
 
         def matrix(layer: Layer, name: str) -> Matrix:
-            specs = (slot.spec for slots in layer.units.values() for slot in slots)
+            specs = (
+                sharded.spec
+                for sharded_params in layer.units.values()
+                for sharded in sharded_params
+            )
             return next(spec for spec in specs if spec.name.endswith(name)).local_shape(tensor)
 
         embedding, block, output = self._one_block_model(tensor, vocab_multiple)
@@ -109,8 +115,8 @@ class Shares:
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
         self.shards = (zero.shard_size or layout.data) if zero.stage else 1
-        self.gradients_resident = zero.keeps_whole_gradients(self.shards)
-        self.weights_resident = zero.keeps_whole_weights(self.shards)
+        self.gradients_persistent = zero.keeps_whole_gradients(self.shards)
+        self.weights_persistent = zero.keeps_whole_weights(self.shards)
         self.layers = partitioner.layers(layout.tensor, layout.vocab_multiple, self.shards)
         # No rank holds or does more than one of the `key_ranks`.
         self.stages, self.key_ranks = partitioner.stages(layout.pipeline, layout.chunks)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from megazero.distributed.grid import RankGrid
 from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
 from megazero.planning.cluster import Cluster
 from megazero.planning.shares import Matrix, Shares, StageShape, Units
-from megazero.tensor.loss import chunk_tokens
-from megazero.topology.grid import RankGrid
+from megazero.tensor_parallel.loss import chunk_tokens
 
 _ATTENTION_RATE = 0.6  # As a share of a large product's.
 _INTERFERENCE = 0.1  # The share of hidden communication that compute still pays for.
@@ -89,10 +89,10 @@ class TimeModel:
             for s in stages
         )
         gathered = shares.element * whole
-        if not shares.weights_resident:
+        if not shares.weights_persistent:
             reads = sum(u.whole for s in stages for units in self._reads(s) for u in units)
             gathered = count * shares.element * reads
-        scattered = 4 * whole * (1 if shares.gradients_resident else count)
+        scattered = 4 * whole * (1 if shares.gradients_persistent else count)
         summed = 2 * self._replicas.sent(4 * whole / shares.shards)
         messages = count * sum(2 - stage.first - stage.last for stage in stages)
         tied = 4 * layers.embedding[0].shard * self._sums_tied_table(rank)
@@ -111,18 +111,21 @@ class TimeModel:
         forward, backward, weights = (stage.blocks * seconds for seconds in block)
         backward += shares.recomputed(stage)[0] * block.forward
         if stage.first:
-            look_up = self._moving(4 * shares.whole_activation) + self._exchange()
-            forward, backward = forward + look_up, backward + look_up
+            vocab_parallel_embedding = self._moving(4 * shares.whole_activation) + self._exchange()
+            forward, backward = (
+                forward + vocab_parallel_embedding,
+                backward + vocab_parallel_embedding,
+            )
         if stage.last:
             backward += self._output()
         if layout.schedule != "zero-bubble":
             backward, weights = backward + weights, 0.0
 
         read_forward, read_backward = self._reads(stage)
-        gather = 0 if shares.weights_resident else shares.element
+        gather = 0 if shares.weights_persistent else shares.element
         forward = self._beside(forward, self._gather(read_forward, gather))
         returning = self._gather(read_backward, gather)
-        if not shares.gradients_resident:
+        if not shares.gradients_persistent:
             written = {*read_forward, *read_backward} - {*shares.layers.block}
             returning += self._scatter((*written, *shares.layers.block * stage.blocks))
         return Passes(forward, self._beside(backward + weights, returning) - weights, weights)
@@ -194,9 +197,9 @@ class TimeModel:
         shard, largest = sum(unit.shard for unit in units), max(units, key=lambda u: u.whole)
 
         summing = 2 * self._replicas.gather(4 * shard, len(units))
-        summing += self._scatter(units) if shares.gradients_resident else 0
+        summing += self._scatter(units) if shares.gradients_persistent else 0
         seconds = self._beyond(summing, sum(each.backward + each.weights for each in passes))
-        gathering = self._gather(units, shares.element * shares.weights_resident)
+        gathering = self._gather(units, shares.element * shares.weights_persistent)
         seconds += self._beyond(gathering, sum(each.forward for each in passes))
         if self._overlaps:  # Nothing is left to hide the last reduction, or the first gather.
             last = self._scatter((largest,)) + 2 * self._replicas.gather(4 * largest.shard)
@@ -240,7 +243,7 @@ class TimeModel:
         size = 4 * sum(unit.whole for unit in units)
         # Sums that are passes of their own: of what the CPU receives, and into a kept shard.
         added = self._shards.sent(size) * self._cluster.cpu
-        added += size / self._shares.shards * (not self._shares.gradients_resident)
+        added += size / self._shares.shards * (not self._shares.gradients_persistent)
         return self._shards.gather(size, len(units)) + self._moving(3 * added)
 
     def _moving(self, size: float) -> float:

@@ -46,7 +46,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalChunk:
     """A box of a logical tensor, and the memory in which this rank keeps it."""
 
     spec: ParamSpec
@@ -76,7 +76,9 @@ def cut_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
         yield from inside(last, last * row, stop)
 
 
-def parts_of(spec: ParamSpec, rank: int, ranks: int, flat: Tensor, start: int) -> Iterator[Part]:
+def chunks_of(
+    spec: ParamSpec, rank: int, ranks: int, flat: Tensor, start: int
+) -> Iterator[LocalChunk]:
     """What `flat` holds, where it is elements `start` onwards of a tensor-parallel rank's share.
 
     Padding belongs to no part, and no part crosses from one fused segment into the next.
@@ -86,10 +88,12 @@ def parts_of(spec: ParamSpec, rank: int, ranks: int, flat: Tensor, start: int) -
         view = flat[offset : offset + local.numel].view(local.shape)
         offset += local.numel
         if (dim := spec.split_dim) is None:
-            yield Part(spec, local, view, rank == 0)
+            yield LocalChunk(spec, local, view, rank == 0)
             continue
-        for piece in spec.pieces(rank, ranks):
+        for piece in spec.tp_slices(rank, ranks):
             if held := local.overlap(local.along(dim, piece.local_start, piece.length)):
                 logical_start = held.start[dim] - piece.local_start + piece.start
                 box = held.along(dim, logical_start, held.shape[dim])
-                yield Part(spec, box, view[held.within(local).slices], rank % piece.copies == 0)
+                yield LocalChunk(
+                    spec, box, view[held.within(local).slices], rank % piece.copies == 0
+                )

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import torch
 
-from megazero.sharding.boxes import Box, Part
+from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.randomness import digest
 from megazero.sharding.spec import Constant, Normal
 
@@ -13,7 +13,7 @@ from megazero.sharding.spec import Constant, Normal
 _TILE = 256
 
 
-def initialize(part: Part, seed: int) -> None:
+def initialize(part: LocalChunk, seed: int) -> None:
     spec = part.spec
     match spec.init:
         case Constant(value):

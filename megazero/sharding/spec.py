@@ -24,8 +24,8 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A stretch of the split dimension that a tensor-parallel rank holds."""
+class TPSlice:
+    """A range of the split dimension that a tensor-parallel rank holds."""
 
     start: int  # In the logical tensor.
     local_start: int
@@ -50,7 +50,7 @@ class ParamSpec:
     def decays(self) -> bool:
         return len(self.shape) > 1
 
-    def pieces(self, rank: int, ranks: int) -> list[Piece]:
+    def tp_slices(self, rank: int, ranks: int) -> list[TPSlice]:
         """What tensor-parallel rank `rank` holds, along the split dimension."""
         assert self.split_dim is not None
         pieces, start, local_start = [], 0, 0
@@ -60,7 +60,7 @@ class ParamSpec:
             count = max(1, grains * (rank + 1) // ranks - first)
             length = count * segment.grain
             copies = max(1, ranks // grains)
-            pieces.append(Piece(start + first * segment.grain, local_start, length, copies))
+            pieces.append(TPSlice(start + first * segment.grain, local_start, length, copies))
             start += segment.length
             local_start += length
         return pieces
@@ -69,17 +69,19 @@ class ParamSpec:
         """The same on every rank, so that tensor-parallel peers have equal flat buffers."""
         if self.split_dim is None:
             return self.shape
-        longest = sum(piece.length for piece in self.pieces(ranks - 1, ranks))
+        longest = sum(piece.length for piece in self.tp_slices(ranks - 1, ranks))
         padded = -(-longest // self.pad_to) * self.pad_to
         return (*self.shape[: self.split_dim], padded, *self.shape[self.split_dim + 1 :])
 
-    def flat_pieces(self, rank: int, ranks: int) -> list[Piece]:
+    def flat_tp_slices(self, rank: int, ranks: int) -> list[TPSlice]:
         """The pieces, counted in elements of the flattened parameter."""
         if self.split_dim == 0:
             row = math.prod(self.shape[1:])
             return [
-                Piece(piece.start * row, piece.local_start * row, piece.length * row, piece.copies)
-                for piece in self.pieces(rank, ranks)
+                TPSlice(
+                    piece.start * row, piece.local_start * row, piece.length * row, piece.copies
+                )
+                for piece in self.tp_slices(rank, ranks)
             ]
         copies = ranks if self.split_dim is None else 1
-        return [Piece(0, 0, math.prod(self.local_shape(ranks)), copies)]
+        return [TPSlice(0, 0, math.prod(self.local_shape(ranks)), copies)]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megazero.config.errors import UsageError
-from megazero.training.record import Record
+from megazero.errors import UsageError
+from megazero.training.run_metadata import RunMetadata
 
 # Section -> field -> what a user knows it by. The layout is absent: it may change freely.
 NAMES = {
@@ -78,21 +78,21 @@ _DIGESTS = {
 _TUNABLE = ("rotary_base", "rope_scaling", "norm_epsilon")
 
 
-def name_changes(record: Record, stored: dict[str, Any], source: str) -> list[str]:
+def name_changes(record: RunMetadata, stored: dict[str, Any], source: str) -> list[str]:
     """Notices of what may change. Raises for what may not."""
-    wishes, ours = record.job.config.checkpoint, record.config()
+    checkpointing, ours = record.job.config.checkpoint, record.config()
     notices, refused = [], {}
     for section, field, change in _differences(ours, record.completed(stored["config"])):
         remedy = None
         if section == "model":
-            free = field.endswith("dropout") or (wishes.finetune and field in _TUNABLE)
+            free = field.endswith("dropout") or (checkpointing.finetune and field in _TUNABLE)
             if not (free or (field == "max_positions" and ours["model"]["positions"] != "learned")):
                 remedy = "The model must stay as it is: its flags are in settings.json there."
-        elif wishes.finetune:
+        elif checkpointing.finetune:
             continue
-        elif section == "learning_rate" and not wishes.override_schedule:
+        elif section == "learning_rate" and not checkpointing.override_schedule:
             remedy = "To follow the new schedule, add --override-opt_param-scheduler."
-        elif (section, field) == ("optimizer", "kind") and wishes.load_optimizer:
+        elif (section, field) == ("optimizer", "kind") and checkpointing.load_optimizer:
             remedy = "To start the new optimizer afresh, add --no-load-optim."
         if remedy:
             refused[change] = remedy
@@ -102,7 +102,7 @@ def name_changes(record: Record, stored: dict[str, Any], source: str) -> list[st
         differences = "\n  ".join([f"the settings differ from those of {source}:", *refused])
         raise UsageError("\n".join([differences, *dict.fromkeys(refused.values())]))
     digests = record.digests(stored["progress"]["consumed_samples"])
-    compared = ["tokenizer"] if wishes.finetune else _DIGESTS
+    compared = ["tokenizer"] if checkpointing.finetune else _DIGESTS
     return notices + [_DIGESTS[key] for key in compared if digests[key] != stored["digests"][key]]
 
 

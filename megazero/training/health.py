@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megazero.config.errors import RunError
+from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch
 from megazero.training.replicas import find_drift
 from megazero.training.trainer import StepReport, Trainer
@@ -52,7 +52,11 @@ class Health:
 
     def _bad_gradient(self) -> str:
         norms = self._trainer.optimizer.grad_norms()
-        names = [slot.spec.name for unit in self._trainer.engine.state.units for slot in unit.slots]
+        names = [
+            sharded.spec.name
+            for unit in self._trainer.engine.state.units
+            for sharded in unit.sharded_params
+        ]
         bad = self._in_forward_order([n for n in names if not math.isfinite(norms.get(n, 0))])
         if not bad:
             return "the gradient's norm overflowed"
@@ -83,8 +87,8 @@ class Health:
         places: dict[str, tuple[int, int]] = {}
         for number, layers in self._trainer.engine.model.stages.items():
             for layer in layers:
-                for unit, slots in layer.units.items():
-                    for name in (unit, *(slot.spec.name for slot in slots)):
+                for unit, sharded_params in layer.units.items():
+                    for name in (unit, *(sharded.spec.name for sharded in sharded_params)):
                         places.setdefault(name, (number, len(places)))
         everyone = self._trainer.topology.world.all_gather_object([(places[n], n) for n in names])
         ordered = sorted(entry for theirs in everyone for entry in theirs)

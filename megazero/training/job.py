@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from megazero.config.errors import UsageError
 from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.parse import parse_run
@@ -12,6 +11,7 @@ from megazero.config.validation import check_layout
 from megazero.config.values import refusal
 from megazero.data.splits import check_sources
 from megazero.data.tokenizers import load_tokenizer
+from megazero.errors import UsageError
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
 _SHARED_PATHS = ("save", "load", "init_from_hf")  # All ranks have one, or none does.

@@ -11,7 +11,7 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
-def ask_libraries_to_repeat() -> None:
+def set_deterministic_env() -> None:
     """Call before any group is made: NCCL reads its setting then."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("NCCL_ALGO", "Ring")

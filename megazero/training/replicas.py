@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megazero.distributed.group import Group
 from megazero.sharding.randomness import mix
-from megazero.topology.group import Group
 from megazero.zero.state import ShardedState
 
 _PIECE = 2**22  # Elements hashed at a time.
@@ -16,7 +16,7 @@ _Held = list[tuple[str, Tensor]]  # Parameters' names, and this rank's flat valu
 
 def find_drift(state: ShardedState) -> str | None:
     """Collective. Says the same on all ranks: which parameter differs between its copies."""
-    state.settle()
+    state.synchronize()
     topology, odd = state.placement.topology, []
     for kind, group, held in _shared(state):
         if group.size > 1 and held:
@@ -31,18 +31,18 @@ def find_drift(state: ShardedState) -> str | None:
 
 def _shared(state: ShardedState) -> Iterator[tuple[str, Group, _Held]]:
     """Each group, with what all its members must hold alike."""
-    placement, copies = state.placement, state.copies
+    placement, copies = state.placement, state.replicated
     stretches = [
-        (stretch, (unit.slots[stretch.slot].spec.name, unit.weights[stretch.start : stretch.stop]))
+        (span, (unit.sharded_params[span.index].spec.name, unit.weights[span.start : span.stop]))
         for unit in state.units
-        for stretch in copies.stretches[unit]
+        for span in copies.shard_ranges[unit]
     ]
     # The gathered weights, in the precision that forward uses.
     wholes: _Held = [
-        (slot.spec.name, slot.param.detach().view(-1))
+        (sharded.spec.name, sharded.param.detach().view(-1))
         for unit in state.units
-        if unit.parameters.resident
-        for slot in unit.slots
+        if unit.parameters.persistent
+        for sharded in unit.sharded_params
     ]
     yield "data-parallel replicas", placement.replicas, [held for _, held in stretches]
     yield "data-parallel replicas", placement.topology.data, wholes

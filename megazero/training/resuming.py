@@ -7,11 +7,11 @@ from pathlib import Path
 from megazero.checkpoint import series
 from megazero.checkpoint.errors import together
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
-from megazero.config.errors import UsageError
 from megazero.config.run import RunConfig
-from megazero.topology.topology import Topology
+from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
 from megazero.training.changes import name_changes
-from megazero.training.record import Record, stored_record
+from megazero.training.run_metadata import RunMetadata, stored_record
 from megazero.training.trainer import Progress, Trainer
 
 
@@ -22,14 +22,14 @@ class Start:
     notices: list[str]
 
 
-def start_run(record: Record, topology: Topology) -> Start:
+def start_run(record: RunMetadata, topology: Topology) -> Start:
     """Collective."""
     config = record.job.config
-    wishes = config.checkpoint
+    checkpointing = config.checkpoint
     checkpoint, notices = _find(config, topology)
     if checkpoint is not None:
         notices += name_changes(record, stored_record(checkpoint), str(checkpoint.folder))
-    if checkpoint is None or wishes.finetune:
+    if checkpoint is None or checkpointing.finetune:
         trainer = Trainer(config, topology)
         trainer.progress.run_id = topology.world.broadcast_object(secrets.token_hex(8))
         if checkpoint is None:
@@ -42,14 +42,14 @@ def start_run(record: Record, topology: Topology) -> Start:
 
     stored = checkpoint.metadata
     trainer = Trainer(config, topology, stored["kernels"])
-    optimizer_state = trainer.optimizer.rule.state if wishes.load_optimizer else None
+    optimizer_state = trainer.optimizer.rule.state if checkpointing.load_optimizer else None
     load_state(checkpoint, trainer.engine.state, optimizer_state)
     trainer.progress = Progress(**stored["progress"])
     scaling = config.precision.loss_scale, stored["config"]["precision"]["loss_scale"]
     if scaling[0] and scaling[0].dynamic and scaling[1]:
         for name, value in stored["loss_scale"].items():
             setattr(trainer.scaler, name, value)
-    lacking = "" if wishes.load_optimizer else ", without the optimizer's state"
+    lacking = "" if checkpointing.load_optimizer else ", without the optimizer's state"
     notices.append(
         f"resumed at iteration {trainer.progress.iteration} from {checkpoint.folder}{lacking}"
     )
@@ -57,23 +57,23 @@ def start_run(record: Record, topology: Topology) -> Start:
 
 
 def _find(config: RunConfig, topology: Topology) -> tuple[Checkpoint | None, list[str]]:
-    wishes, world = config.checkpoint, topology.world
-    if wishes.load is None:
+    checkpointing, world = config.checkpoint, topology.world
+    if checkpointing.load is None:
         return None, []
-    root = Path(wishes.load)
+    root = Path(checkpointing.load)
     # One rank looks, so that a slow file system cannot show two ranks two pasts.
     listed = together(
         topology, f"listing {root}", lambda: series.candidates(root) if world.rank == 0 else None
     )
     folders, notices = world.broadcast_object(listed)
     if folders:
-        optimizer = wishes.load_optimizer and not wishes.finetune
+        optimizer = checkpointing.load_optimizer and not checkpointing.finetune
         found = series.first_sound(
             folders, lambda folder: open_checkpoint(folder, topology, optimizer=optimizer), notices
         )
         return found, notices
     source = config.training.init_from_hf
-    if wishes.finetune and source is None:
+    if checkpointing.finetune and source is None:
         raise UsageError(f"--finetune needs weights, and --load {root} holds no checkpoint")
     weights = f"the weights of {source}" if source else "fresh weights"
     return None, [f"--load {root} holds no checkpoint: starting from scratch, with {weights}"]

@@ -8,15 +8,15 @@ from megazero.checkpoint import series, storage
 from megazero.checkpoint.errors import together
 from megazero.checkpoint.reader import Checkpoint
 from megazero.checkpoint.writer import Contents, Save
-from megazero.config.errors import UsageError
-from megazero.training.record import Record, from_pretraining
+from megazero.errors import UsageError
 from megazero.training.resuming import Start
+from megazero.training.run_metadata import RunMetadata, from_pretraining
 
 
 class Saver:
     """Every method is collective, and does nothing without --save."""
 
-    def __init__(self, record: Record, start: Start, notice: Callable[[str], None]) -> None:
+    def __init__(self, record: RunMetadata, start: Start, notice: Callable[[str], None]) -> None:
         self._record, self._trainer, self._notice = record, start.trainer, notice
         self._wishes = start.trainer.config.checkpoint
         self._first = start.trainer.topology.world.rank == 0

@@ -2,9 +2,9 @@
 
 import time
 
-from megazero.config.errors import RunError
 from megazero.config.run import CheckpointConfig
-from megazero.topology.watchdog import Watchdog
+from megazero.distributed.watchdog.watchdog import Watchdog
+from megazero.errors import RunError
 from megazero.training.trainer import Flags, StepReport
 
 

@@ -11,20 +11,20 @@ import torch
 
 from megazero.checkpoint.huggingface import HuggingFaceWeights
 from megazero.config.run import RunConfig
-from megazero.engine.staged import StagedEngine
-from megazero.kernels.choice import Choice, choose_kernels
-from megazero.kernels.workload import Workload
+from megazero.distributed.rendezvous import init_distributed
+from megazero.distributed.topology import Topology
+from megazero.kernels.selection.choice import Choice, choose_kernels
+from megazero.kernels.selection.workload import Workload
 from megazero.models.decoder import Decoder
+from megazero.optim.learning_rate import learning_rate
+from megazero.optim.loss_scaler import LossScaler
+from megazero.optim.optimizer import ShardedOptimizer
+from megazero.optim.rules import AdamW, Hyperparameters, MomentumSgd
 from megazero.pipeline.batch import MicroBatch
+from megazero.pipeline.engine import PipelineEngine
 from megazero.sharding.initialization import initialize
-from megazero.sharding.slot import Slot
-from megazero.topology.rendezvous import init_distributed
-from megazero.topology.topology import Topology
-from megazero.training.learning_rate import learning_rate
-from megazero.training.machine import ask_libraries_to_repeat, peak_memory_bytes, prepare_process
-from megazero.zero.optimizer import ShardedOptimizer
-from megazero.zero.rules import AdamW, MomentumSgd, Settings
-from megazero.zero.scaler import LossScaler
+from megazero.sharding.parameter import ShardedParam
+from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
 
 
 @dataclass
@@ -69,7 +69,7 @@ class StepReport:
 def join_job(config: RunConfig) -> Topology:
     layout, timeout = config.layout, timedelta(minutes=config.runtime.timeout_minutes)
     if config.runtime.deterministic:
-        ask_libraries_to_repeat()
+        set_deterministic_env()
     init_distributed(config.runtime.distributed_backend, timeout=timeout)
     return Topology(
         layout.tensor, layout.pipeline, layout.data, order=layout.order, timeout=timeout
@@ -114,7 +114,7 @@ class Trainer:
         )
         if runtime.compile:
             self.model.compile()
-        self.engine = StagedEngine(self.model, topology, layout)
+        self.engine = PipelineEngine(self.model, topology, layout)
         optimizer = config.optimizer
         rule = AdamW(kernels) if optimizer.kind == "adam" else MomentumSgd(optimizer.momentum)
         self.optimizer = ShardedOptimizer(self.engine.state, rule, kernels, optimizer.clip_norm)
@@ -136,15 +136,15 @@ class Trainer:
         rate, loss_scale = self._learning_rate(), self.scaler.scale
         loss_share = self.engine.compute_gradients(batches, loss_scale)
         # Whatever the ranks must tell each other rides along with the norm.
-        news = loss_share.new_zeros(world.size + len(Flags._fields))
-        news[world.rank].fill_(peak_memory_bytes(self.topology.device))
+        stats = loss_share.new_zeros(world.size + len(Flags._fields))
+        stats[world.rank].fill_(peak_memory_bytes(self.topology.device))
         for place, raised in enumerate(flags(), world.size):
             if raised:
-                news[place].fill_(1)
+                stats[place].fill_(1)
         result = self.optimizer.step(
-            self._settings, loss_scale, torch.cat([loss_share[None], news])
+            self._settings, loss_scale, torch.cat([loss_share[None], stats])
         )
-        loss, *heard = result.sums
+        loss, *reduced = result.sums
 
         batch_size = self.config.training.batch.size_at(progress.consumed_samples)
         progress.iteration += 1
@@ -162,21 +162,21 @@ class Trainer:
             next_learning_rate=self._learning_rate(),
             loss_scale=loss_scale,
             seconds=time.perf_counter() - started,
-            peak_memory_bytes=int(max(heard[: world.size])),
-            flags=Flags(*map(bool, heard[world.size :])),
+            peak_memory_bytes=int(max(reduced[: world.size])),
+            flags=Flags(*map(bool, reduced[world.size :])),
         )
 
     def _learning_rate(self, embedding: bool = False) -> float:
         samples = self.progress.trained_samples
         return learning_rate(self.config.learning_rate, samples, embedding=embedding)
 
-    def _settings(self, slot: Slot) -> Settings | None:
-        if not slot.param.requires_grad:
+    def _settings(self, sharded: ShardedParam) -> Hyperparameters | None:
+        if not sharded.param.requires_grad:
             return None
         optimizer = self.config.optimizer
         return {
-            "lr": self._learning_rate(slot.spec.embedding),
-            "weight_decay": optimizer.weight_decay if slot.spec.decays else 0.0,
+            "lr": self._learning_rate(sharded.spec.embedding),
+            "weight_decay": optimizer.weight_decay if sharded.spec.decays else 0.0,
             "betas": (optimizer.beta1, optimizer.beta2),
             "eps": optimizer.epsilon,
         }

@@ -39,11 +39,11 @@ class FlatLayout:
         """Which element of a parameter its range starts with."""
         return max(0, self.shard_start - self.offsets[index])
 
-    def shard_of(self, whole: Tensor) -> Tensor:
-        return whole[self.shard_start : self.shard_start + self.shard_size]
+    def shard_of(self, unsharded: Tensor) -> Tensor:
+        return unsharded[self.shard_start : self.shard_start + self.shard_size]
 
-    def views(self, whole: Tensor) -> list[Tensor]:
+    def views(self, unsharded: Tensor) -> list[Tensor]:
         return [
-            whole[offset : offset + math.prod(shape)].view(shape)
+            unsharded[offset : offset + math.prod(shape)].view(shape)
             for offset, shape in zip(self.offsets, self.shapes, strict=True)
         ]

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megazero.sharding.slot import Slot
-from megazero.topology.group import Group
-from megazero.topology.pending import Pending
+from megazero.distributed.group import Group
+from megazero.distributed.work import Work
+from megazero.sharding.parameter import ShardedParam
+from megazero.zero.buffer_pool import BufferPool
 from megazero.zero.flat import FlatLayout
-from megazero.zero.loans import Loans
 
 
-class UnitGradients:
-    """Below stage 2 one `resident` buffer collects the whole step, and is reduced in place.
+class FlatGrads:
+    """Below stage 2 one `persistent` buffer collects the whole step, and is reduced in place.
 
     Otherwise each `open` takes a new buffer, which its reduction then owns and frees. So backward
     can never refill a buffer that is still on the wire.
@@ -21,61 +21,65 @@ class UnitGradients:
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        sharded_params: Sequence[ShardedParam],
         layout: FlatLayout,
         group: Group,
         replicas: Group,
-        loans: Loans,
+        pool: BufferPool,
         *,
-        resident: bool,
+        persistent: bool,
     ) -> None:
-        self.resident = resident
+        self.persistent = persistent
         self.reduced = False  # Whether `shard` has any of this step's gradient.
         self.summed_over_replicas = False
-        self._slots = slots
+        self._sharded_params = sharded_params
         self._layout = layout
         self._group = group
         self._replicas = replicas
-        self._loans = loans
+        self._pool = pool
         self._storage = torch.zeros(
-            layout.size if resident else layout.shard_size, dtype=torch.float32, device=loans.device
+            layout.size if persistent else layout.shard_size,
+            dtype=torch.float32,
+            device=pool.device,
         )
-        self.shard = layout.shard_of(self._storage) if resident else self._storage
-        self._whole: Tensor | None = None
+        self.shard = layout.shard_of(self._storage) if persistent else self._storage
+        self._unsharded: Tensor | None = None
 
     @property
     def is_open(self) -> bool:
-        return self._whole is not None
+        return self._unsharded is not None
 
     def open(self) -> None:
-        """Give the slots somewhere to write."""
-        if self._whole is not None:
+        """Give the parameters somewhere to write."""
+        if self._unsharded is not None:
             return
-        reuse = self.resident and not self.reduced
-        self._whole = (
-            self._storage if reuse else self._loans.empty(self._layout.size, torch.float32)
+        reuse = self.persistent and not self.reduced
+        self._unsharded = (
+            self._storage if reuse else self._pool.empty(self._layout.size, torch.float32)
         )
-        for slot, view in zip(self._slots, self._layout.views(self._whole), strict=True):
-            slot.grad, slot.written = view, False
+        for sharded, view in zip(
+            self._sharded_params, self._layout.views(self._unsharded), strict=True
+        ):
+            sharded.main_grad, sharded.written = view, False
 
-    def start_reduce(self) -> Pending:
+    def start_reduce(self) -> Work:
         """Add all ranks' open gradients into the shards; a rank with none adds zeros.
 
         A unit's reductions must be awaited in the order in which they were started.
         """
         self.open()
-        for slot in self._slots:
-            assert slot.grad is not None
-            if not slot.written:
-                slot.grad.zero_()
-        whole = self._close()
+        for sharded in self._sharded_params:
+            assert sharded.main_grad is not None
+            if not sharded.written:
+                sharded.main_grad.zero_()
+        unsharded = self._close()
         if not self.reduced:
             self.reduced = True
-            return self._group.start_reduce_scatter(self.shard, whole)
-        own = self._layout.shard_of(whole)
-        return self._group.start_reduce_scatter(own, whole).then(lambda: self._add(own))
+            return self._group.start_reduce_scatter(self.shard, unsharded)
+        own = self._layout.shard_of(unsharded)
+        return self._group.start_reduce_scatter(own, unsharded).then(lambda: self._add(own))
 
-    def start_replica_sum(self) -> Pending:
+    def start_replica_sum(self) -> Work:
         """Sum the shard over the ranks that hold the same one."""
         self.summed_over_replicas = True
         return self._replicas.start_all_reduce(self.shard)
@@ -94,8 +98,8 @@ class UnitGradients:
         self.summed_over_replicas = False
 
     def _close(self) -> Tensor:
-        whole, self._whole = self._whole, None
-        assert whole is not None
-        for slot in self._slots:
-            slot.grad = None
-        return whole
+        unsharded, self._unsharded = self._unsharded, None
+        assert unsharded is not None
+        for sharded in self._sharded_params:
+            sharded.main_grad = None
+        return unsharded

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megazero.sharding.slot import Slot, placeholder
-from megazero.topology.group import Group
-from megazero.topology.pending import Pending
+from megazero.distributed.group import Group
+from megazero.distributed.work import Work
+from megazero.sharding.parameter import ShardedParam, placeholder
+from megazero.zero.buffer_pool import BufferPool
 from megazero.zero.flat import FlatLayout
-from megazero.zero.host import HostLink
-from megazero.zero.loans import Loans
+from megazero.zero.offload import OffloadStreams
 
 
-class UnitParameters:
-    """Below stage 3 the whole is `resident`, and the shard is a slice of it.
+class FlatParams:
+    """Below stage 3 the whole is `persistent`, and the shard is a slice of it.
 
     At stage 3 each gather fills a new buffer and a release only drops references. So a view that
     somebody kept costs memory, but never shows garbage.
@@ -22,43 +22,43 @@ class UnitParameters:
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        sharded_params: Sequence[ShardedParam],
         layout: FlatLayout,
         group: Group,
-        link: HostLink,
-        loans: Loans,
+        offload: OffloadStreams,
+        pool: BufferPool,
         dtype: torch.dtype,
         *,
-        resident: bool,
+        persistent: bool,
         offloaded: bool,
     ) -> None:
-        self.resident = resident
+        self.persistent = persistent
         self.offloaded = offloaded
-        self.whole: Tensor | None = None
-        self._slots = slots
+        self.unsharded: Tensor | None = None
+        self._sharded_params = sharded_params
         self._layout = layout
         self._group = group
-        self._link = link
-        self._loans = loans
-        self._nothing = placeholder((), dtype, link.device)
-        self._gathering: Pending | None = None
-        if resident:
-            self.whole = self._nothing.new_zeros(layout.size)
-            self.shard = layout.shard_of(self.whole)
+        self._offload = offload
+        self._pool = pool
+        self._nothing = placeholder((), dtype, offload.device)
+        self._gathering: Work | None = None
+        if persistent:
+            self.unsharded = self._nothing.new_zeros(layout.size)
+            self.shard = layout.shard_of(self.unsharded)
         elif offloaded:
-            self.shard = link.zeros(layout.shard_size, dtype)
+            self.shard = offload.zeros(layout.shard_size, dtype)
         else:
             self.shard = self._nothing.new_zeros(layout.shard_size)
 
     def start_gather(self) -> None:
         """Does nothing if the whole is here or on its way."""
-        if self.whole is None:
-            self.whole = self._loans.empty(self._layout.size, self.shard.dtype)
-            self._gathering = self._start_filling(self.whole).then(self._bind)
+        if self.unsharded is None:
+            self.unsharded = self._pool.empty(self._layout.size, self.shard.dtype)
+            self._gathering = self._start_filling(self.unsharded).then(self._bind)
 
-    def start_lending(self) -> Pending:
+    def start_lending(self) -> Work:
         """Join a gather for the sake of other ranks, and keep nothing of it."""
-        return self._start_filling(self._loans.empty(self._layout.size, self.shard.dtype))
+        return self._start_filling(self._pool.empty(self._layout.size, self.shard.dtype))
 
     def wait(self) -> None:
         gathering, self._gathering = self._gathering, None
@@ -66,35 +66,39 @@ class UnitParameters:
             gathering.wait()
 
     def release(self) -> None:
-        if not self.resident and self.whole is not None:
+        if not self.persistent and self.unsharded is not None:
             self.wait()
             self._unbind()
 
     def start_refresh(self) -> None:
-        """The shards have changed: bring a resident whole up to date. Nothing may be in flight."""
-        if self.resident:
-            assert self.whole is not None
-            self._gathering = self._group.start_all_gather(self.whole, self.shard)
+        """The shards have changed: all-gather a persistent buffer. Nothing may be in flight."""
+        if self.persistent:
+            assert self.unsharded is not None
+            self._gathering = self._group.start_all_gather(self.unsharded, self.shard)
 
     def take_over(self) -> None:
-        """Point the slots' parameters at this buffer, whatever they held before."""
-        if self.resident:
+        """Point the parameters at this buffer, whatever they held before."""
+        if self.persistent:
             self._bind()
         else:
             self._unbind()
 
-    def _start_filling(self, whole: Tensor) -> Pending:
+    def _start_filling(self, unsharded: Tensor) -> Work:
         if not self.offloaded:
-            return self._group.start_all_gather(whole, self.shard)
-        own = self._layout.shard_of(whole)
-        return self._link.fetch(own, self.shard, lambda: self._group.start_all_gather(whole, own))
+            return self._group.start_all_gather(unsharded, self.shard)
+        own = self._layout.shard_of(unsharded)
+        return self._offload.fetch(
+            own, self.shard, lambda: self._group.start_all_gather(unsharded, own)
+        )
 
     def _bind(self) -> None:
-        assert self.whole is not None
-        for slot, view in zip(self._slots, self._layout.views(self.whole), strict=True):
-            slot.bind(view)
+        assert self.unsharded is not None
+        for sharded, view in zip(
+            self._sharded_params, self._layout.views(self.unsharded), strict=True
+        ):
+            sharded.bind(view)
 
     def _unbind(self) -> None:
-        self.whole = None
-        for slot in self._slots:
-            slot.unbind(self._nothing)
+        self.unsharded = None
+        for sharded in self._sharded_params:
+            sharded.unbind(self._nothing)

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 
-from megazero.topology.pending import Pending
-from megazero.zero.unit import Unit
+from megazero.distributed.work import Work
+from megazero.zero.param_group import FlatParamGroup
 
 
 class Reductions:
@@ -12,21 +12,21 @@ class Reductions:
 
     def __init__(self, overlap: bool) -> None:
         self._overlap = overlap
-        self._scatters: deque[tuple[Unit, Pending, bool]] = deque()
-        self._replica_sums: dict[Unit, Pending] = {}
+        self._scatters: deque[tuple[FlatParamGroup, Work, bool]] = deque()
+        self._replica_sums: dict[FlatParamGroup, Work] = {}
 
-    def start(self, unit: Unit, *, last: bool) -> None:
+    def start(self, unit: FlatParamGroup, *, last: bool) -> None:
         """Reduce the unit's open gradient. After the step's `last`, its replicas are summed."""
-        # A buffer that is not resident is memory on loan: keep one on the wire, behind the one
+        # A buffer that is not persistent is memory on loan: keep one on the wire, behind the one
         # that backward fills.
-        self._finish_scatters(leave=3 if unit.gradients.resident else 0)
+        self._finish_scatters(leave=3 if unit.gradients.persistent else 0)
         self._scatters.append((unit, unit.gradients.start_reduce(), last))
         if not self._overlap or unit.placement.shards.size == 1:
             self._finish_scatters()
         if not self._overlap:
             self._finish_replica_sums()
 
-    def finish(self, units: Iterable[Unit]) -> None:
+    def finish(self, units: Iterable[FlatParamGroup]) -> None:
         """Afterwards each shard holds the sum over all data-parallel ranks."""
         self._finish_scatters()
         for unit in units:
@@ -37,7 +37,7 @@ class Reductions:
     def _finish_scatters(self, leave: int = 0) -> None:
         while len(self._scatters) > leave:
             unit, scatter, last = self._scatters.popleft()
-            self._replica_sums.pop(unit, Pending()).wait()  # It owns the shard.
+            self._replica_sums.pop(unit, Work()).wait()  # It owns the shard.
             scatter.wait()
             if last:
                 self._replica_sums[unit] = unit.gradients.start_replica_sum()

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from megazero.zero.unit import Unit
+from megazero.zero.param_group import FlatParamGroup
 
 
 @dataclass(frozen=True)
 class _Reference:
-    unit: Unit
+    unit: FlatParamGroup
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -25,7 +25,7 @@ class _Kept:
 
 
 def save_by_reference(
-    gathered: Callable[[], Iterable[Unit]], need: Callable[[Unit], None]
+    gathered: Callable[[], Iterable[FlatParamGroup]], need: Callable[[FlatParamGroup], None]
 ) -> saved_tensors_hooks:
     """A context in which autograd saves a view of a gathered unit as its place in the unit.
 
@@ -35,11 +35,11 @@ def save_by_reference(
     def pack(tensor: Tensor) -> _Reference | _Kept:
         if tensor.layout == torch.strided and torch._C._has_storage(tensor):
             for unit in gathered():
-                whole = unit.parameters.whole
+                unsharded = unit.parameters.unsharded
                 if (
-                    whole is not None
-                    and whole.dtype == tensor.dtype
-                    and whole.untyped_storage() is tensor.untyped_storage()
+                    unsharded is not None
+                    and unsharded.dtype == tensor.dtype
+                    and unsharded.untyped_storage() is tensor.untyped_storage()
                 ):
                     offset = int(tensor.storage_offset())
                     return _Reference(unit, tensor.size(), tensor.stride(), offset)
@@ -55,8 +55,8 @@ def save_by_reference(
                 )
             return saved.tensor
         need(saved.unit)
-        whole = saved.unit.parameters.whole
-        assert whole is not None
-        return whole.as_strided(saved.size, saved.stride, saved.offset)
+        unsharded = saved.unit.parameters.unsharded
+        assert unsharded is not None
+        return unsharded.as_strided(saved.size, saved.stride, saved.offset)
 
     return saved_tensors_hooks(pack, unpack)

@@ -5,67 +5,67 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from megazero.sharding.boxes import Part
-from megazero.zero.copies import Copies
+from megazero.sharding.boxes import LocalChunk
+from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.reductions import Reductions
-from megazero.zero.unit import Placement, Unit
+from megazero.zero.replicated import ReplicatedGradSync
 
 
 class ShardedState:
     """Every method is collective."""
 
-    def __init__(self, units: Sequence[Unit], placement: Placement) -> None:
+    def __init__(self, units: Sequence[FlatParamGroup], placement: Placement) -> None:
         self.units = list(units)
         self.placement = placement
         self.reductions = Reductions(placement.config.overlap)
-        self.copies = Copies(units, placement.topology)
+        self.replicated = ReplicatedGradSync(units, placement.topology)
 
-    def fill(self, source: Callable[[Part], None]) -> None:
+    def fill(self, source: Callable[[LocalChunk], None]) -> None:
         """Set the weights: `source` writes each of this rank's parts. No rank sees more."""
-        self.settle()
+        self.synchronize()
         for unit in self.units:
             if unit.trainable:
                 unit.add_master()
-            for part in unit.parts(unit.weights):
+            for part in unit.local_chunks(unit.weights):
                 source(part)
             unit.publish_weights()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Finish what the last update started, so that the shards may be read or written."""
         for unit in self.units:
             unit.parameters.wait()
             unit.parameters.release()
-        self.placement.link.synchronize()
+        self.placement.offload.synchronize()
 
     def finish_gradients(self) -> None:
         """Afterwards the shards hold the step's gradient, the same in every copy. Call it once."""
         self.reductions.finish(self.units)
-        self.copies.sum_gradients([unit for unit in self.units if unit.has_gradient])
+        self.replicated.sum_gradients([unit for unit in self.units if unit.has_gradient])
 
     def clear_gradients(self) -> None:
         for unit in self.units:
             unit.clear_gradients()
 
-    def owned(self, unit: Unit, shard: Tensor) -> Iterable[Part]:
+    def owned(self, unit: FlatParamGroup, shard: Tensor) -> Iterable[LocalChunk]:
         """The parts of `shard` that this rank answers for: each has one owner in the world."""
         if self.placement.replicas.rank > 0:
             return []
-        later_stage = self.copies.ends.rank > 0
+        later_stage = self.replicated.ends.rank > 0
         return [
             part
-            for part in unit.parts(shard)
+            for part in unit.local_chunks(shard)
             if part.first_copy and not (part.spec.tied and later_stage)
         ]
 
-    def assemble(self, shard_of: Callable[[Unit], Tensor | None]) -> dict[str, Tensor]:
+    def assemble(self, shard_of: Callable[[FlatParamGroup], Tensor | None]) -> dict[str, Tensor]:
         """Whole fp32 tensors by name, on the CPU of every rank. The device holds one at a time."""
-        self.placement.link.synchronize()
+        self.placement.offload.synchronize()
         topology = self.placement.topology
         shapes: dict[str, tuple[int, ...]] = {}
-        parts: list[Part] = []
+        parts: list[LocalChunk] = []
         for unit in self.units:
             if (shard := shard_of(unit)) is not None:
-                shapes |= {slot.spec.name: slot.spec.shape for slot in unit.slots}
+                shapes |= {sharded.spec.name: sharded.spec.shape for sharded in unit.sharded_params}
                 parts += self.owned(unit, shard)
         wholes = {}
         for stage in topology.pipeline.all_gather_object(shapes):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from megazero.topology.rendezvous import host_store
+from megazero.distributed.rendezvous import host_store
 from megazero.training.job import prepare_job
 from megazero.training.loop import train
 from tests.checkpoint import runs

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megazero.checkpoint.reader import Checkpoint
-from megazero.config.errors import RunError, UsageError
+from megazero.errors import RunError, UsageError
 from megazero.training import loop
 from megazero.training.job import prepare_job
 from tests.ranks import run_ranks

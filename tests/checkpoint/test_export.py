@@ -18,7 +18,7 @@ from megazero.checkpoint import export
 from megazero.config.data import TokenizerConfig
 from megazero.data.tokenizers import load_tokenizer
 from megazero.models.generation import Generator, sample
-from megazero.training.record import stored_model
+from megazero.training.run_metadata import stored_model
 from tests.checkpoint import runs
 
 SIZES = {"vocab_size": 101, "bos_token_id": 100, "eos_token_id": 100}
@@ -59,8 +59,8 @@ def loaded(folder):
 def generator(folder):
     checkpoint = runs.latest(folder)
     model = Generator(stored_model(checkpoint), torch.float32, torch.device("cpu"))
-    for name, slot in model.slots.items():
-        slot.bind(checkpoint.read(name))
+    for name, sharded in model.sharded_params.items():
+        sharded.bind(checkpoint.read(name))
     return model
 
 

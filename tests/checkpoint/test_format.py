@@ -19,15 +19,15 @@ from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.checkpoint.manifest import Manifest, _sealed
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.checkpoint.writer import Contents, Save, save_checkpoint
-from megazero.config.errors import RunError, UsageError
 from megazero.config.layout import ZeroConfig
+from megazero.distributed.topology import Topology
 from megazero.engine.saving import _latest_first
+from megazero.errors import RunError, UsageError
 from megazero.sharding.boxes import Box
-from megazero.sharding.slot import Slot
+from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec
-from megazero.topology.topology import Topology
+from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.state import ShardedState
-from megazero.zero.unit import Placement, Unit
 from tests.ranks import run_ranks
 
 UNITS = {
@@ -60,12 +60,12 @@ def values(name, offset=0.0):
 def build(stage=0, dtype=torch.float32, units=UNITS):
     placement = Placement.of(ZeroConfig(stage), Topology())
 
-    def slot(unit, name, shape):
+    def sharded(unit, name, shape):
         param = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=unit != "frozen")
-        return Slot(ParamSpec(name, shape), param)
+        return ShardedParam(ParamSpec(name, shape), param)
 
     made = [
-        Unit(unit, [slot(unit, *entry) for entry in shapes.items()], placement, dtype)
+        FlatParamGroup(unit, [sharded(unit, *entry) for entry in shapes.items()], placement, dtype)
         for unit, shapes in units.items()
     ]
     return ShardedState(made, placement)
@@ -76,7 +76,7 @@ def trained(stage=0, dtype=torch.float32, offset=0.0):
     state.fill(lambda part: part.view.copy_(values(part.spec.name, offset)[part.box.slices]))
     unit = state.units[0]
     unit.steps.copy_(torch.tensor([3, 2, 3, 3, 0]))
-    for part in unit.parts(unit.add_state("moment")):
+    for part in unit.local_chunks(unit.add_state("moment")):
         part.view.copy_(-values(part.spec.name)[part.box.slices])
     return state
 
@@ -91,7 +91,12 @@ def load_on_ranks(folder):
     load_state(open_checkpoint(folder, state.placement.topology), state, RULE)
     weights = state.assemble(lambda unit: unit.weights)
     moments = state.assemble(lambda unit: unit.state.get("moment"))
-    return weights, moments, state.units[0].steps.tolist(), state.units[0].slots[0].param.data
+    return (
+        weights,
+        moments,
+        state.units[0].steps.tolist(),
+        state.units[0].sharded_params[0].param.data,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -209,10 +214,10 @@ def test_a_checkpoint_that_does_not_fit_names_the_tensor_and_changes_nothing(tmp
         load_state(checkpoint, state, {"other": 0.0}, strict=False)
     with pytest.raises(UsageError, match=r"conv has the shape \(5, 3, 4, 7\).*no parameter scalar"):
         load_state(checkpoint, build(units={"trained": {"conv": (5, 84)}}))
-    assert torch.equal(state.units[0].slots[0].param, values("conv"))
+    assert torch.equal(state.units[0].sharded_params[0].param, values("conv"))
     load_state(checkpoint, state, strict=False)
-    assert torch.equal(state.units[0].slots[0].param, values("conv", 1))
-    assert torch.equal(state.units[1].slots[0].param, values("table"))
+    assert torch.equal(state.units[0].sharded_params[0].param, values("conv", 1))
+    assert torch.equal(state.units[1].sharded_params[0].param, values("table"))
 
 
 def flip_a_bit(path):

@@ -191,8 +191,8 @@ def test_torchrun_restarts_a_killed_job_from_its_checkpoint(tmp_path, unbroken):
 def slip(trainer, name):
     """Two opposite errors in the last bit, which a plain sum would miss."""
     state = trainer.engine.state
-    state.settle()
-    parts = (part for unit in state.units for part in unit.parts(unit.weights))
+    state.synchronize()
+    parts = (part for unit in state.units for part in unit.local_chunks(unit.weights))
     values = next(part.view for part in parts if part.spec.name == name)
     bits = values.view(-1).view(torch.int32)
     bits[:2] += torch.tensor([1, -1], dtype=torch.int32)
@@ -222,9 +222,13 @@ def test_drift_between_tensor_parallel_and_tied_copies_is_named():
 
 
 def shift_a_weight(trainer):
-    trainer.engine.state.settle()
-    slots = (slot for unit in trainer.engine.state.units for slot in unit.slots)
-    next(s for s in slots if s.spec.name == "layers.1.mlp.up.weight").param.data[0, 0] += 1e-3
+    trainer.engine.state.synchronize()
+    sharded_params = (
+        sharded for unit in trainer.engine.state.units for sharded in unit.sharded_params
+    )
+    next(s for s in sharded_params if s.spec.name == "layers.1.mlp.up.weight").param.data[0, 0] += (
+        1e-3
+    )
 
 
 def test_a_drifting_replica_stops_the_run_and_is_not_saved(tmp_path):

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from megazero.config.errors import UsageError
 from megazero.config.parse import parse_run
+from megazero.errors import UsageError
 
 BASE = {
     "num_layers": 12,

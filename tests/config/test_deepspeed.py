@@ -3,10 +3,10 @@ import math
 
 import pytest
 
-from megazero.config.deepspeed import EngineOptimizer, EngineScheduler, read_deepspeed
-from megazero.config.errors import UsageError
+from megazero.config.deepspeed.parse import EngineOptimizer, EngineScheduler, read_deepspeed
 from megazero.config.layout import ZeroConfig
 from megazero.config.optimization import LossScaleConfig, PrecisionConfig
+from megazero.errors import UsageError
 from tests.config.runs import parse, refusal, reloaded
 
 TOTAL, MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"

@@ -5,9 +5,9 @@ import pytest
 from transformers import AutoConfig, GPT2Config, LlamaConfig
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import UsageError
 from megazero.config.huggingface import hf_from_model, locate, model_from_hf
 from megazero.config.model import RopeScaling
+from megazero.errors import UsageError
 from tests.config.runs import config, parse, refusal, reloaded
 
 SCALING = {

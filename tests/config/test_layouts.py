@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from tests.config.runs import config, parse, refusal
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from megazero.config.data import DataConfig
-from megazero.config.errors import UsageError
 from megazero.data.loader import Prefetcher, load_step
+from megazero.errors import UsageError
 
 CPU = torch.device("cpu")
 SAMPLES = [np.arange(number, number + 5) for number in range(1, 40)]  # Sample n starts at n + 1.

@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 
 from megazero.config.data import Blend, DataConfig
-from megazero.config.errors import UsageError
 from megazero.data.cache import IndexCache
 from megazero.data.indexed import IndexedDocuments, write_documents
 from megazero.data.splits import SplitSizes, build_splits, check_sources
+from megazero.errors import UsageError
 from tests.data.helpers import VOCAB, random_documents, rows, splits_of, write_dataset
 
 

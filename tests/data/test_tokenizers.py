@@ -9,9 +9,9 @@ import sentencepiece
 import tokenizers
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.errors import UsageError
 from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config
 from megazero.data.tokenizers import load_tokenizer
+from megazero.errors import UsageError
 from tests.data.helpers import command, json_lines, read_dataset
 
 TEXT = " def f(x):\n\n        return\tx  # naïve ﬁ 日本語 😀\r\n  2024 \n"

@@ -8,7 +8,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from megazero.topology.pending import Pending
+from megazero.distributed.work import Work
 
 
 class SlowTransport:
@@ -54,7 +54,7 @@ class SlowTransport:
                 source.fill_(torch.nan)
             target.copy_(received)
 
-        return Pending(finish)
+        return Work(finish)
 
 
 def slow_down(topology):

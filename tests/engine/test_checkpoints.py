@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import megazero
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from tests.engine.support import (
     OFFLOAD_OPTIMIZER,
     OFFLOAD_PARAM,

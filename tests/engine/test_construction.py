@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import megazero
-from megazero.config.errors import UsageError
-from megazero.zero.guard import Sharded
+from megazero.errors import UsageError
+from megazero.zero.dynamic.guard import Sharded
 from tests.engine.support import WIDTH, Pair, Routed, assert_same, on_ranks, settings, start
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import megazero
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from tests.engine.support import Routed, inputs, on_ranks, settings, start, train
 
 

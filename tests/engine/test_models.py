@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import megazero
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from tests.engine.support import (
     OFFLOAD_OPTIMIZER,
     OFFLOAD_PARAM,

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import megazero
-from megazero.topology.pending import Pending
-from megazero.zero.host import HostLink
-from megazero.zero.optimizer import ShardedOptimizer
+from megazero.distributed.work import Work
+from megazero.optim.optimizer import ShardedOptimizer
+from megazero.zero.offload import OffloadStreams
 from tests.engine.stand_ins import DeviceMixUp, SecondDevice, move_to_second_device
 from tests.engine.support import (
     CLIP,
@@ -113,17 +113,17 @@ def recorded(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: make(next(names)))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
-    return HostLink(torch.device("cuda", 0)), make, log
+    return OffloadStreams(torch.device("cuda", 0)), make, log
 
 
 def test_a_fetch_waits_for_compute_and_stores_and_compute_waits_for_it(recorded):
-    link, make, log = recorded
+    offload, make, log = recorded
 
     def gather():
         log.append(f"gather behind {torch.cuda.current_stream().name}")
-        return Pending(lambda: log.append("gather awaited"))
+        return Work(lambda: log.append("gather awaited"))
 
-    pending = link.fetch(make("target"), make("host"), gather)
+    pending = offload.fetch(make("target"), make("host"), gather)
     assert log == [
         "inbound wait_stream compute",
         "inbound wait_stream outbound",
@@ -136,9 +136,9 @@ def test_a_fetch_waits_for_compute_and_stores_and_compute_waits_for_it(recorded)
 
 
 def test_a_store_waits_for_compute_and_compute_waits_before_it_reuses_the_memory(recorded):
-    link, make, log = recorded
-    link.store(make("host"), make("source")).wait()
-    link.synchronize()
+    offload, make, log = recorded
+    offload.store(make("host"), make("source")).wait()
+    offload.synchronize()
     assert log == [
         "outbound wait_stream compute",
         "host copy_ source on outbound",

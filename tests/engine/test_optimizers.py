@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import megazero
-from megazero.config.errors import RunError, UsageError
+from megazero.errors import RunError, UsageError
 from tests.engine.support import (
     OFFLOAD_OPTIMIZER,
     STAGES,

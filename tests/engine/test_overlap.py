@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from megazero.zero.gradients import UnitGradients
+from megazero.zero.gradients import FlatGrads
 from megazero.zero.reductions import Reductions
 from tests.engine.stand_ins import slow_down
 from tests.engine.support import (
@@ -56,18 +56,20 @@ def test_sharding_over_part_of_the_ranks_equals_one_process(topology):
 
 @on_ranks(2)
 def test_the_slow_network_shows_a_bucket_that_is_refilled_too_soon(topology):
-    honest_open = UnitGradients.open
+    honest_open = FlatGrads.open
     buckets = {}
 
     def open_shared_bucket(self):
         if not self.is_open:
             honest_open(self)
-            self._whole = buckets.setdefault(len(self._whole), self._whole)
-            for slot, view in zip(self._slots, self._layout.views(self._whole), strict=True):
-                slot.grad = view
+            self._unsharded = buckets.setdefault(len(self._unsharded), self._unsharded)
+            for sharded, view in zip(
+                self._sharded_params, self._layout.views(self._unsharded), strict=True
+            ):
+                sharded.main_grad = view
 
     with (
-        mock.patch.object(UnitGradients, "open", open_shared_bucket),
+        mock.patch.object(FlatGrads, "open", open_shared_bucket),
         pytest.raises(AssertionError, match=r"first\.weight"),
     ):
         check_overlap(topology, [(2, {})])
@@ -78,7 +80,9 @@ def test_no_reduction_starts_before_its_last_gradient(topology):
     honest_start, written = Reductions.start, []
 
     def recording_start(self, unit, last):
-        written.extend(slot.written and slot.grad is not None for slot in unit.slots)
+        written.extend(
+            sharded.written and sharded.main_grad is not None for sharded in unit.sharded_params
+        )
         honest_start(self, unit, last=last)
 
     with mock.patch.object(Reductions, "start", recording_start):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from megazero.config.errors import RunError
+from megazero.errors import RunError
 from tests.engine.support import (
     STAGES,
     WIDTH,
@@ -28,9 +28,9 @@ def routes(*of_rank):
 
 
 def collectives(topology, work):
-    topology.journal.recent.clear()
+    topology.comm_stats.recent.clear()
     work()
-    return list(topology.journal.recent)
+    return list(topology.comm_stats.recent)
 
 
 @on_ranks(3)
@@ -113,10 +113,12 @@ def test_stage_3_prefetches_one_unit_and_keeps_few(topology):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
     engine = start(model, settings(3, 1), topology)
-    units, whole, open_gradients = engine._model.state.units, [], []
+    units, unsharded, open_gradients = engine._model.state.units, [], []
 
     def look(*_):
-        whole.append([i for i, unit in enumerate(units) if unit.parameters.whole is not None])
+        unsharded.append(
+            [i for i, unit in enumerate(units) if unit.parameters.unsharded is not None]
+        )
         open_gradients.append(sum(unit.has_open_gradient for unit in units))
 
     def look_both_ways(layer, args, output):
@@ -126,13 +128,13 @@ def test_stage_3_prefetches_one_unit_and_keeps_few(topology):
     for layer in model:
         layer.register_forward_hook(look_both_ways)
     for _ in range(2):
-        whole.clear()
+        unsharded.clear()
         engine.backward(engine(inputs(0)).sum())
         engine.step()
-    assert whole[:7] == [[index] for index in range(1, 8)]
-    assert whole[9:15] == [[index] for index in range(6, 0, -1)]
+    assert unsharded[:7] == [[index] for index in range(1, 8)]
+    assert unsharded[9:15] == [[index] for index in range(6, 0, -1)]
     assert max(open_gradients) == 0
-    assert all(unit.parameters.whole is None for unit in units)
+    assert all(unit.parameters.unsharded is None for unit in units)
 
 
 @on_ranks(2)

@@ -4,8 +4,8 @@ import threading
 from datetime import timedelta
 
 import megazero
+from tests.distributed.watchdog.jobs import run_job
 from tests.engine.support import Routed, settings, start, train
-from tests.watchdog.jobs import run_job
 
 
 def _one_rank_is_stuck(rank):

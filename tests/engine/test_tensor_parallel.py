@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import megazero
-from megazero.config.errors import RunError, UsageError
+from megazero.errors import RunError, UsageError
 from tests.engine.support import (
     STAGES,
     WIDTH,

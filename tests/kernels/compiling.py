@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from megazero.kernels.backends import triton_kernels
-from megazero.kernels.probes import probes
+from megazero.kernels.selection.backends import triton_kernels
+from megazero.kernels.selection.probes import probes
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
 from tests.kernels.workloads import workload
 from tests.ranks import run_ranks

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megazero.kernels.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from tests.kernels.compiling import compiling
 
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from megazero.config.errors import UsageError
+from megazero.distributed.group import Group
+from megazero.errors import UsageError
 from megazero.kernels import apex
-from megazero.kernels.backends import apex_backend
-from megazero.kernels.choice import candidate_backends, choose_among, choose_kernels
-from megazero.topology.group import Group
+from megazero.kernels.selection.backends import apex_backend
+from megazero.kernels.selection.choice import candidate_backends, choose_among, choose_kernels
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_matches, normal
 from tests.kernels.test_optimizer import assert_skips

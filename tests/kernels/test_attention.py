@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megazero.config.errors import UsageError
+from megazero.errors import UsageError
 from megazero.kernels import attention_tiles, attention_triton
 from megazero.kernels.attention import cudnn_attention
 from megazero.kernels.attention_programs import assignment

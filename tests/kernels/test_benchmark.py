@@ -38,7 +38,7 @@ def test_large(number, request):
 def test_the_gpu_check_runs_each_test_once_and_reports_any_shares_failure(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_shared.py").write_text(SHARED_TESTS)
-    part = gpu_check.Part("part", f"pytest -q --tb=line {tmp_path}", 1, test_processes=2)
+    part = gpu_check.LocalChunk("part", f"pytest -q --tb=line {tmp_path}", 1, test_processes=2)
     verdict, result = gpu_check.run_part(part, 120)
     assert (verdict, result.splitlines()[0]) == ("FAIL", "5 passed, 1 failed")
     assert "a planted failure" in result

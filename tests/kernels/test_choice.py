@@ -5,15 +5,20 @@ import time
 import pytest
 import torch
 
-from megazero.config.errors import UsageError
+from megazero.distributed.group import Group
+from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
 from megazero.kernels import optimizer
-from megazero.kernels.backends import Backend, torch_backend, torch_kernels, triton_kernels
-from megazero.kernels.choice import candidate_backends, choose_among, choose_kernels
-from megazero.kernels.probes import Probe, probes
-from megazero.kernels.trial import mismatch
-from megazero.kernels.workload import Workload
-from megazero.topology.group import Group
-from megazero.topology.topology import Topology
+from megazero.kernels.selection.backends import (
+    Backend,
+    torch_backend,
+    torch_kernels,
+    triton_kernels,
+)
+from megazero.kernels.selection.choice import candidate_backends, choose_among, choose_kernels
+from megazero.kernels.selection.probes import Probe, probes
+from megazero.kernels.selection.trial import mismatch
+from megazero.kernels.selection.workload import Workload
 from tests.kernels.oracle import DEVICE
 from tests.kernels.workloads import workload
 from tests.ranks import run_ranks

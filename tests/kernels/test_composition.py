@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 
-from megazero.kernels.backends import torch_kernels, triton_kernels
-from megazero.kernels.probes import probes
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.probes import probes
 from tests.kernels.oracle import DEVICE, normal, random_seeds, starts_of, with_gradients
 from tests.kernels.workloads import workload
 
@@ -81,7 +81,7 @@ def test_the_interpreter_leaves_nothing_switched_on():
 def test_the_default_on_the_cpu_does_not_import_triton(pytestconfig):
     program = """
 import sys, torch
-from megazero.kernels.choice import Group, Workload, choose_kernels
+from megazero.kernels.selection.choice import Group, Workload, choose_kernels
 shapes, cpu = Workload.optimizer_only(), torch.device("cpu")
 choice = choose_kernels("auto", shapes, cpu, deterministic=True, group=Group.alone())
 print(choice.names, choice.notices, "triton" in sys.modules)

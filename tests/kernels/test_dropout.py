@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megazero.kernels.backends import torch_kernels, triton_kernels
 from megazero.kernels.dropout import dropped
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.sharding.randomness import derive
 from tests.kernels.oracle import DEVICE, random_seeds
 

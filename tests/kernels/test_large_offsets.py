@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from megazero.kernels.backends import torch_kernels, triton_kernels
 from megazero.kernels.interface import AdamSettings
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_near, normal
 

@@ -1,7 +1,7 @@
 import torch
 
 from megazero.config.model import ModelConfig
-from megazero.kernels.workload import Workload
+from megazero.kernels.selection.workload import Workload
 
 
 def workload(dtype=torch.float32, **changes):

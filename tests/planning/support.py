@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from megazero.config.gpus import find_gpu
+from megazero.diagnostics.dry_run import blank_step
+from megazero.diagnostics.meta_gpu import TensorMemory
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import Request
 from megazero.planning.search import Planner
-from megazero.training.dry_run import blank_step
 from megazero.training.job import prepare_job
-from megazero.training.meta_gpu import TensorMemory
 from megazero.training.trainer import Trainer, join_job
 
 RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
@@ -48,11 +48,11 @@ def measured_step(flags):
         trainer.engine.state.fill(lambda part: part.view.fill_(0.01))
         batches = blank_step(config)
         for _ in range(2):
-            topology.journal.recent.clear()
+            topology.comm_stats.recent.clear()
             memory.peak = memory.current
             trainer.step(batches)
-        trainer.engine.state.settle()
-    return topology.pipeline.rank, memory.peak, list(topology.journal.recent)
+        trainer.engine.state.synchronize()
+    return topology.pipeline.rank, memory.peak, list(topology.comm_stats.recent)
 
 
 def measured_steps(*runs):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from megazero.diagnostics.dry_run import dry_run
+from megazero.diagnostics.meta_gpu import TensorMemory
 from megazero.planning.memory import MemoryModel, fullest_rank
-from megazero.training.dry_run import dry_run
-from megazero.training.meta_gpu import TensorMemory
 from tests.planning.support import GPT, LLAMA, RECIPES, configured, measured_steps, planner_for
 from tests.ranks import run_ranks
 

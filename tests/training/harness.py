@@ -5,11 +5,11 @@ import os
 
 import torch
 
+from megazero.diagnostics.verify import observed_step
 from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.randomness import digest
 from megazero.training.job import prepare_job
 from megazero.training.trainer import Trainer, join_job
-from megazero.training.verification import observed_step
 
 VOCABULARY, LENGTH, BATCH = 101, 12, 12
 RUN = (
@@ -72,12 +72,16 @@ def own_batches(trainer, step):
 
 
 def weights(trainer):
-    trainer.engine.state.settle()
+    trainer.engine.state.synchronize()
     return trainer.engine.state.assemble(lambda unit: unit.weights)
 
 
-def slots(trainer):
-    return {slot.spec.name: slot for unit in trainer.engine.state.units for slot in unit.slots}
+def sharded_params(trainer):
+    return {
+        sharded.spec.name: sharded
+        for unit in trainer.engine.state.units
+        for sharded in unit.sharded_params
+    }
 
 
 def train(flags, steps=2):

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from megazero.training.verification import Step
+from megazero.diagnostics.verify import Step
 from tests.training.harness import LENGTH, VOCABULARY, global_batch
 
 

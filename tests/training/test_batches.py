@@ -18,7 +18,7 @@ from tests.training.harness import (
     micro_batch,
     observed_step,
     own_batches,
-    slots,
+    sharded_params,
     train_each,
 )
 from tests.training.oracle import masked_loss, tiny_model, train_plainly
@@ -110,8 +110,8 @@ def test_seven_evaluation_samples_on_two_ranks_count_once_each_and_drop_nothing(
 
 def train_frozen(flags, prefixes):
     trainer = make_trainer(flags)
-    for name, slot in slots(trainer).items():
-        slot.param.requires_grad_(not name.startswith(prefixes))
+    for name, sharded in sharded_params(trainer).items():
+        sharded.param.requires_grad_(not name.startswith(prefixes))
     return [observed_step(trainer, own_batches(trainer, step)) for step in range(2)]
 
 

@@ -68,7 +68,7 @@ def test_torchrun_and_the_local_launcher_give_one_run(tmp_path):
 def test_a_layout_that_cannot_work_is_refused_before_any_rank_starts(
     flags, numbers, capsys, monkeypatch
 ):
-    monkeypatch.setattr("megazero.training.launcher.launch", pytest.fail)
+    monkeypatch.setattr("megazero.distributed.launcher.launch", pytest.fail)
     assert cli.main(["pretrain", *f"{SHORT} {flags}".split()]) == 2
     message = capsys.readouterr().err
     assert numbers in message

@@ -17,7 +17,7 @@ from tests.training.harness import (
     make_trainer,
     observed_step,
     own_batches,
-    slots,
+    sharded_params,
     train,
     train_each,
     weights,
@@ -29,7 +29,11 @@ def train_and_show_local_weights(flags, steps):
     trainer = make_trainer(flags)
     results = [observed_step(trainer, own_batches(trainer, step)) for step in range(steps)]
     whole = weights(trainer)
-    return results, whole, {name: slot.param.detach() for name, slot in slots(trainer).items()}
+    return (
+        results,
+        whole,
+        {name: sharded.param.detach() for name, sharded in sharded_params(trainer).items()},
+    )
 
 
 @pytest.mark.parametrize(("kv_heads", "tp"), [(1, 2), (2, 4)])

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megazero.topology import observer
+from megazero.distributed.watchdog import observer
 from tests.ranks import run_ranks
 from tests.training.harness import GPT, NO_DROPOUT, layout, make_trainer, own_batches
 
@@ -28,9 +28,9 @@ def bytes_in_a_step(*runs):
     sent = []
     for flags in runs:
         trainer = make_trainer(flags)
-        trainer.topology.journal.bytes_sent.clear()
+        trainer.topology.comm_stats.bytes_sent.clear()
         trainer.step(own_batches(trainer, 0))
-        sent.append(trainer.topology.journal.bytes_sent.total())
+        sent.append(trainer.topology.comm_stats.bytes_sent.total())
     return sent
 
 
@@ -72,7 +72,7 @@ def test_tensor_and_pipeline_bytes_follow_their_formulas():
         assert sent == pytest.approx(list(formulas.values()), rel=0.02)
 
 
-class Copies(TorchFunctionMode):
+class HostCopies(TorchFunctionMode):
     """Counts copies to the host, and makes code take the branch that it takes on a GPU."""
 
     def __init__(self, reads):
@@ -105,7 +105,7 @@ class Scalars(TorchDispatchMode):
 def reads_in_a_step(flags):
     trainer, reads = make_trainer(flags), []
     batches = own_batches(trainer, 0)
-    with Copies(reads), Scalars(reads):
+    with HostCopies(reads), Scalars(reads):
         trainer.step(batches)
     return reads
 

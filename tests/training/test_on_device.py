@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 
-from megazero.kernels.matmul import add_product
-from megazero.sharding.slot import Slot
+from megazero.diagnostics.verify import observed_step
+from megazero.kernels.matmul import accumulate_wgrad
+from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec
-from megazero.training.feed import Feed
-from megazero.training.verification import observed_step
+from megazero.training.data_loaders import DataLoaders
 from tests.ranks import run_ranks
 from tests.training.harness import (
     GPT,
@@ -40,7 +40,7 @@ def train_on_documents(*runs):
     for flags in runs:
         trainer = make_trainer(flags)
         # Mock documents count upwards, so with so few tokens a sample holds several end tokens.
-        with Feed(trainer.config, trainer.topology, eod=6).training(0, 0) as steps:
+        with DataLoaders(trainer.config, trainer.topology, eod=6).training(0, 0) as steps:
             batches = [next(steps), next(steps)]
         assert batches[0][0].document_starts.any()
         results.append([observed_step(trainer, step) for step in batches])
@@ -59,12 +59,14 @@ def test_triton_trains_as_torch_does_under_tensor_parallelism(model):
 def test_16_bit_products_accumulate_into_fp32_memory_that_held_anything(dtype):
     device = "cuda" if GPUS else "cpu"
     left, right = torch.randn(2, 48, 64, device=device).to(dtype)
-    slot = Slot(ParamSpec("weight", (64, 64)), torch.nn.Parameter(right.new_zeros(64, 64)))
-    slot.grad = torch.full((64, 64), torch.nan, device=device)
+    sharded = ShardedParam(
+        ParamSpec("weight", (64, 64)), torch.nn.Parameter(right.new_zeros(64, 64))
+    )
+    sharded.main_grad = torch.full((64, 64), torch.nan, device=device)
     for _ in range(3):
-        add_product(slot, left.T, right)
+        accumulate_wgrad(sharded, left.T, right)
     exact = 3 * left.double().T @ right.double()
-    assert (slot.grad - exact).norm() < 1e-6 * exact.norm()
+    assert (sharded.main_grad - exact).norm() < 1e-6 * exact.norm()
 
 
 def test_each_precision_follows_fp32_with_sgd_and_recomputation():
@@ -80,9 +82,9 @@ def test_each_precision_follows_fp32_with_sgd_and_recomputation():
 def test_offload_changes_no_bit():
     offloads = ["", "--offload-optimizer", "--offload-param", "--offload-optimizer --offload-param"]
     runs = (f"{REPEATABLE} --bf16 --zero-stage 3 {offload}" for offload in offloads)
-    resident, *offloaded = on_device(2, train_each, *runs)
+    persistent, *offloaded = on_device(2, train_each, *runs)
     for steps in offloaded:
-        assert_identical(steps, resident)
+        assert_identical(steps, persistent)
 
 
 def test_overlap_changes_no_bit():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megazero.config.errors import RunError
+from megazero.errors import RunError
 from megazero.training.health import Health
 from tests.ranks import run_ranks
 from tests.training.harness import (
@@ -15,7 +15,7 @@ from tests.training.harness import (
     layout,
     make_trainer,
     own_batches,
-    slots,
+    sharded_params,
     train_each,
     weights,
 )
@@ -35,15 +35,15 @@ def test_16_bit_layouts_err_at_most_twice_as_much_as_one_process(precision):
 
 def spoil(trainer, name, value):
     """From now on, one element of this rank's gradient of that parameter is `value`."""
-    slot = slots(trainer)[name]
-    collect = slot.collect
+    sharded = sharded_params(trainer)[name]
+    collect = sharded.collect
 
     def collect_and_spoil():
         collect()
-        slot.grad.view(-1)[0] = value
+        sharded.main_grad.view(-1)[0] = value
 
-    slot.collect = collect_and_spoil
-    return lambda: setattr(slot, "collect", collect)
+    sharded.collect = collect_and_spoil
+    return lambda: setattr(sharded, "collect", collect)
 
 
 def everything(trainer):
@@ -98,7 +98,7 @@ def run_until_stopped(trainer):
 
 def always_nan(flags):
     trainer = make_trainer(flags)
-    if "layers.2.mlp_norm.weight" in slots(trainer):
+    if "layers.2.mlp_norm.weight" in sharded_params(trainer):
         spoil(trainer, "layers.2.mlp_norm.weight", math.nan)
     return run_until_stopped(trainer)
 
@@ -112,9 +112,9 @@ def test_endless_bad_gradients_are_each_reported_and_then_stop_the_run_by_name()
 def huge_activation(flags):
     trainer = make_trainer(flags)
     with torch.no_grad():
-        for name, slot in slots(trainer).items():
+        for name, sharded in sharded_params(trainer).items():
             if name in ("layers.1.mlp.down.bias", "layers.1.attention.out.bias"):
-                slot.param[0] = 60000
+                sharded.param[0] = 60000
     return *run_until_stopped(trainer), trainer.scaler.scale
 
 

@@ -1,0 +1,1 @@
+"""Chooses an implementation of each operation, by checking and timing them on the device."""

@@ -1,0 +1,211 @@
+"""Inputs for each operation at a run's shapes, to check and to time its implementations on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from megazero.config.model import ModelConfig
+from megazero.kernels.attention import attention
+from megazero.kernels.interface import AdamSettings, Ranges
+from megazero.kernels.selection.backends import torch_kernels
+from megazero.kernels.selection.workload import Workload
+
+# On a GPU, enough to leave its cache and hide a launch. The CPU only checks.
+FLAT_ELEMENTS = {"cuda": 2**25, "cpu": 2**14}
+MOST_LOGITS = {"cuda": 2**27, "cpu": 2**14}
+
+
+@dataclass(frozen=True)
+class Probe:
+    operation: str
+    arguments: tuple[Any, ...]
+    differentiated: tuple[int, ...] = ()  # These two are indices of arguments.
+    overwritten: tuple[int, ...] = ()
+
+    def bind(self, function: Callable[..., Any], wide: bool = False) -> Callable[[], list[Tensor]]:
+        """A call, forward and backward, that returns everything it computes. `wide`: in fp32."""
+        arguments = list(self.arguments)
+        for index, x in enumerate(arguments):
+            if isinstance(x, Tensor) and x.is_floating_point():
+                x = x.float() if wide else x
+                if index in self.differentiated:
+                    arguments[index] = x.detach().requires_grad_()
+                else:
+                    # PyTorch's AdamW also writes its gradient.
+                    arguments[index] = x.clone() if self.overwritten else x
+        leaves = [arguments[i] for i in self.differentiated if arguments[i] is not None]
+        grads: list[Tensor] = []
+
+        def call() -> list[Tensor]:
+            with torch.enable_grad():
+                result = function(*arguments)
+            if self.overwritten:
+                return [arguments[i] for i in self.overwritten if arguments[i] is not None]
+            outputs = list(result) if isinstance(result, tuple) else [result]
+            if not leaves:
+                return outputs
+            if not grads:
+                draw = _Draw(outputs[0].device, self.arguments[0].dtype, seed=1)
+                grads.extend(draw.normal(*y.shape).to(y.dtype) for y in outputs)
+            return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
+
+        return call
+
+    def expected(self) -> list[Tensor]:
+        """What PyTorch computes in fp32."""
+        if self.operation == "attention":
+            return self.bind(_attention_by_head, wide=True)()
+        return self.bind(getattr(torch_kernels(), self.operation), wide=True)()
+
+
+def _attention_by_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor | None,
+    dropout: float,
+    seeds: Tensor | None,
+) -> Tensor:
+    """Holds one head's scores at a time, so that a long sequence can be checked."""
+    group = query.shape[2] // key.shape[2]
+    samples = []
+    for sample, inputs in enumerate(zip(*(x.split(1) for x in (query, key, value)), strict=True)):
+        queries, keys, values = (x.split(1, dim=2) for x in inputs)
+        heads = [
+            checkpoint(
+                attention,
+                *(q, keys[head // group], values[head // group]),
+                None if starts is None else starts[sample, None],
+                dropout,
+                None if seeds is None else seeds[sample, head, None, None],
+                use_reentrant=False,
+                preserve_rng_state=False,
+            )
+            for head, q in enumerate(queries)
+        ]
+        samples.append(torch.cat(heads, dim=2))
+    return torch.cat(samples)
+
+
+class _Draw:
+    """Random tensors that leave PyTorch's own generators alone."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def integers(self, stop: int, *shape: int) -> Tensor:
+        return torch.randint(stop, shape, device=self.device, generator=self._generator)
+
+    def seeds(self, dropout: float, *shape: int) -> Tensor | None:
+        return self.integers(2**31, *shape).int() if dropout else None
+
+
+def probes(operation: str, workload: Workload, device: torch.device) -> Iterator[Probe]:
+    """The first is the one to time. Any others are further forms that the run compiles."""
+    draw, model = _Draw(device, workload.dtype), workload.model
+    if model is None or operation in ("sum_squares", "adamw"):
+        yield optimizer_probe(operation, workload.dtype, device, FLAT_ELEMENTS[device.type])
+    elif operation in ("attention", "rope"):
+        yield from _head_probes(operation, model, workload, draw)
+    elif operation in ("logit_statistics", "logit_gradients"):
+        yield _logit_probe(operation, model, workload, draw)
+    else:
+        yield from _row_probes(operation, model, workload, draw)
+
+
+def _head_probes(
+    operation: str, model: ModelConfig, workload: Workload, draw: _Draw
+) -> Iterator[Probe]:
+    batch, length = workload.micro_batch_size, workload.seq_length
+    heads = model.num_heads // workload.tensor_size
+    kv_heads = max(1, model.num_kv_heads // workload.tensor_size)
+    fused = draw.normal(batch, length, heads + 2 * kv_heads, model.head_size)
+    query, key, value = fused.split([heads, kv_heads, kv_heads], dim=2)
+    if operation == "rope":
+        angles = 3 * draw.normal(batch, length, model.rotary_size // 2, dtype=torch.float32)
+        for x in (query, key):
+            yield Probe(operation, (x, angles.cos(), angles.sin(), model.rotary_interleaved), (0,))
+        return
+    starts = None
+    if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
+        # Not of one token: the queries' gradient would be zero, and any rounding a failure.
+        size, position = max(3, length // 8), torch.arange(length, device=draw.device)
+        shift = draw.integers(size, batch, 1)
+        starts = ((position + shift) // size * size - shift).clamp(min=0).int()
+    for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.
+        arguments = query, key, value, starts, dropout, draw.seeds(dropout, batch, heads)
+        yield Probe(operation, arguments, (0, 1, 2))
+
+
+def _row_probes(
+    operation: str, model: ModelConfig, workload: Workload, draw: _Draw
+) -> Iterator[Probe]:
+    rows, hidden = workload.micro_batch_size * workload.seq_length, model.hidden_size
+    inner = -(-model.ffn_hidden_size // workload.tensor_size)
+
+    def bias(width: int) -> Tensor | None:
+        return draw.normal(width) if model.linear_bias else None
+
+    def norm_parameters(width: int) -> tuple[Any, ...]:
+        rms = model.norm == "rmsnorm"
+        return draw.normal(width), None if rms else draw.normal(width), model.norm_epsilon, rms
+
+    if operation == "norm":
+        for width in (hidden, model.head_size) if model.qk_norm else (hidden,):
+            yield Probe(operation, (draw.normal(rows, width), *norm_parameters(width)), (0, 1, 2))
+    elif operation == "add_norm":
+        x, residual = draw.normal(2, rows, hidden)
+        yield Probe(operation, (x, residual, *norm_parameters(hidden)), (0, 1, 2, 3))
+    elif operation == "bias_dropout_add":
+        x, residual = draw.normal(2, rows, hidden)
+        seeds = draw.seeds(model.hidden_dropout, rows)
+        yield Probe(operation, (x, bias(hidden), residual, model.hidden_dropout, seeds), (0, 1, 2))
+    elif operation == "bias_gelu":
+        tanh = model.activation == "gelu_tanh"
+        yield Probe(operation, (draw.normal(rows, inner), bias(inner), tanh), (0, 1))
+    else:
+        yield Probe(operation, (draw.normal(rows, 2 * inner),), (0,))
+
+
+def _logit_probe(operation: str, model: ModelConfig, workload: Workload, draw: _Draw) -> Probe:
+    columns = max(1, model.vocab_size // workload.tensor_size)
+    width = -(-columns // 128) * 128
+    tokens = workload.micro_batch_size * workload.seq_length
+    rows = max(1, min(tokens, MOST_LOGITS[draw.device.type] // width))
+    logits, targets = 4 * draw.normal(rows, width), draw.integers(width, rows)
+    if operation == "logit_statistics":
+        return Probe(operation, (logits, targets, columns))
+    log_sum_exp = torch_kernels().logit_statistics(logits, targets, columns)[0]
+    weights = draw.normal(rows, dtype=torch.float32)
+    return Probe(operation, (logits, targets, columns, log_sum_exp, weights), overwritten=(0,))
+
+
+def optimizer_probe(
+    operation: str, dtype: torch.dtype, device: torch.device, elements: int
+) -> Probe:
+    """A buffer like a block's: matrices, with vectors and padding between them."""
+    cuts = [0, *(elements * n // 12 + skew for n in (3, 4, 8) for skew in (1, 200)), elements]
+    ranges: Ranges = tuple((start, stop - 1) for start, stop in pairwise(cuts))
+    draw = _Draw(device, torch.float32)
+    if operation == "sum_squares":
+        return Probe(operation, (draw.normal(elements), ranges))
+    master, grad, exp_avg, root = (draw.normal(elements) for _ in range(4))
+    half = None if dtype == torch.float32 else master.to(dtype)
+    # A rate this large makes a wrong update show beside the weight.
+    settings = [
+        AdamSettings(0.5, 0.0 if i % 2 else 0.1, 0.9, 0.95, 1e-8) for i in range(len(ranges))
+    ]
+    steps = torch.arange(1.0, 1 + len(ranges), device=device)
+    scalars = master.new_full((), 1.25), master.new_zeros(())
+    state = master, grad, exp_avg, root.square() + 0.1, half
+    return Probe(operation, (*state, ranges, settings, steps, *scalars), overwritten=(0, 2, 3, 4))

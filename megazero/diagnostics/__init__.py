@@ -1,0 +1,1 @@
+"""Checks before a run: `verify`, `doctor` and `--dry-run`."""

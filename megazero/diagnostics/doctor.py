@@ -1,0 +1,158 @@
+"""What `megazero doctor` looks at. Every rank looks, and the first one reports."""
+
+import platform
+import shutil
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from megazero import __version__
+from megazero.config.model import ModelConfig
+from megazero.distributed.group import Group
+from megazero.distributed.rendezvous import leave
+from megazero.distributed.topology import Topology
+from megazero.errors import RunError, UsageError
+from megazero.kernels.selection.choice import candidate_backends, choose_among
+from megazero.kernels.selection.workload import Workload
+
+_PACKAGES = ("torch", "triton", "numpy", "safetensors", "sentencepiece", "tokenizers", "wandb")
+_SLOW = 1.5  # Times the median.
+_LITTLE_SHARED_MEMORY = 2**30  # Docker's default of 64 MiB makes NCCL fail.
+
+
+def examine(tensor: int, pipeline: int, order: str) -> None:
+    """Raises if anything would spoil a run."""
+    topology = Topology(tensor, pipeline, order=order)
+    world, device, problems = topology.world, topology.device, []
+
+    def log(topic: str, text: str) -> None:
+        if world.rank == 0:
+            print(f"{topic:<18}{text}", flush=True)
+
+    def survey(topic: str, text: str) -> list[str]:
+        """Each different answer once."""
+        holders = defaultdict(list)
+        for rank, theirs in enumerate(world.all_gather_object(text)):
+            holders[theirs].append(rank)
+        for theirs, ranks in holders.items():
+            who = f"  [{len(ranks)} ranks, from rank {ranks[0]}]" if len(holders) > 1 else ""
+            log(topic, theirs + who)
+        return list(holders)
+
+    if len(survey("versions", _versions())) > 1:
+        problems.append("the ranks have different versions")
+    survey("device", _device(device))
+    if any("too little" in answer for answer in survey("shared memory", _shared_memory(device))):
+        problems.append("/dev/shm is too small for NCCL; give a container --shm-size or --ipc=host")
+    with topology.watchdog.busy("trying the kernels"):
+        for backend, verdict, failed in _kernels(device, world):
+            log(f"{backend} kernels", verdict)
+            problems += [f"the {backend} kernels fail"] * failed
+
+    speeds = {"matrix products": (_product_speed(device, world), "TFLOP/s")}
+    for axis in ("tensor", "data", "pipeline"):
+        if (group := getattr(topology, axis)).size > 1:
+            speeds[f"{axis} groups"] = _bus_bandwidth(group, device), "GB/s of all-reduce"
+    for topic, (speed, unit) in speeds.items():
+        everyone = world.all_gather_object(speed)
+        usual, slowest = statistics.median(everyone), min(everyone)
+        log(topic, f"{usual:.3g} {unit}" + f", at worst {slowest:.3g}" * (world.size > 1))
+        if slow := [rank for rank, own in enumerate(everyone) if own * _SLOW < usual]:
+            who = ", ".join(map(topology.grid.describe, slow[:8])) + ", ..." * (len(slow) > 8)
+            problems.append(f"slow {topic}: {who}")
+    if problems:
+        raise RunError("; ".join(problems))
+    log("verdict", "nothing wrong")
+    leave()
+
+
+def _versions() -> str:
+    found = [f"megazero {__version__}", f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        try:
+            found.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            found.append(f"no {package}")
+    return ", ".join(found)
+
+
+def _device(device: torch.device) -> str:
+    if device.type != "cuda":
+        cpu = f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+        why = (
+            "no GPU is visible"
+            if torch.backends.cuda.is_built()
+            else "torch was built without CUDA"
+        )
+        return f"{cpu} with gloo: {why}"
+    card, nccl = torch.cuda.get_device_properties(device), torch.cuda.nccl.version()
+    return (
+        f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, with "
+        f"CUDA {torch.version.cuda or torch.version.hip} and NCCL {'.'.join(map(str, nccl))}"
+    )
+
+
+def _shared_memory(device: torch.device) -> str:
+    if not Path("/dev/shm").is_dir():
+        return "no /dev/shm"
+    size = shutil.disk_usage("/dev/shm").total
+    needed = device.type == "cuda" and torch.cuda.device_count() > 1
+    return f"{size / 2**30:.2f} GiB" + ": too little" * (needed and size < _LITTLE_SHARED_MEMORY)
+
+
+def _kernels(device: torch.device, world: Group) -> Iterator[tuple[str, str, bool]]:
+    """Each backend, how it did on a small GPT-2 and a small Llama, and whether that is a fault."""
+    gpt = ModelConfig(1, 64, 128, 2, 2, 32, 32, 101)
+    llama = ModelConfig(1, 64, 128, 2, 1, 32, 32, 101, "rope", norm="rmsnorm", activation="swiglu")
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    workloads = [Workload(model, dtype, 1, 32, 1, model is llama) for model in (gpt, llama)]
+    for name in ("torch", "triton", "apex"):
+        loaders = candidate_backends(name, workloads[0], False)
+        try:
+            for workload in workloads:
+                choose_among(
+                    loaders,
+                    workload,
+                    device,
+                    required=name,
+                    deterministic=False,
+                    group=world,
+                    previous={},
+                )
+        except UsageError as error:
+            absent, _, why = str(error).partition("cannot be loaded: ")
+            yield name, f"not available: {why}" if why else f"FAIL: {absent}", not why
+        else:
+            interpreted = name == "triton" and device.type == "cpu"
+            yield name, "pass" + " (interpreted)" * interpreted, False
+
+
+def _fastest(work: Callable[[], object], device: torch.device, group: Group) -> float:
+    """Seconds. The best of several, as noise only ever adds time."""
+    times = []
+    for _ in range(8):
+        group.barrier()
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _product_speed(device: torch.device, world: Group) -> float:
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (384, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / _fastest(lambda: matrix @ matrix, device, world) / 1e12
+
+
+def _bus_bandwidth(group: Group, device: torch.device) -> float:
+    """What each rank sends a second, as nccl-tests counts it."""
+    buffer = torch.zeros(2**26 if device.type == "cuda" else 2**20, device=device)
+    sent = 2 * (group.size - 1) / group.size * buffer.nbytes
+    return sent / _fastest(lambda: group.all_reduce(buffer), device, group) / 1e9

@@ -1,0 +1,105 @@
+"""`--dry-run`: one step of one rank of any world, through the real trainer, without values."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from megazero.config.run import RunConfig, RuntimeConfig
+from megazero.data.loader import load_step
+from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.distributed.comm_stats import Operation
+from megazero.distributed.fake import FakeTopology
+from megazero.kernels.selection.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.choice import Choice
+from megazero.metrics.summary import in_units
+from megazero.pipeline.batch import MicroBatch
+from megazero.training.job import Job
+from megazero.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class DryRun:
+    rank: str  # With its place in the grid.
+    kernels: str
+    set_up_seconds: float
+    micro_batches: int
+    state_bytes: int  # Held between steps.
+    peak_bytes: int
+    offloaded_bytes: int
+    operations: list[Operation]  # The step's, in order.
+    bytes_sent: Counter[str]  # By group.
+
+
+def blank_step(config: RunConfig) -> list[MicroBatch]:
+    """A rank's micro-batches of a step at the final batch size, with no samples in them."""
+    return load_step(
+        [],
+        config.data,
+        first=0,
+        count=config.training.batch.final_size,
+        data_rank=0,
+        data_size=config.layout.data,
+        micro_batch_size=config.layout.micro_batch_size,
+        seed=0,
+        eod=None,
+    )
+
+
+def dry_run(config: RunConfig, rank: int) -> DryRun:
+    """A step, with all that earlier steps would have left in memory."""
+    started = time.perf_counter()
+    topology = FakeTopology(config.layout, rank)
+    fused = config.runtime.kernel_backend != "torch" and find_spec("triton") is not None
+    kernels = torch_kernels()
+    if fused:  # Triton's optimizer needs a real device, and PyTorch's holds no more than it does.
+        kernels = replace(triton_kernels(), sum_squares=kernels.sum_squares, adamw=kernels.adamw)
+    samples = blank_step(config)
+    with meta_gpu() as gpu:
+        eager = replace(config, runtime=RuntimeConfig())
+        trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))
+        state = trainer.engine.state
+        state.fill(lambda part: None)
+        for unit in state.units:
+            trainer.optimizer.add_state(unit)
+            unit.gradients.clear()  # The first use allocates them.
+        state_bytes, seconds = gpu.current, time.perf_counter() - started
+        topology.comm_stats.recent.clear()
+        topology.comm_stats.bytes_sent.clear()
+        trainer.step([batch.to(topology.device) for batch in samples])
+    return DryRun(
+        rank=topology.grid.describe(rank),
+        kernels="Triton's" if fused else "PyTorch's",
+        set_up_seconds=seconds,
+        micro_batches=len(samples),
+        state_bytes=state_bytes,
+        peak_bytes=gpu.peak,
+        offloaded_bytes=gpu.offloaded,
+        operations=list(topology.comm_stats.recent),
+        bytes_sent=topology.comm_stats.bytes_sent,
+    )
+
+
+def report_dry_run(job: Job, rank: int) -> None:
+    config, notices = job.config, job.notices
+    if config.runtime.compile:
+        notices += ("a dry run does not compile: compiled blocks may hold less than it counts",)
+    for notice in notices:
+        print(f"megazero: {notice}", flush=True)
+    run = dry_run(config, rank)
+    offloaded = f", and {in_units(run.offloaded_bytes)} offloaded" if run.offloaded_bytes else ""
+    print(
+        f"dry run of {run.rank} of {config.layout.world_size}: {run.micro_batches} micro-batches, "
+        f"{run.kernels} kernels, set up in {run.set_up_seconds:.1f} s\n"
+        f"peak memory: {in_units(run.peak_bytes)}, of which {in_units(run.state_bytes)} are "
+        f"weights, gradients and optimizer state{offloaded}\n"
+        f"collectives: {len(run.operations):,}, sending {in_units(run.bytes_sent.total())}"
+    )
+    counts = Counter(run.operations)
+    for group, sent in run.bytes_sent.items():
+        print(f"  {group} group, sending {in_units(sent)}")
+        for operation, count in counts.items():
+            if operation.group == group:
+                peer = "" if operation.peer is None else f", peer {operation.peer}"
+                what = f"{operation.elements:,} {operation.dtype.removeprefix('torch.')}"
+                print(f"  {count:>8,} x {operation.kind} of {what}{peer}")

@@ -1,0 +1,187 @@
+"""Trains a layout beside one process, through a save and a resume, and compares raw gradients."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+
+from megazero.checkpoint.errors import together
+from megazero.config.layout import LayoutConfig
+from megazero.config.optimization import PrecisionConfig
+from megazero.config.run import RunConfig, RuntimeConfig
+from megazero.distributed.rendezvous import leave
+from megazero.distributed.topology import Topology
+from megazero.errors import RunError, UsageError
+from megazero.optim.optimizer import StepResult
+from megazero.pipeline.batch import MicroBatch
+from megazero.training.data_loaders import DataLoaders
+from megazero.training.job import Job
+from megazero.training.replicas import find_drift
+from megazero.training.resuming import start_run
+from megazero.training.run_metadata import RunMetadata
+from megazero.training.saving import Saver
+from megazero.training.trainer import Trainer, join_job
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    norm: float
+    gradients: dict[str, Tensor]  # Before clipping and Adam, which hide a wrong scale.
+
+
+@dataclass(frozen=True)
+class Deviation:
+    what: str
+    step: int
+    error: float
+    allowed: float
+
+    @property
+    def share(self) -> float:
+        return math.inf if math.isnan(self.error) else self.error / self.allowed
+
+
+def verify(config: RunConfig, scratch: Path) -> None:
+    """Each rank runs this. It prints the worst deviations, and raises if one is too large."""
+    exact = replace(config, precision=PrecisionConfig())
+    runs = {run.precision.dtype: run for run in (exact, config)}
+    alone = {dtype: _train_alone(run) for dtype, run in runs.items()}
+    topology, problems = join_job(config), []
+    for dtype, run in runs.items():
+        steps, trainer = _train_with_a_resume(run, topology, scratch)
+        if dtype == "float32":
+            other_kernels = set(trainer.kernel_choice.names.values()) != {"torch"}
+            found = _deviations(steps, alone[dtype], 1e-4 if other_kernels else 1e-5)
+        else:
+            found = _rounding(steps, alone[dtype], alone["float32"])
+        found.sort(key=lambda deviation: -deviation.share)
+        if topology.world.rank == 0:
+            _show(dtype, found)
+        if found[0].share > 1:
+            problems.append(f"in {dtype}, {found[0].what} differs from one process's")
+        if drift := find_drift(trainer.engine.state):
+            problems.append(drift)
+    everyone = topology.world.all_gather_object(problems)
+    if problem := next((theirs[0] for theirs in everyone if theirs), None):
+        raise RunError(f"mismatch: {problem}")
+    if topology.world.rank == 0:
+        print("This layout computes what one process does.", flush=True)
+    leave()
+
+
+def observed_step(trainer: Trainer, batches: Sequence[MicroBatch]) -> Step:
+    """A training step, with the whole gradient that it used."""
+    state, update = trainer.engine.state, trainer.optimizer.step
+    gradients: dict[str, Tensor] = {}
+
+    def look_then_update(*args: Any) -> StepResult:
+        whole = state.assemble(lambda unit: unit.gradients.shard if unit.has_gradient else None)
+        gradients.update({name: grad / trainer.scaler.scale for name, grad in whole.items()})
+        return update(*args)
+
+    with patch.object(trainer.optimizer, "step", look_then_update):
+        report = trainer.step(batches)
+    return Step(report.loss, report.grad_norm, gradients)
+
+
+def _job(config: RunConfig) -> Job:
+    return Job(config, config.model.vocab_size - 1, (), {})
+
+
+def _train(trainer: Trainer, loaders: DataLoaders, count: int) -> list[Step]:
+    progress = trainer.progress
+    with loaders.training(progress.iteration, progress.consumed_samples) as batches:
+        return [observed_step(trainer, next(batches)) for _ in range(count)]
+
+
+def _train_alone(config: RunConfig) -> list[Step]:
+    """In the plainest way there is. Every rank does it for itself, before it joins the job."""
+    size = config.training.batch.final_size
+    plain = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
+    config = replace(config, layout=plain, runtime=RuntimeConfig("torch"))
+    with patch.dict(os.environ):
+        os.environ.pop("RANK", None)
+        topology = Topology()
+    trainer = Trainer(config, topology)
+    trainer.initialize_weights()
+    return _train(
+        trainer, DataLoaders(config, topology, _job(config).eod), config.training.iterations
+    )
+
+
+def _train_with_a_resume(
+    config: RunConfig, topology: Topology, scratch: Path
+) -> tuple[list[Step], Trainer]:
+    first, world = topology.world.rank == 0, topology.world
+    folder = together(topology, f"writing to {scratch}", lambda: first and _new_folder(scratch))
+    folder = world.broadcast_object(folder)
+    job = _job(replace(config, checkpoint=replace(config.checkpoint, save=folder, load=folder)))
+    loaders = DataLoaders(job.config, topology, job.eod)
+    record, half = RunMetadata(job, loaders.splits), config.training.iterations // 2
+    try:
+        start = start_run(record, topology)
+        steps = _train(start.trainer, loaders, half)
+        saver = Saver(record, start, lambda _: None)
+        saver.save(background=config.checkpoint.async_save)
+        saver.finish()
+        resumed = start_run(record, topology).trainer
+        steps += _train(resumed, loaders, config.training.iterations - half)
+    finally:
+        if first:
+            shutil.rmtree(folder, ignore_errors=True)
+    return steps, resumed
+
+
+def _new_folder(scratch: Path) -> str:
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        return tempfile.mkdtemp(prefix="megazero-verify-", dir=scratch.resolve())
+    except OSError as error:
+        raise UsageError(f"cannot write to {scratch}: {error.strerror}; give --save DIR") from None
+
+
+def _deviations(steps: list[Step], reference: list[Step], tolerance: float) -> list[Deviation]:
+    found = []
+    for number, (got, want) in enumerate(zip(steps, reference, strict=True), 1):
+        found += [
+            Deviation("the loss", number, abs(got.loss / want.loss - 1), tolerance),
+            Deviation("the gradient's norm", number, abs(got.norm / want.norm - 1), tolerance),
+        ]
+        for name, wanted in want.gradients.items():
+            # A hundredth of the global norm is added for gradients that are truly zero.
+            size = wanted.norm().item() + want.norm / 100
+            error = (got.gradients[name] - wanted).norm().item()
+            found.append(Deviation(f"the gradient of {name}", number, error / size, tolerance))
+    return found
+
+
+def _rounding(steps: list[Step], alone: list[Step], exact: list[Step]) -> list[Deviation]:
+    """In 16 bits, a layout may err against fp32 by twice as much as one process does."""
+
+    def error(got: Step, want: Step) -> float:
+        errors = [(got.gradients[name] - grad).norm() for name, grad in want.gradients.items()]
+        return math.hypot(*errors) / want.norm
+
+    return [
+        Deviation("the whole gradient", number, error(got, want), 2 * error(plain, want))
+        for number, (got, plain, want) in enumerate(zip(steps, alone, exact, strict=True), 1)
+    ]
+
+
+def _show(dtype: str, deviations: list[Deviation]) -> None:
+    worst = {deviation.what: deviation for deviation in reversed(deviations)}
+    print(f"\n{'Worst relative errors in ' + dtype:<58} step     error   allowed")
+    for row in sorted(worst.values(), key=deviations.index)[:_SHOWN]:
+        verdict = "  too large" if row.share > 1 else ""
+        print(f"  {row.what:<56} {row.step:4d}  {row.error:8.1e}  {row.allowed:8.1e}{verdict}")
+    print(flush=True)

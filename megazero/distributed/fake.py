@@ -1,0 +1,64 @@
+"""One rank of a world that does not exist. Its operations are counted, and go nowhere."""
+
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from megazero.config.layout import LayoutConfig
+from megazero.distributed.topology import Topology
+from megazero.distributed.transport import Reduction, Transport
+from megazero.distributed.watchdog.watchdog import Watchdog
+from megazero.distributed.work import Work
+from megazero.errors import UsageError
+
+
+class FakeTopology(Topology):
+    """Its device is meta, and its `comm_stats` forget nothing."""
+
+    def __init__(self, layout: LayoutConfig, rank: int = 0) -> None:
+        size = layout.world_size
+        if rank not in range(size):
+            raise UsageError(
+                f"a world of {size} has no rank {rank}; choose one from 0 to {size - 1}, "
+                "or enlarge the world with --nproc or --data-parallel-size"
+            )
+        self._place = rank, size
+        super().__init__(layout.tensor, layout.pipeline, layout.data, order=layout.order)
+        self.comm_stats.recent = deque()
+
+    def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
+        return *self._place, torch.device("meta"), Watchdog()
+
+    def _connect(self, partition: Sequence[Sequence[int]], on_host: bool) -> Transport | None:
+        own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
+        return _Echo(own.index(self._rank), len(own)) if own else None
+
+
+class _Echo(Transport):
+    """Holds buffers as long as NCCL would. Any values that peers send are this rank's own."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.device, self.rank, self.size = torch.device("cpu"), rank, size
+
+    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
+        return Work(buffers=tensor)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Work:
+        if not whole.is_meta:
+            whole.copy_(part.repeat(self.size))
+        return Work(buffers=(whole, part))
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Work:
+        return Work(buffers=(whole, part))
+
+    def broadcast(self, tensor: Tensor, root: int) -> Work:
+        return Work(buffers=tensor)
+
+    def send(self, tensor: Tensor, peer: int) -> Work:
+        return Work(buffers=tensor)
+
+    def receive(self, tensor: Tensor, peer: int) -> Work:
+        return Work(buffers=tensor)

@@ -1,0 +1,131 @@
+"""Joining the job that torchrun, or the local launcher, describes in the environment."""
+
+import faulthandler
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
+from megazero.distributed.watchdog.watchdog import Watchdog
+from megazero.errors import UsageError
+
+_DEFAULT_TIMEOUT = timedelta(minutes=10)
+# The watchdog ends a stall. A backend would end a wait for a busy rank too, and name nobody.
+BACKEND_TIMEOUT = timedelta(days=7)
+
+
+def local_device() -> torch.device:
+    """This rank's GPU, or the CPU where there is none."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def check_devices(local_ranks: int, backend: str | None) -> None:
+    """Refuse what NCCL cannot do. Counting GPUs does not start CUDA, so a launcher may ask."""
+    gpus = torch.cuda.device_count()
+    if backend == "nccl" and not gpus:
+        raise UsageError("the nccl backend needs a GPU and none is visible; use gloo")
+    if backend != "gloo" and 0 < gpus < local_ranks:
+        raise UsageError(
+            f"{local_ranks} ranks on this machine need a GPU each, and it has {gpus}; "
+            "use a smaller layout, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
+        )
+
+
+@contextmanager
+def host_store(ranks: int) -> Iterator[dict[str, str]]:
+    """Serve a local job's rendezvous on loopback. Gives the environment that its ranks need.
+
+    The launcher hosts it, as torchrun does, so that it outlives any one rank.
+    """
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    loopback = socket.if_nameindex()[0][1]
+    yield {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback),
+    }
+    del store
+
+
+def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | None = None) -> None:
+    """Join the other ranks, over NCCL where there is a GPU and gloo where there is none.
+
+    A process that has joined already only gets its watchdog, and one that no launcher started
+    stays alone. A stall ends the job after `timeout`: ten minutes, unless an earlier call set it.
+    """
+    device = local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized() and "RANK" not in os.environ:
+        return
+    watchdog = Watchdog.running()
+    if not dist.is_initialized():
+        if watchdog:  # Of an attempt that failed.
+            watchdog.leave()
+        watchdog = _join(dist_backend, device, timeout or _DEFAULT_TIMEOUT)
+    elif watchdog is None and dist.get_backend() != "fake":
+        store = dist.distributed_c10d._get_default_store()
+        seconds = _timeout_of_callers_group().total_seconds()
+        watchdog = Watchdog.start(store, dist.get_rank(), dist.get_world_size(), seconds)
+    if watchdog:
+        watchdog.attach(timeout.total_seconds() if timeout else None)
+
+
+def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watchdog:
+    check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), backend)
+    # For a script's own calls to torch.distributed, which the watchdog does not see.
+    limit = max(timeout, timedelta(seconds=START_UP_SECONDS)) + timedelta(seconds=15)
+    store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+    # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"megazero/{attempt}", store)
+    watchdog = Watchdog.start(store, rank, size, timeout.total_seconds())
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    # c10d aborts a process whose CUDA calls have hung for eight minutes, as they can in a stall.
+    os.environ.setdefault(
+        "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", f"{BACKEND_TIMEOUT.total_seconds():.0f}"
+    )
+    watchdog.connect(
+        "joining the job",
+        lambda: dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=limit
+        ),
+    )
+    store.set_timeout(BACKEND_TIMEOUT)  # NCCL waits there for a peer, in a group's first operation.
+    return watchdog
+
+
+def _timeout_of_callers_group() -> timedelta:
+    """What the script gave to init_process_group. PyTorch has no public way to ask."""
+    world: Any = dist.group.WORLD
+    try:
+        return world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return _DEFAULT_TIMEOUT
+
+
+def leave() -> None:
+    """End a job that went well. All ranks call it."""
+    if watchdog := Watchdog.running():
+        watchdog.leave()
+    if dist.is_initialized():
+        # The watchdog has gone, and even NCCL's teardown must not hang in silence.
+        faulthandler.dump_traceback_later(_DEFAULT_TIMEOUT.total_seconds(), file=2, exit=True)
+        dist.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,208 @@
+"""From every rank's `Status` to the culprit. No clocks and no communication."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from megazero.distributed.watchdog.report import at_step, operation, ranks
+from megazero.distributed.watchdog.status import Status, Wait
+
+START_UP_SECONDS = 60.0  # Imports take this long on some ranks, whatever the timeout.
+STARVATION_SECONDS = 5.0  # A loaded machine holds a rank up for this long, whatever the timeout.
+SET_UP = "set-up"  # The channel of the calls that make groups.
+
+_Place = tuple[str, int]  # A channel, and a number in it.
+
+
+@dataclass(frozen=True)
+class Finding:
+    rank: int
+    text: str  # Follows the rank's name.
+    due: float = 0.0  # Seconds until it is a stall, if nothing changes.
+    waited: float = math.inf  # For how long it has held others up.
+    fleeting: bool = False  # It may be the moment at which a long, sound wait ends.
+
+
+class Evidence:
+    """`statuses` has the last heartbeat of each rank that ever sent one."""
+
+    def __init__(
+        self, statuses: Mapping[int, Status], size: int, check: int, timeout: float
+    ) -> None:
+        self.statuses, self._timeout = statuses, timeout
+        self._limit = max(timeout, STARVATION_SECONDS)
+        self.answers = {r: s for r, s in sorted(statuses.items()) if s.check == check}
+        self.left = {rank for rank, status in statuses.items() if status.left}
+        self._processes = {r: state for s in self.answers.values() for r, state in s.processes}
+        self._dead = {r for r, state in self._processes.items() if state == "gone"} - self.left
+        self.silent = set(range(size)) - self.answers.keys() - self.left - self._dead
+        self._absent = self.left | self._dead | self.silent
+        self._waiters: dict[_Place, dict[int, Wait]] = defaultdict(dict)
+        for rank, status in self.answers.items():
+            for wait in status.waits if rank not in self._absent else ():
+                self._waiters[wait.channel, wait.number][rank] = wait
+        self.awaited = {place: self._awaited_at(place) for place in self._waiters}
+
+    def findings(self) -> list[Finding]:
+        """Causes come before their effects."""
+        found = [*self._mismatches(), *self._departures(), *self._silences()]
+        found += [*self._laggards(), *self._deadlocks()]
+        if not any(finding.waited >= self._limit for finding in found):
+            found += self._stuck_transfers()
+        return found or list(self._standstill())
+
+    def _awaited_at(self, place: _Place) -> set[int]:
+        channel, number = place
+        members = set(next(iter(self._waiters[place].values())).members)
+        reached = {r for r in members if self._last(r).reached.get(channel, 0) >= number}
+        return members - reached or members & (self._dead | self.silent)
+
+    def _last(self, rank: int) -> Status:
+        return self.statuses.get(rank) or Status()
+
+    def _held_up_by(self, rank: int) -> tuple[float, str]:
+        """The longest wait for `rank`, in seconds and as the end of a sentence."""
+        held = [self._waiters[place] for place, those in self.awaited.items() if rank in those]
+        if not held:
+            return 0.0, ""
+        waiters = max(held, key=lambda waits: max(wait.seconds for wait in waits.values()))
+        wait = max(waiters.values(), key=lambda wait: wait.seconds)
+        verb = "waits" if len(waiters) == 1 else "wait"
+        return wait.seconds, f"; {ranks(waiters)} {verb} for it in {operation(wait)}"
+
+    def _mismatches(self) -> Iterator[Finding]:
+        for key in sorted({key for status in self.statuses.values() for key in status.histories}):
+            histories = {
+                r: s.histories[key] for r, s in self.statuses.items() if key in s.histories
+            }
+            camps: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for rank, history in sorted(histories.items()):
+                for number, signature in enumerate(history.signatures, history.first):
+                    camps[number][signature].append(rank)
+            disputed = [number for number in camps if len(camps[number]) > 1]
+            if not disputed:
+                continue
+            number = min(disputed)
+            # The minority is wrong; between equals, the one that departs from the routine.
+            odd, *others = sorted(
+                camps[number].items(),
+                key=lambda camp: (
+                    len(camp[1]),
+                    sum(camp[0] in seen for earlier, seen in camps.items() if earlier < number),
+                ),
+            )
+            signature, (rank, *_) = odd
+            history = histories[rank]
+            theirs = " and ".join(f"{ranks(members)} issued {other}" for other, members in others)
+            yield Finding(
+                rank,
+                f"issued {signature} as operation {number} of the {history.group} group"
+                f"{at_step(history.steps[number - history.first])}, where {theirs}",
+            )
+        for rank, status in self.answers.items():
+            if status.differs:
+                key, peer = status.differs
+                yield Finding(
+                    rank,
+                    f"and rank {peer} issued different operations in the "
+                    f"{status.histories[key].group} group, before those that they remember",
+                )
+
+    def _departures(self) -> Iterator[Finding]:
+        """A rank may end at any time, as long as nobody needs it."""
+        failed = [status for status in self.answers.values() if status.error]
+        cut_short = {rank for status in failed for wait in status.waits for rank in wait.members}
+        alarmed = bool(failed) or any(status.terminated for status in self.answers.values())
+        for rank in (*sorted(self._dead), *sorted(self.left)):
+            waited, effect = self._held_up_by(rank)
+            last = self._last(rank)
+            if rank in self._dead and (effect or alarmed):
+                text = f"died on {last.host}, last seen{at_step(last.step) or ' running'}{effect}"
+                # A rank that skips Python's exit looks dead, while its last operation ends.
+                yield Finding(rank, text, 0 if alarmed else 1 - waited)
+            elif effect or rank in cut_short:
+                how = " after SIGTERM" if last.terminated else ""
+                yield Finding(rank, f"has exited{how}{at_step(last.step)}{effect}")
+
+    def _silences(self) -> Iterator[Finding]:
+        measured = dict(s.silence for s in self.answers.values() if s.silence)
+        # Each rank listens to the next, so of a machine's ranks only the first is timed.
+        longest = max((measured.get(rank, 0.0) for rank in self.silent), default=0.0)
+        failed = any(status.error for status in self.answers.values())
+        for rank in sorted(self.silent):
+            seconds, last = measured.get(rank, longest), self._last(rank)
+            waited, effect = self._held_up_by(rank)
+            state, due = self._processes.get(rank), 0 if failed else self._limit - seconds
+            if rank not in self.statuses:
+                due = max(self._timeout, START_UP_SECONDS) - seconds
+                yield Finding(rank, f"has not joined the job in {seconds:.0f} s", due, waited)
+            elif state == "running" and last.busy:
+                yield Finding(rank, f"is {last.busy}{effect}", math.inf, waited)
+            else:
+                cause = {
+                    "stopped": "its process is frozen by a signal or a debugger",
+                    "running": "its process is held in a call that keeps Python's lock",
+                    None: "it is frozen, dead or cut off",
+                }[state if state != "gone" else None]
+                text = f"on {last.host} has been silent for {seconds:.0f} s{at_step(last.step)}"
+                yield Finding(rank, f"{text}: {cause}{effect}", due, waited)
+
+    def _laggards(self) -> Iterator[Finding]:
+        """Ranks that others wait for, and that wait for nobody."""
+        for rank in sorted(set().union(*self.awaited.values()) - self._absent):
+            status = self.answers[rank]
+            if status.waits:
+                continue
+            waited, effect = self._held_up_by(rank)
+            if status.busy:
+                yield Finding(rank, f"is {status.busy}{effect}", math.inf, waited)
+            else:
+                text = f"has not communicated for {status.idle:.0f} s{at_step(status.step)}{effect}"
+                yield Finding(rank, text, self._limit - min(waited, status.idle), waited)
+
+    def _deadlocks(self) -> Iterator[Finding]:
+        knot = set(self._waiters)
+        while True:  # Drop what hangs off the cycles, on either side.
+            waiting = {rank for place in knot for rank in self._waiters[place]}
+            awaited = {rank for place in knot for rank in self.awaited[place]}
+            tight = {p for p in knot if self.awaited[p] & waiting and awaited & {*self._waiters[p]}}
+            if tight == knot:
+                break
+            knot = tight
+        if not knot:
+            return
+        waits = [
+            (len(self._waiters[place]), wait.repeats, -len(self.awaited[place]), rank, wait)
+            for place in sorted(knot)
+            for rank, wait in self._waiters[place].items()
+            if rank in awaited
+        ]
+        # As in a mismatch: the loneliest, then the one that departs from the routine.
+        *_, rank, wait = min(waits, key=lambda entry: entry[:4])
+        waited, effect = self._held_up_by(rank)
+        shortest = min(entry[-1].seconds for entry in waits)
+        text = f"is in {operation(wait)}, which its peers do not join{effect}"
+        yield Finding(rank, text, self._limit - shortest, waited)
+
+    def _stuck_transfers(self) -> Iterator[Finding]:
+        for place, waiters in self._waiters.items():
+            if not self.awaited[place]:
+                rank, wait = max(waiters.items(), key=lambda item: item[1].seconds)
+                shortest = min(other.seconds for other in waiters.values())
+                text = (
+                    f"is in {operation(wait)}, which {ranks(wait.members)} have all started and "
+                    "which does not finish: suspect the network between them, or a GPU"
+                )
+                connecting = wait.channel == SET_UP or wait.number == 1
+                limit = max(self._limit, START_UP_SECONDS if connecting else 0)
+                yield Finding(rank, text, limit - shortest, wait.seconds, fleeting=True)
+
+    def _standstill(self) -> Iterator[Finding]:
+        present = {r: s for r, s in self.answers.items() if r not in self._absent}
+        still = min((status.still for status in present.values()), default=0.0)
+        if len(present) > 1 and still >= self._timeout:
+            rank, status = next(iter(present.items()))
+            doing = f"is {status.busy}, and " if status.busy else ""
+            text = f"{doing}has not communicated for {still:.0f} s{at_step(status.step)}"
+            yield Finding(rank, f"{text}, nor has any other", math.inf)

@@ -1,0 +1,201 @@
+"""The watchdog's two threads. One talks to the store, which may hang; the other never blocks."""
+
+import os
+import sys
+import textwrap
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from megazero.distributed.watchdog.flight_recorder import FlightRecorder
+from megazero.distributed.watchdog.observer import Observer
+from megazero.distributed.watchdog.report import at_step, details, operation
+from megazero.distributed.watchdog.stall_check import (
+    LONG_WAIT_SECONDS,
+    PATIENCE_SECONDS,
+    StallChecks,
+    Stalled,
+    StoreClosed,
+    Terms,
+    log,
+)
+from megazero.distributed.watchdog.status import Status
+
+STALLED_STATUS = 3  # The exit status of a rank that the watchdog ends.
+
+
+class Monitor(threading.Thread):
+    """Not a daemon: Python waits for it at exit, so it can tell the others that this rank left."""
+
+    def __init__(self, store: dist.Store, server: dist.Store, terms: Terms) -> None:
+        """`server` is `store` without its prefixes."""
+        super().__init__(name="megazero-watchdog", daemon=False)
+        self.terms = terms
+        self.recorder = FlightRecorder(self._hold)
+        self.observer = Observer(self.recorder)
+        self.is_terminated: Callable[[], bool] = lambda: False
+        self._server: dist.Store | None = server  # Rank 0's reference keeps it serving.
+        self._address, self._rank_0_serves = "its file", False
+        if isinstance(server, dist.TCPStore):
+            self._address = f"{server.host}:{server.port}"
+            self._rank_0_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            store = store.clone()  # type: ignore[attr-defined]  # A connection serves one call.
+        # A restarted job, or a second process group, finds the keys of the one before.
+        attempt = f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        prefix = f"{attempt}/{store.add(f'{attempt}/starts/{terms.rank}', 1)}"
+        self._checks = StallChecks(
+            dist.PrefixStore(prefix, store), terms, self.recorder, self.observer
+        )
+        self._period = min(0.25 + terms.size / 1024, 1.0)
+        self._world: Callable[[], object] | None = None
+        self._status = self.observer.look()
+        self._published = self._status
+        # Unlike an Event, a signal handler may write to it while its thread is doing so.
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._fresh, self._sent = threading.Event(), threading.Event()
+        self._leaving = self._excused = self._warned = False
+        self._ending: Exception | None = None  # Why the store thread stopped.
+        self._store_thread = threading.Thread(
+            target=self._exchange_heartbeats, name="megazero-store", daemon=True
+        )
+
+    @property
+    def is_current(self) -> bool:
+        """False once the process group that it watches has been destroyed."""
+        if self._world is None:
+            return not self._leaving
+        world = dist.group.WORLD
+        return not self._leaving and world is not None and world is self._world()
+
+    def attach(self) -> None:
+        """Stop when the present process group does."""
+        self._world = weakref.ref(dist.group.WORLD)
+
+    def publish(self) -> None:
+        """Send a heartbeat now: what comes next may keep Python's lock for long."""
+        self._sent.clear()
+        self._wake.put(None)
+        if self._store_thread.is_alive():
+            self._sent.wait(0.1)
+
+    def leave(self, excused: bool = False) -> None:
+        self._excused, self._leaving = excused, True
+        self._wake.put(None)
+        self.join()
+
+    def leave_on_signal(self) -> None:
+        """torchrun's SIGTERM may mean that a rank has died: then this names it, and ends."""
+        if self._checks.dead():
+            self._await_check()
+        self.leave()
+
+    def run(self) -> None:
+        self._store_thread.start()
+        while self.is_current and _program_runs():
+            self._tick(left=False)
+        self._leaving = True
+        deadline = time.monotonic() + 2 * PATIENCE_SECONDS
+        while self._store_thread.is_alive() and time.monotonic() < deadline:
+            self._tick(left=True)
+        self._server = None
+
+    def _tick(self, left: bool) -> None:
+        status = replace(self.observer.look(last=left), terminated=self.is_terminated())
+        self._status = replace(status, left=left, excused=self._excused)
+        self._fresh.set()
+        if left:
+            self._store_thread.join(self._period)
+            return
+        self._check_alone(status)
+        with suppress(Empty):
+            self._wake.get(timeout=self._period)
+
+    def _exchange_heartbeats(self) -> None:
+        try:
+            while not (self._published.left and self._checks.is_quiet):
+                self._fresh.wait()
+                self._fresh.clear()
+                status = self._status
+                self._checks.exchange(status)
+                self._published = status
+                self._sent.set()
+            if self._rank_0_serves and self.terms.rank == 0:
+                self._checks.close_store()
+        except Stalled:
+            _end_process()
+        except (StoreClosed, RuntimeError) as error:
+            self._ending = error
+
+    def _hold(self, error: RuntimeError) -> None:
+        """Keep a thread whose operation failed until the cause is known: mostly a dead peer."""
+        self.observer.error = textwrap.shorten(str(error), 200)
+        self._await_check()
+        self.observer.error = None
+
+    def _await_check(self) -> None:
+        """Returns only if no stall is found."""
+        # One that is under way may have missed the news.
+        enough = self._checks.clean_rounds + (1 if self._checks.is_idle else 2)
+        deadline = time.monotonic() + 5 * PATIENCE_SECONDS
+        self._wake.put(None)
+        while self._checks.clean_rounds < enough and time.monotonic() < deadline:
+            if self._leaving:
+                return
+            time.sleep(0.05)
+
+    def _check_alone(self, status: Status) -> None:
+        """Without the store, a rank can only tell whether it is held up itself."""
+        unheard, timeout = status.clock - self._published.clock, self.terms.timeout
+        if self._ending is None and unheard < PATIENCE_SECONDS:
+            return
+        dead = self._checks.dead()
+        longest = max(status.waits, key=lambda wait: wait.seconds, default=None)
+        if self._rank_0_serves:
+            culprit = 0
+            how = "has exited" if isinstance(self._ending, StoreClosed) else "does not answer"
+            text = f"{'died' if 0 in dead else how}, and was the store's host ({self._address})"
+        else:
+            culprit = min(dead, default=self.terms.rank)
+            text = (
+                f"{f'died, and rank {self.terms.rank} ' if dead else ''}has lost the store's host "
+                f"({self._address}) for {unheard:.0f} s: that machine or its launcher is down, "
+                f"or {status.host} is cut off"
+            )
+        name = self.terms.describe(culprit)
+        is_stuck = longest and longest.seconds >= timeout and unheard >= self.terms.silence_limit
+        if is_stuck or status.error or (dead and status.terminated):
+            where = f" in {operation(longest)}" if longest else at_step(status.step)
+            own = {self.terms.rank: self.observer.in_detail(status, None)}
+            lines = [f"stalled: {name} {text}; rank {self.terms.rank} stops{where}"]
+            log("\n".join([*lines, *details(culprit, own, (), {})]))
+            _end_process()
+        in_good_order = isinstance(self._ending, StoreClosed)
+        if not (self._warned or in_good_order) and unheard >= min(timeout, LONG_WAIT_SECONDS):
+            log(f"waiting: {name} {text}")
+            self._warned = True
+
+
+def _program_runs() -> bool:
+    ours = threading.current_thread()
+    return any(t.is_alive() and not t.daemon for t in threading.enumerate() if t is not ours)
+
+
+def _end_process() -> NoReturn:
+    """An orderly exit would wait for operations that never end."""
+
+    def flush() -> None:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+
+    with suppress(RuntimeError):  # No thread starts once Python is shutting down.
+        flusher = threading.Thread(target=flush, daemon=True)
+        flusher.start()
+        flusher.join(0.5)
+    os._exit(STALLED_STATUS)

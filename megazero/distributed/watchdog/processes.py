@@ -1,0 +1,46 @@
+"""What the operating system can tell about the ranks on this machine."""
+
+import ctypes
+import os
+import signal
+import socket
+from pathlib import Path
+
+from megazero.distributed.watchdog.status import ProcessState
+
+
+def machine() -> str:
+    """The same for the ranks of one launcher, which see each other's process ids."""
+    node = os.environ.get("GROUP_RANK", "")
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}/{node}"
+    except OSError:
+        return f"{socket.gethostname()}/{node}"
+
+
+def process_state(pid: int) -> ProcessState | None:
+    """None where there is no /proc to ask, or it is that of another process namespace."""
+    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        return None
+    try:
+        letter = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
+    except (FileNotFoundError, ProcessLookupError):
+        return "gone"
+    except OSError:
+        return None
+    return "gone" if letter in b"ZX" else "stopped" if letter in b"Tt" else "running"
+
+
+def delay_aborts() -> None:
+    """Let the process outlive a call to abort() by six seconds.
+
+    gloo aborts, from a thread of its own, when a peer sends more than was expected, so a rank that
+    issues too large a collective kills the sound ones. No Python handler runs before an abort
+    ends the process. With C's sleep() as the handler, that one thread sleeps for SIGABRT's
+    number of seconds, in which the watchdog names the mismatch.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal.argtypes, libc.signal.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
+    if theirs := libc.signal(signal.SIGABRT, ctypes.cast(libc.sleep, ctypes.c_void_p)):
+        libc.signal(signal.SIGABRT, theirs)

@@ -1,0 +1,105 @@
+"""How a caller's module tree is divided into units."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from megazero.config.deepspeed.parse import EngineConfig
+from megazero.errors import UsageError
+from megazero.sharding.spec import ParamSpec, Segment
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The parameters of one unit, which have one type and are all frozen or all trained."""
+
+    params: list[nn.Parameter]
+    owner: nn.Module | None  # Its call gathers them. None: they are always whole.
+
+
+def sharded_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
+    """By their first names. Integer parameters are left out: they are treated as buffers."""
+    found = {}
+    for name, param in model.named_parameters():
+        if isinstance(param, nn.parameter.UninitializedParameter) or param.is_meta:
+            raise UsageError(
+                f"the parameter {name} has no values yet; run a lazy module once, and build a "
+                "large model under megazero.zero.Init() and not on the meta device"
+            )
+        if param.is_floating_point() or param.is_complex():
+            found[param] = name
+    return found
+
+
+def training_dtype(param: nn.Parameter, name: str, config: EngineConfig) -> torch.dtype:
+    """What fp16 or bf16 asks for, and otherwise what the parameter is."""
+    wanted = config.precision.dtype
+    dtype = param.dtype if wanted == "float32" or param.is_complex() else getattr(torch, wanted)
+    if dtype not in _DTYPES:
+        raise UsageError(f"the parameter {name} is {dtype}; use float32, bfloat16 or float16")
+    return dtype
+
+
+def divide(model: nn.Module, config: EngineConfig) -> list[Bundle]:
+    """A unit is a block, or whatever module outside the blocks fits a bucket."""
+    left = sharded_parameters(model)
+
+    def bundles(params: Iterable[nn.Parameter], owner: nn.Module | None) -> Iterator[Bundle]:
+        kinds = defaultdict(list)
+        for param in params:
+            if (name := left.pop(param, None)) is not None:
+                kinds[training_dtype(param, name, config), param.requires_grad].append(param)
+        for kind in kinds.values():
+            yield from (Bundle(bucket, owner) for bucket in _buckets(kind, config.bucket_size))
+
+    def access(module: nn.Module, is_block: bool) -> Iterator[Bundle]:
+        size = sum(param.numel() for param in module.parameters() if param in left)
+        is_container = isinstance(module, _CONTAINERS)
+        has_blocks = any(isinstance(inner, _CONTAINERS) for inner in module.modules())
+        # The model itself is divided, or nothing would be sharded during its forward.
+        indivisible = module is not model and (not has_blocks or (is_block and not is_container))
+        if indivisible and size <= config.bucket_size:
+            yield from bundles(module.parameters(), module)
+            return
+        yield from bundles(module.parameters(recurse=False), module)
+        for child in module.children():
+            yield from access(child, is_container)
+
+    threshold = max(1, config.persistence_threshold) if config.zero.stage == 3 else 0
+    return [*bundles([p for p in left if p.numel() < threshold], None), *access(model, False)]
+
+
+def _buckets(params: list[nn.Parameter], capacity: int) -> Iterator[list[nn.Parameter]]:
+    bucket: list[nn.Parameter] = []
+    size = 0
+    for param in params:
+        if bucket and size + param.numel() > capacity:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(param)
+        size += param.numel()
+    yield bucket
+
+
+def spec_of(param: nn.Parameter, name: str, tensor_size: int) -> ParamSpec:
+    """Megatron's attributes say how tensor-parallel ranks split a parameter. Without, they copy."""
+    shape = tuple(param.shape)
+    if tensor_size == 1 or not getattr(param, "tensor_model_parallel", False) or 0 in shape:
+        partial = tensor_size > 1 and bool(getattr(param, "sequence_parallel", False))
+        return ParamSpec(name, shape, partial_gradient=partial)
+    dim, stride = getattr(param, "partition_dim", -1), getattr(param, "partition_stride", 1)
+    if dim not in range(len(shape)) or stride < 1 or shape[dim] % stride:
+        raise UsageError(
+            f"the parameter {name}, of shape {shape}, is marked tensor_model_parallel, but cannot "
+            f"be split by its partition_dim {dim} and partition_stride {stride}"
+        )
+    length = shape[dim] * tensor_size
+    segments = tuple(Segment(f"{name}/{index}", length // stride) for index in range(stride))
+    whole = (*shape[:dim], length, *shape[dim + 1 :])
+    return ParamSpec(name, whole, split_dim=dim, segments=segments)

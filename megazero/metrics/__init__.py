@@ -1,0 +1,1 @@
+"""What a run reports: the console, JSON Lines, TensorBoard, W&B, timers and the profiler."""

@@ -1,0 +1,99 @@
+"""What a run is about to do, in a few lines."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from megazero.config.gpus import Gpu, find_gpu
+from megazero.config.layout import LayoutConfig
+from megazero.training.trainer import Trainer
+
+_HOST = "host"
+
+
+@dataclass(frozen=True)
+class Summary:
+    parameters: int
+    device_name: str
+    gpu: Gpu | None
+    rows: dict[str, str]
+
+
+def summarize(trainer: Trainer) -> Summary:
+    """Collective."""
+    config, topology = trainer.config, trainer.topology
+    model, training, device = config.model, config.training, topology.device
+    specs = [sharded.spec for unit in trainer.engine.state.units for sharded in unit.sharded_params]
+    stages = topology.pipeline.all_gather_object({s.name: math.prod(s.shape) for s in specs})
+    parameters = sum({name: size for stage in stages for name, size in stage.items()}.values())
+    ranks = topology.world.all_gather_object(_state_bytes(trainer))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    first, last = training.batch.size_at(0), training.batch.final_size
+    rows = {
+        "layout": f"{config.layout.world_size} x {name}: {_layout(config.layout)}",
+        "parameters": (
+            f"{parameters:,} in {model.num_layers} layers of width {model.hidden_size}, "
+            f"{config.precision.dtype}"
+        ),
+        "batch": (
+            f"{first if first == last else f'{first} to {last}'} samples of "
+            f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} a micro-batch, "
+            f"for {training.iterations:,} steps"
+        ),
+        "memory": _memory(max(ranks, key=lambda held: sum(held.values()) - held.get(_HOST, 0))),
+        "kernels": _kernels(trainer.kernel_choice.names) + ", compiled" * config.runtime.compile,
+    }
+    return Summary(parameters, name, find_gpu(name), rows)
+
+
+def in_units(count: float) -> str:
+    """A number of bytes."""
+    power = min(4, int(math.log2(max(count, 1))) // 10)
+    return f"{count / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _layout(layout: LayoutConfig) -> str:
+    zero, recompute = layout.zero, layout.recompute.granularity
+    parts = [
+        f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}",
+        f"ZeRO stage {zero.stage}" + (f" over {zero.shard_size} ranks" if zero.shard_size else ""),
+        layout.sequence_parallel and "sequence parallel",
+        layout.pipeline > 1 and f"{layout.schedule} schedule",
+        layout.chunks > 1 and f"{layout.chunks} chunks a rank",
+        recompute != "none" and f"{recompute} recomputation",
+        not zero.overlap and "no overlap",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _state_bytes(trainer: Trainer) -> Counter[str]:
+    """What this rank holds from step to step, once the first has allocated it."""
+    held = Counter({"weights": 0, "gradients": 0, "optimizer": 0})
+    for unit in trainer.engine.state.units:
+        whole, shard, weights = unit.layout.size, unit.layout.shard_size, unit.parameters
+        size = weights.shard.element_size() * (whole if weights.persistent else shard)
+        held[_HOST if weights.offloaded else "weights"] += size
+        if unit.trainable:
+            held["gradients"] += 4 * (whole if unit.gradients.persistent else shard)
+            copies = len(trainer.optimizer.rule.state) + (weights.shard.dtype != torch.float32)
+            offloaded = unit.placement.config.offload_optimizer
+            held[_HOST if offloaded else "optimizer"] += 4 * copies * shard
+    return held
+
+
+def _memory(held: dict[str, int]) -> str:
+    on_device = {kind: size for kind, size in held.items() if kind != _HOST}
+    parts = ", ".join(f"{kind} {in_units(size)}" for kind, size in on_device.items())
+    host = f", and {in_units(held[_HOST])} offloaded" if _HOST in held else ""
+    return f"{in_units(sum(on_device.values()))} a rank before activations ({parts}){host}"
+
+
+def _kernels(names: dict[str, str]) -> str:
+    operations = defaultdict(list)
+    for operation, backend in names.items():
+        operations[backend].append(operation)
+    if len(operations) == 1:
+        return next(iter(operations))
+    return "; ".join(f"{backend} for {', '.join(own)}" for backend, own in operations.items())

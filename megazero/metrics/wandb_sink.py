@@ -1,0 +1,147 @@
+"""Weights & Biases. Its client runs in a process of its own, where it cannot hold a rank up."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megazero import __version__
+from megazero.metrics import wandb_client
+from megazero.metrics.summary import Summary
+from megazero.metrics.tracker import Tracker
+from megazero.training.trainer import Trainer
+
+_BACKLOG_BYTES = 64 * 2**20  # A client that has left this much unread is stuck.
+_FAILED_RUN_SECONDS = 2
+
+
+class _Process:
+    """A client, and pipes to it that never block."""
+
+    def __init__(self, **environment: str) -> None:
+        about_us = {"WANDB_PROGRAM": sys.argv[0], "WANDB__STATS_PID": str(os.getpid())}
+        self.child = subprocess.Popen(
+            # -P: no module beside the script may shadow a package.
+            [sys.executable, "-P", wandb_client.__file__],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**about_us, **os.environ, **environment},
+            start_new_session=True,  # It outlives a rank that is killed, and saves what it has.
+        )
+        assert self.child.stdin is not None and self.child.stdout is not None
+        self._input, self._output = self.child.stdin, self.child.stdout
+        os.set_blocking(self._input.fileno(), False)
+        os.set_blocking(self._output.fileno(), False)
+        self._unsent = bytearray()
+
+    def exchange(self, data: bytes) -> bytes:
+        """Send what the pipe takes now, and return the replies so far."""
+        self._unsent += data
+        with suppress(BrokenPipeError):
+            del self._unsent[: self._input.write(self._unsent) or 0]
+        if len(self._unsent) > _BACKLOG_BYTES:
+            self.child.kill()
+        self.child.poll()  # Before the read: once it has ended, no reply is still to come.
+        return self._output.read() or b""
+
+    def finish(self) -> bytes:
+        """Send the rest, wait for the end, and return the last replies."""
+        last = bytes(self._unsent) + wandb_client.FAREWELL
+        try:
+            return self.child.communicate(last, wandb_client.last_seconds())[0]
+        except subprocess.TimeoutExpired:
+            self.child.kill()
+            self.child.wait()
+            return b""
+
+    def let_go(self, patience: float = 0) -> None:
+        """With its input closed, the client ends by itself."""
+        self._input.close()
+        self._output.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.child.wait(patience)
+
+
+class WeightsAndBiases(Tracker):
+    label = "W&B"
+
+    def __init__(
+        self, trainer: Trainer, settings: Mapping[str, object], log: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._settings, self._log = trainer, settings, log
+        self._client: _Process | None = None
+        # All that was sent until the run is open: an offline client may have to start over.
+        self._kept: bytearray | None = bytearray()
+        self._offline_because: str | None = None
+
+    def start(self, summary: Summary) -> None:
+        self._client = _Process()
+        self._send(self._description(summary))
+
+    def write(self, iteration: int, numbers: dict[str, float]) -> None:
+        self._send({wandb_client.AXIS: iteration, **numbers})
+
+    def close(self, failed: bool) -> None:
+        """A failed run hardly waits: its error matters more."""
+        while self._client is not None and not failed:
+            self._heed(self._client, self._client.finish())
+        if self._client is not None:
+            self._client.let_go(_FAILED_RUN_SECONDS)
+
+    def _send(self, message: Mapping[str, object]) -> None:
+        if self._client is not None:
+            line = json.dumps(message).encode() + b"\n"
+            if self._kept is not None:
+                self._kept += line
+            self._heed(self._client, self._client.exchange(line))
+
+    def _heed(self, client: _Process, replies: bytes) -> None:
+        for kind, text in map(json.loads, replies.splitlines()):
+            if kind == "notice":
+                self._log(f"W&B: {text}")
+            elif kind == "started":
+                self._kept = None
+                if reason := self._offline_because:
+                    self._log(
+                        f"W&B: cannot log online ({reason}); {wandb_client.sync_advice(text)}"
+                    )
+            elif self._kept is not None:
+                # In a new process, as the old one's service may be stuck with the run's id.
+                client.let_go()
+                self._offline_because, self._client = text, _Process(WANDB_MODE="offline")
+                self._heed(self._client, self._client.exchange(bytes(self._kept)))
+                return
+        if (status := client.child.returncode) is not None:
+            client.let_go()
+            self._client = None
+            if status:  # With 0, it has said all that there is to say.
+                self._log("W&B: its client has stopped, so the run there is not complete")
+
+    def _description(self, summary: Summary) -> dict[str, Any]:
+        """The arguments of wandb.init."""
+        config = self._trainer.config
+        logging, layout, save = config.logging, config.layout, config.checkpoint.save
+        return {
+            "id": os.environ.get("WANDB_RUN_ID") or self._trainer.progress.run_id,
+            "project": logging.wandb_project,
+            "name": logging.wandb_name,
+            "entity": logging.wandb_entity,
+            "dir": logging.wandb_dir or (save and str(Path(save, "wandb"))),
+            "config": {
+                **self._settings,
+                "world_size": layout.world_size,
+                "data_parallel_size": layout.data,
+                "topology": asdict(layout),
+                "device": summary.device_name,
+                "parameters": summary.parameters,
+                "kernels": self._trainer.kernel_choice.names,
+                "megazero_version": __version__,
+            },
+        }

@@ -1,0 +1,1 @@
+"""The optimizer step on flat shards: update rules, loss scaling and learning rates."""

@@ -1,0 +1,158 @@
+"""The one optimizer step: norm, clip, skip or update, for every stage, precision and offload."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megazero.distributed.work import Work
+from megazero.kernels.interface import Kernels
+from megazero.optim.rules import Hyperparameters, Update, UpdateRule
+from megazero.sharding.parameter import ShardedParam
+from megazero.zero.param_group import FlatParamGroup
+from megazero.zero.replicated import ranges_of
+from megazero.zero.state import ShardedState
+
+_WEIGHTS = "weights"  # Among a unit's buffers: its parameter shard.
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float  # Global, unscaled, before clipping.
+    sums: list[float]  # The caller's values, summed over the world.
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class ShardedOptimizer:
+    def __init__(
+        self, state: ShardedState, rule: UpdateRule, kernels: Kernels, clip_norm: float
+    ) -> None:
+        self.rule = rule
+        self._state = state
+        self._kernels = kernels
+        self._clip_norm = clip_norm
+        self._counted = {unit: state.replicated.counted(unit) for unit in state.units}
+        self._squares: dict[FlatParamGroup, Tensor] = {}
+        self._loss_scale = 1.0
+
+    def step(
+        self,
+        settings_of: Callable[[ShardedParam], Hyperparameters | None],
+        loss_scale: float = 1.0,
+        sums: Tensor | None = None,
+    ) -> StepResult:
+        """Update from the finished gradients, and clear them. A parameter with no settings is left.
+
+        One sum over the world gives every rank the same norm, and so the same verdict. `sums`
+        rides along with it. The only read by the host comes after all work is queued.
+        """
+        units = [unit for unit in self._state.units if unit.has_gradient]
+        totals = self._local_square_sum(units)
+        if sums is not None:
+            totals = torch.cat([totals, sums.double()])
+        self._state.placement.topology.world.all_reduce(totals)
+        self._loss_scale = loss_scale
+        norm = totals[0].sqrt_().div_(loss_scale)
+        skip = (~norm.isfinite()).float()
+        excess = (norm + 1e-6) / (self._clip_norm or math.inf)
+        divisor = (excess.clamp(min=1) * loss_scale).float()
+
+        # Offloaded buffers pass through the device: one unit arrives and one leaves while a third
+        # is updated.
+        arriving, leaving = deque(map(self._fetch, units[:1])), Work()
+        for index, unit in enumerate(units):
+            arriving.extend(map(self._fetch, units[index + 1 : index + 2]))
+            buffers, arrival = arriving.popleft()
+            arrival.wait()
+            self._update(
+                unit, buffers, [settings_of(s) for s in unit.sharded_params], divisor, skip
+            )
+            left, leaving = leaving, self._store(unit, buffers)
+            left.wait()
+        leaving.wait()
+        self._state.clear_gradients()
+        grad_norm, *summed = totals.tolist()
+        return StepResult(grad_norm, summed)
+
+    def grad_norms(self) -> dict[str, float]:
+        """Each parameter's gradient norm in the last step, before clipping. Collective."""
+        ours: Counter[str] = Counter()
+        for unit, squares in self._squares.items():
+            for shard_range, square in zip(self._counted[unit], squares.tolist(), strict=True):
+                ours[unit.sharded_params[shard_range.index].spec.name] += square
+        total: Counter[str] = Counter()
+        for theirs in self._state.placement.topology.world.all_gather_object(ours):
+            total.update(theirs)
+        return {name: math.sqrt(square) / self._loss_scale for name, square in total.items()}
+
+    def add_state(self, unit: FlatParamGroup) -> None:
+        unit.add_master()
+        for name, fill in self.rule.state.items():
+            unit.add_state(name, fill)
+
+    def _local_square_sum(self, units: Sequence[FlatParamGroup]) -> Tensor:
+        self._squares = {
+            unit: self._kernels.sum_squares(unit.gradients.shard, ranges_of(self._counted[unit]))
+            for unit in units
+            if self._counted[unit]
+        }
+        zero = torch.zeros(1, dtype=torch.float32, device=self._state.placement.offload.device)
+        return torch.cat([zero, *self._squares.values()]).sum(0, keepdim=True, dtype=torch.float64)
+
+    def _offloaded(self, unit: FlatParamGroup) -> dict[str, Tensor]:
+        on_host = dict(unit.state) if unit.placement.config.offload_optimizer else {}
+        if unit.parameters.offloaded:
+            on_host[_WEIGHTS] = unit.parameters.shard
+        return on_host
+
+    def _fetch(self, unit: FlatParamGroup) -> tuple[dict[str, Tensor], Work]:
+        """A unit's buffers on the device."""
+        self.add_state(unit)
+        unit.parameters.wait()  # A gather in flight still reads the shard.
+        unit.parameters.release()
+        offload = unit.placement.offload
+        buffers, arrivals = {_WEIGHTS: unit.parameters.shard, **unit.state}, []
+        for name, host in self._offloaded(unit).items():
+            buffers[name] = torch.empty_like(host, device=offload.device)
+            arrivals.append(offload.fetch(buffers[name], host))
+        return buffers, Work(*(arrival.wait for arrival in arrivals))
+
+    def _store(self, unit: FlatParamGroup, buffers: dict[str, Tensor]) -> Work:
+        offload, offloaded = unit.placement.offload, self._offloaded(unit)
+        return Work(*(offload.store(host, buffers[name]).wait for name, host in offloaded.items()))
+
+    def _update(
+        self,
+        unit: FlatParamGroup,
+        buffers: dict[str, Tensor],
+        settings: Sequence[Hyperparameters | None],
+        divisor: Tensor,
+        skip: Tensor,
+    ) -> None:
+        if None in settings:
+            active = torch.tensor([group is not None for group in settings], device="cpu")
+            unit.steps += active.to(skip.device, non_blocking=True) * (1 - skip)
+        else:
+            unit.steps += 1 - skip
+        self.rule.apply(
+            Update(
+                master=buffers.get("master", buffers[_WEIGHTS]),
+                grad=unit.gradients.shard,
+                state={name: buffers[name] for name in self.rule.state},
+                half=buffers[_WEIGHTS] if "master" in buffers else None,
+                ranges=unit.layout.ranges,
+                settings=settings,
+                steps=unit.steps,
+                grad_divisor=divisor,
+                skip=skip,
+            )
+        )
+        unit.parameters.start_refresh()  # Runs beside the next updates, and the next forward.
+        if not unit.placement.config.overlap:
+            unit.parameters.wait()

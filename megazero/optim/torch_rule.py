@@ -1,0 +1,142 @@
+"""Any elementwise torch.optim optimizer as an update rule."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from megazero.errors import UsageError
+from megazero.optim.rules import Hyperparameters, Update
+
+_PROBE_SHAPE, _PROBE_CUT, _PROBE_STEPS = (64, 80), 1000, 7
+_PLAIN = {"foreach": False, "fused": False, "capturable": False}
+
+
+class TorchRule:
+    """Runs the optimizer's own `step` on this rank's ranges, with its state in the flat buffers.
+
+    Whether that is the same update is found out by trying it. A number that the optimizer keeps
+    for a parameter is stored with each element, so that it can be cut anywhere. Unlike the fused
+    rules, this one reads from the device.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.state: dict[str, float] = {}
+        self._name = type(optimizer).__name__
+        # Adagrad makes its state when it is built, and not in its first step.
+        self._initial = {
+            name: (float(value.flatten()[0]) if isinstance(value, Tensor) else value)
+            for param, state in optimizer.state.items()
+            if param.numel()
+            for name, value in state.items()
+        }
+        self._examples: dict[str, Any] = {}
+        try:
+            elementwise = all(self._agrees(optimizer, group) for group in optimizer.param_groups)
+        except Exception as error:
+            raise self._refusal(f"it cannot update a slice of a parameter ({error})") from error
+        if not elementwise:
+            raise self._refusal("its update is not elementwise")
+        self._optimizer = _emptied(optimizer)
+
+    def apply(self, update: Update) -> None:
+        skip, *steps = torch.cat([update.skip[None], update.steps]).tolist()
+        if skip:
+            return
+        spans, groups = {}, []
+        for (start, stop), group, step in zip(update.ranges, update.settings, steps, strict=True):
+            if group is not None and start < stop:
+                span, param = slice(start, stop), nn.Parameter(update.master[start:stop])
+                param.grad = update.grad[span].div_(update.grad_divisor)
+                spans[param] = {name: flat[span] for name, flat in update.state.items()}
+                groups.append(_group(group, param))
+                self._optimizer.state[param] = self._state_before(int(step), param, spans[param])
+        self._optimizer.param_groups = groups
+        self._optimizer.step()
+        for param, stored in spans.items():
+            self._store(self._optimizer.state.pop(param), stored)
+        self._optimizer.param_groups = []
+        if update.half is not None:
+            update.half.copy_(update.master)
+
+    def _state_before(self, step: int, param: Tensor, stored: Mapping[str, Tensor]) -> Any:
+        if step == 1:
+            return self._fresh_state(param)
+        state = {}
+        for name, example in self._examples.items():
+            if isinstance(example, Tensor) and example.dim():
+                state[name] = stored[name]
+                continue
+            number = step - 1 if name == "step" else stored[name][0].item()
+            is_tensor = isinstance(example, Tensor)
+            state[name] = example.new_tensor(number) if is_tensor else type(example)(number)
+        return state
+
+    def _fresh_state(self, param: Tensor) -> dict[str, Tensor]:
+        return {
+            name: torch.zeros((), device="cpu") if name == "step" else torch.full_like(param, fill)
+            for name, fill in self._initial.items()
+        }
+
+    def _store(self, state: Mapping[str, Any], stored: Mapping[str, Tensor]) -> None:
+        for name, value in state.items():
+            if name == "step" or value is None or value is stored.get(name):
+                continue
+            if name not in stored:
+                raise self._refusal(f"it began to keep {name} after megazero.initialize")
+            if isinstance(value, Tensor) and value.dim():
+                stored[name].copy_(value)
+            else:
+                stored[name].fill_(float(value))
+
+    def _agrees(self, optimizer: Optimizer, settings: Hyperparameters) -> bool:
+        """Whether a matrix gets the same updates whole and in two flat pieces."""
+        generator = torch.Generator("cpu").manual_seed(0)
+        start, *grads = torch.randn(
+            (1 + _PROBE_STEPS, *_PROBE_SHAPE), generator=generator, device="cpu"
+        ).mul_(torch.linspace(0.1, 3, _PROBE_SHAPE[0], device="cpu")[:, None])
+        settings = {**settings, "lr": 0.01}  # A warm-up's rate of 0 would hide everything.
+        whole, plain = nn.Parameter(start.clone()), _emptied(optimizer)
+        plain.param_groups = [_group(settings, whole)]
+        plain.state[whole] = self._fresh_state(whole)
+        for grad in grads:
+            whole.grad = grad.clone()
+            plain.step()
+        self._examples |= {k: v for k, v in plain.state[whole].items() if v is not None}
+        self.state = {name: 0.0 for name in self._examples if name != "step"}
+
+        self._optimizer = _emptied(optimizer)
+        master, one = start.flatten().clone(), start.new_ones(())
+        state = {name: torch.zeros_like(master) for name in self.state}
+        for step, grad in enumerate(grads, 1):
+            for span in ((0, _PROBE_CUT), (_PROBE_CUT, len(master))):
+                flat, steps = grad.flatten(), one[None] * step
+                self.apply(
+                    Update(master, flat, state, None, (span,), [settings], steps, one, 0 * one)
+                )
+        moved = (whole.detach() - start).norm()
+        return bool((master - whole.detach().flatten()).norm() < 1e-4 * moved)
+
+    def _refusal(self, reason: str) -> UsageError:
+        return UsageError(
+            f"the optimizer {self._name} cannot be sharded: {reason}. Use one that treats each "
+            "element on its own, such as torch.optim.AdamW, SGD, Adagrad or RMSprop"
+        )
+
+
+def _group(settings: Hyperparameters, param: Tensor) -> dict[str, Any]:
+    plain = {key: value for key, value in _PLAIN.items() if key in settings}
+    return {**settings, **plain, "params": [param]}
+
+
+def _emptied(optimizer: Optimizer) -> Optimizer:
+    """The same class and attributes, without parameters, state, hooks or a scheduler's wrapper."""
+    emptied = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(emptied)[name] = OrderedDict() if name.endswith("_hooks") else value
+    emptied.state, emptied.param_groups = defaultdict(dict), []
+    return emptied

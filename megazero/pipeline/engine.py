@@ -1,0 +1,128 @@
+"""Trains a model that is a chain of layers, in any tensor x pipeline x ZeRO layout."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megazero.config.layout import LayoutConfig
+from megazero.distributed.topology import Topology
+from megazero.pipeline.actions import Action, Compute, Pass
+from megazero.pipeline.batch import MicroBatch
+from megazero.pipeline.layers import PipelineModel
+from megazero.pipeline.runner import run_program
+from megazero.pipeline.schedules import forward_only, make_schedule
+from megazero.pipeline.simulator import add_transfers
+from megazero.pipeline.stage import MicrobatchState, Stage, Task
+from megazero.zero.param_group import FlatParamGroup, Placement
+from megazero.zero.prefetch import StaticPrefetcher
+from megazero.zero.state import ShardedState
+
+
+class PipelineEngine:
+    """Its weights are zero until `state.fill` sets them."""
+
+    def __init__(self, model: PipelineModel, topology: Topology, layout: LayoutConfig) -> None:
+        self.model = model
+        self._topology = topology
+        self._layout = layout
+        placement = Placement.of(layout.zero, topology)
+        sharded_params = {
+            name: sharded_params
+            for layers in model.stages.values()
+            for layer in layers
+            for name, sharded_params in layer.units.items()
+        }
+        units = {
+            name: FlatParamGroup(name, own, placement, own[0].param.dtype)
+            for name, own in sharded_params.items()
+        }
+        self.state = ShardedState(list(units.values()), placement)
+        self._stages = {
+            number: Stage(layers, units, layout.recompute, layout.schedule == "zero-bubble")
+            for number, layers in model.stages.items()
+        }
+        self._programs: dict[tuple[int, bool], list[Action]] = {}
+
+    def compute_gradients(self, batches: Sequence[MicroBatch], loss_scale: float = 1.0) -> Tensor:
+        """Leave in the shards the gradient of loss_scale * the global batch's mean loss.
+
+        Returns this rank's share of that mean: the shares of the world add up to it.
+        """
+        count = _count_tokens(batches)
+        counting = self._topology.data.start_all_reduce(count)
+
+        def grad_scale() -> Tensor:
+            counting.wait()  # Not sooner: it queues behind the last step's gathers.
+            return (loss_scale / count.clamp(min=1)).float()
+
+        tasks = {number: stage.training_tasks() for number, stage in self._stages.items()}
+        loss = self._run(batches, tasks, grad_scale)
+        self.state.finish_gradients()
+        counting.wait()
+        return loss / count.clamp(min=1)
+
+    def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """This rank's share of [the sum of the losses, the number of tokens]."""
+        tasks = {n: {Pass.FORWARD: stage.evaluation_tasks()} for n, stage in self._stages.items()}
+        loss = self._run(batches, tasks, None)
+        return torch.stack([loss, _count_tokens(batches) * self._reports_loss])
+
+    @property
+    def _reports_loss(self) -> bool:
+        tensor, pipeline = self._topology.tensor, self._topology.pipeline
+        return tensor.rank == 0 and pipeline.rank == pipeline.size - 1
+
+    def _program(self, micro_batches: int, training: bool) -> list[Action]:
+        if (micro_batches, training) not in self._programs:
+            layout, pipeline = self._layout, self._topology.pipeline
+            schedule = make_schedule(layout.schedule, pipeline.size, layout.chunks, micro_batches)
+            programs = add_transfers(schedule if training else forward_only(schedule))
+            self._programs[micro_batches, training] = programs[pipeline.rank]
+        return self._programs[micro_batches, training]
+
+    def _run(
+        self,
+        batches: Sequence[MicroBatch],
+        tasks: Mapping[int, Mapping[Pass, Sequence[Task]]],
+        grad_scale: Callable[[], Tensor] | None,
+    ) -> Tensor:
+        training = grad_scale is not None
+        program = self._program(len(batches), training)
+        computes = [action for action in program if isinstance(action, Compute)]
+        order = StaticPrefetcher(
+            self.state, [t.access for c in computes for t in tasks[c.stage][c.kind]]
+        )
+        last_pass = {(c.stage, c.micro): c.kind for c in computes}
+        microbatches: dict[tuple[int, int], MicrobatchState] = {}
+        loss = torch.zeros((), dtype=torch.float64, device=self._topology.device)
+
+        def compute(action: Compute, received: Tensor | None) -> Tensor | None:
+            key = action.stage, action.micro
+            if action.kind is Pass.FORWARD:
+                context = self.model.context(batches[action.micro], action.stage, training)
+                microbatches[key] = MicrobatchState(context, grad_scale)
+            microbatch = microbatches[key]
+            microbatch.value = received
+            for task in tasks[action.stage][action.kind]:
+                with order.next_access():
+                    task.run(task.layer, microbatch)
+            result, microbatch.value = microbatch.value, None
+            if action.kind is last_pass[key]:
+                del microbatches[key]
+                if microbatch.loss is not None and self._reports_loss:
+                    loss.add_(microbatch.loss)
+            return result
+
+        run_program(
+            program,
+            self._topology.pipeline,
+            compute,
+            lambda micro: self.model.activation_buffer(batches[micro]),
+            overlap=self._layout.zero.overlap,
+        )
+        return loss
+
+
+def _count_tokens(batches: Sequence[MicroBatch]) -> Tensor:
+    return torch.cat([batch.loss_mask.flatten() for batch in batches]).sum(dtype=torch.float64)

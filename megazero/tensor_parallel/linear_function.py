@@ -1,0 +1,97 @@
+"""A parallel matrix product as one node of the graph, in eager mode and under torch.compile.
+
+Its backward adds the weight's gradient straight into the flat buffer and communicates meanwhile.
+The compiler cannot trace that, so it is given two opaque operators and a handle to the layer.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megazero.sharding.parameter import ShardedParam
+
+# An operator's arguments cannot be Python objects, so it looks the layer up by its id.
+_layers: weakref.WeakValueDictionary[int, "ParallelLinear"] = weakref.WeakValueDictionary()
+
+
+class ParallelLinear(nn.Module):
+    def __init__(self, sharded_params: list[ShardedParam]) -> None:
+        super().__init__()
+        self.sharded_params = sharded_params
+        _layers[id(self)] = self
+        # A tensor, as an int would be a constant of the graph and compile each layer anew.
+        self._handle = torch.tensor(id(self), device="cpu")
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
+        """Return the gradient of x, and add those of the parameters to their `main_grad`."""
+        raise NotImplementedError
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+        """`matmul`, differentiably. `rows` is how many rows it gives."""
+        if torch.compiler.is_compiling():
+            return _compiled_linear(x, weight, bias, self._handle, rows)
+        return _EagerLinear.apply(x, weight, bias, self)
+
+
+class _EagerLinear(torch.autograd.Function):
+    """Spares eager mode the dispatch of a custom operator."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ParallelLinear
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.layer, ctx.biased = layer, bias is not None
+        return layer.matmul(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return ctx.layer.matmul_backward(grad, x, weight, ctx.biased), None, None, None
+
+
+@torch.library.custom_op("megazero::product", mutates_args=())
+def _compiled_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int
+) -> Tensor:
+    return _layers[int(handle)].matmul(x, weight, bias)
+
+
+@torch.library.custom_op("megazero::product_backward", mutates_args=())
+def _compiled_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool
+) -> Tensor:
+    layer = _layers[int(handle)]
+    if (
+        layer.sharded_params[0].deferred is not None
+    ):  # Compiled code reuses these as soon as we return.
+        grad, x = grad.clone(), x.clone()
+    return layer.matmul_backward(grad, x, weight, biased)
+
+
+@_compiled_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int) -> Tensor:
+    return x.new_empty((rows, weight.shape[0]))
+
+
+@_compiled_backward.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, handle, _ = inputs
+    ctx.save_for_backward(x, weight, handle)
+    ctx.biased = bias is not None
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _compiled_backward(grad, *ctx.saved_tensors, ctx.biased), None, None, None, None
+
+
+_compiled_linear.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,1 @@
+"""ZeRO for a wrapped model, whose ranks may call different modules in any order."""

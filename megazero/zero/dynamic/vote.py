@@ -1,0 +1,50 @@
+"""A vote: the union of what the data-parallel ranks say, as one small collective on the host."""
+
+import itertools
+import secrets
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from megazero.distributed.group import Group
+from megazero.errors import RunError
+
+_SEAL_BYTES = 8
+_FEW_RANKS = 16  # These swap ballots in one round, where gloo's all-reduce takes two for each rank.
+
+
+class Vote:
+    """Every ballot has the same `questions`, each with so many possible answers.
+
+    So any vote pairs with any other, wherever in their programs the ranks are. Another engine's
+    votes may use the same group, and are told by their seal.
+    """
+
+    def __init__(self, group: Group, questions: Mapping[str, int]) -> None:
+        self._group = group
+        drawn = group.broadcast_object(list(secrets.token_bytes(_SEAL_BYTES)))
+        # With its complement, so that the maximum of two seals is neither.
+        self._seal = np.array([*drawn, *(255 - byte for byte in drawn)], dtype=np.uint8)
+        edges = list(itertools.accumulate(questions.values(), initial=len(self._seal)))
+        self._ballot = torch.zeros(edges[-1], dtype=torch.uint8, device="cpu")
+        self._bits = self._ballot.numpy()
+        self._stamp, *sections = np.split(self._bits, edges[:-1])
+        self._questions = dict(zip(questions, sections, strict=True))
+
+    def cast(self, **answers: Iterable[int]) -> dict[str, list[int]]:
+        """For each question, the answers that any rank gave, in ascending order."""
+        self._bits.fill(0)
+        self._stamp[:] = self._seal
+        for question, ours in answers.items():
+            self._questions[question][list(ours)] = 1
+        if self._group.size <= _FEW_RANKS:
+            self._group.all_gather(self._ballot).numpy().max(0, out=self._bits)
+        else:
+            self._group.all_reduce(self._ballot, "max")
+        if self._stamp.tobytes() != self._seal.tobytes():
+            raise RunError(
+                "data-parallel ranks are in calls of different engines. Every rank must go from "
+                "one engine to another at the same point; join() serves only its own engine"
+            )
+        return {name: bits.nonzero()[0].tolist() for name, bits in self._questions.items()}

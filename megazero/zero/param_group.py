@@ -1,0 +1,154 @@
+"""A unit: the parameters that are gathered, reduced and updated together. Usually one block."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megazero.config.layout import ZeroConfig
+from megazero.distributed.group import Group
+from megazero.distributed.topology import Topology
+from megazero.sharding.boxes import LocalChunk, chunks_of
+from megazero.sharding.parameter import ShardedParam
+from megazero.zero.buffer_pool import BufferPool
+from megazero.zero.flat import FlatLayout
+from megazero.zero.gradients import FlatGrads
+from megazero.zero.offload import OffloadStreams
+from megazero.zero.parameters import FlatParams
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What all of a rank's units share. Stage 0 is the case of one rank a shard group."""
+
+    config: ZeroConfig
+    topology: Topology
+    shards: Group  # The data-parallel ranks that divide a unit between them.
+    replicas: Group  # Those that hold the same shard.
+    offload: OffloadStreams
+    pool: BufferPool
+
+    @classmethod
+    def of(cls, config: ZeroConfig, topology: Topology) -> "Placement":
+        size = (config.shard_size or topology.data.size) if config.stage else 1
+        shards = topology.blocks("shard", "data", size)
+        replicas = topology.across_blocks("replica", "data", size)
+        return cls(
+            config,
+            topology,
+            shards,
+            replicas,
+            OffloadStreams(topology.device),
+            BufferPool(topology.device),
+        )
+
+
+class FlatParamGroup:
+    """Gradients and optimizer state are allocated on first use, so a frozen unit has none."""
+
+    def __init__(
+        self,
+        name: str,
+        sharded_params: Sequence[ShardedParam],
+        placement: Placement,
+        dtype: torch.dtype,
+        *,
+        persistent: bool = False,
+    ) -> None:
+        """A `persistent` unit keeps its whole parameters at stage 3 too."""
+        self.name = name
+        self.sharded_params = list(sharded_params)
+        self.placement = placement
+        config, shards = placement.config, placement.shards
+        self.layout = FlatLayout(
+            [tuple(s.param.shape) for s in sharded_params], shards.rank, shards.size
+        )
+        offloaded = config.offload_param and not persistent
+        self.parameters = FlatParams(
+            self.sharded_params,
+            self.layout,
+            shards,
+            placement.offload,
+            placement.pool,
+            dtype,
+            persistent=persistent or config.keeps_whole_weights(shards.size),
+            offloaded=offloaded,
+        )
+        # The optimizer's fp32 shards by name; "master" where the weights are not fp32 themselves.
+        self.state: dict[str, Tensor] = {}
+        # Updates so far, for each parameter: one that went unused in a step falls behind.
+        self.steps = torch.zeros(
+            len(sharded_params), dtype=torch.float32, device=placement.offload.device
+        )
+
+    def __repr__(self) -> str:
+        return f"Unit({self.name!r})"
+
+    @cached_property
+    def gradients(self) -> FlatGrads:
+        placement = self.placement
+        return FlatGrads(
+            self.sharded_params,
+            self.layout,
+            placement.shards,
+            placement.replicas,
+            placement.pool,
+            persistent=placement.config.keeps_whole_gradients(placement.shards.size),
+        )
+
+    @property
+    def has_gradient(self) -> bool:
+        return "gradients" in vars(self) and self.gradients.reduced
+
+    @property
+    def has_open_gradient(self) -> bool:
+        return "gradients" in vars(self) and self.gradients.is_open
+
+    @property
+    def trainable(self) -> bool:
+        return any(sharded.param.requires_grad for sharded in self.sharded_params)
+
+    @property
+    def weights(self) -> Tensor:
+        """The shard in the highest precision that is kept."""
+        return self.state.get("master", self.parameters.shard)
+
+    def add_state(self, name: str, fill: float = 0.0) -> Tensor:
+        """An fp32 shard of optimizer state, made if it is not there."""
+        if name not in self.state:
+            size, offload = self.layout.shard_size, self.placement.offload
+            if self.placement.config.offload_optimizer:
+                self.state[name] = offload.zeros(size, torch.float32).fill_(fill)
+            else:
+                self.state[name] = self.steps.new_full((size,), fill)
+        return self.state[name]
+
+    def add_master(self) -> None:
+        if self.parameters.shard.dtype != torch.float32 and "master" not in self.state:
+            self.add_state("master").copy_(self.parameters.shard)
+
+    def publish_weights(self) -> None:
+        """`weights` have been written: make them the model's. Collective."""
+        if self.weights is not self.parameters.shard:
+            self.parameters.shard.copy_(self.weights)
+        self.parameters.take_over()
+        self.parameters.start_refresh()
+        self.parameters.wait()
+
+    def own_range(self, index: int, shard: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's elements of a parameter: in `shard`, and in the flattened parameter."""
+        (start, stop), first = self.layout.ranges[index], self.layout.first_element(index)
+        return shard[start:stop], flat[first : first + stop - start]
+
+    def local_chunks(self, shard: Tensor) -> Iterator[LocalChunk]:
+        """The boxes of logical tensors in `shard`: the weights, the gradient or any state."""
+        tensor = self.placement.topology.tensor
+        for index, (start, stop) in enumerate(self.layout.ranges):
+            spec, first = self.sharded_params[index].spec, self.layout.first_element(index)
+            yield from chunks_of(spec, tensor.rank, tensor.size, shard[start:stop], first)
+
+    def clear_gradients(self) -> None:
+        if "gradients" in vars(self):
+            self.gradients.clear()

@@ -1,0 +1,71 @@
+"""ZeRO's collectives for a model whose every use of a unit is known before the step starts."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from megazero.zero.param_group import FlatParamGroup
+from megazero.zero.saved import save_by_reference
+from megazero.zero.state import ShardedState
+
+# A unit stays gathered if one of the next so many reads wants it, as where forward turns into
+# backward. With the prefetch, no more than that many and the current one are ever whole.
+_REUSE_WINDOW = 2
+
+
+@dataclass(frozen=True)
+class ParamAccess:
+    """One piece of compute."""
+
+    reads: tuple[FlatParamGroup, ...] = ()  # Needs their parameters.
+    writes: tuple[FlatParamGroup, ...] = ()  # Adds to their gradients.
+    completes: tuple[
+        FlatParamGroup, ...
+    ] = ()  # Those of `writes` that this micro-batch has finished with.
+
+
+class StaticPrefetcher:
+    """Walks a step's accesses. All data-parallel ranks have the same list, so none votes."""
+
+    def __init__(self, state: ShardedState, accesses: Sequence[ParamAccess]) -> None:
+        self._state = state
+        self._accesses = accesses
+        self._position = 0
+        self._readers = [index for index, access in enumerate(accesses) if access.reads]
+        self._last_write = {unit: i for i, access in enumerate(accesses) for unit in access.writes}
+
+    @contextmanager
+    def next_access(self) -> Iterator[None]:
+        index, access = self._position, self._accesses[self._position]
+        self._position += 1
+        following = bisect.bisect_right(self._readers, index)
+        soon = [
+            self._accesses[i].reads for i in self._readers[following : following + _REUSE_WINDOW]
+        ]
+
+        prefetched = soon[0] if soon and self._state.placement.config.overlap else ()
+        for unit in (*access.reads, *prefetched):
+            unit.parameters.start_gather()
+        for unit in access.reads:
+            unit.parameters.wait()
+        for unit in access.writes:
+            unit.gradients.open()
+
+        borrowed = [unit for unit in access.reads if not unit.parameters.persistent]
+        with save_by_reference(lambda: borrowed, _expect_unsharded) if borrowed else nullcontext():
+            yield
+
+        for unit in borrowed:
+            if not any(unit in reads for reads in soon):
+                unit.parameters.release()
+        for unit in access.completes:
+            last = self._last_write[unit] == index
+            if last or not unit.gradients.persistent:
+                self._state.reductions.start(unit, last=last)
+
+
+def _expect_unsharded(unit: FlatParamGroup) -> None:
+    assert unit.parameters.unsharded is not None, (
+        f"{unit} is read by an access that did not declare it"
+    )

@@ -1,0 +1,98 @@
+"""Parameters that several tensor-parallel ranks or pipeline stages hold.
+
+Peers have equal flat layouts, so their gradients are made equal on the shards, once a step.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megazero.distributed.topology import Topology
+from megazero.kernels.interface import Ranges
+from megazero.zero.param_group import FlatParamGroup
+
+
+@dataclass(frozen=True)
+class ShardRange:
+    """A range of a unit's shard, all of which has the same holders."""
+
+    index: int  # Of the parameter in its unit.
+    start: int
+    stop: int
+    copies: int  # Tensor-parallel ranks that hold it.
+    tied: bool
+
+
+def _shard_ranges(unit: FlatParamGroup, topology: Topology) -> list[ShardRange]:
+    found = []
+    for index, sharded in enumerate(unit.sharded_params):
+        for piece in sharded.spec.flat_tp_slices(topology.tensor.rank, topology.tensor.size):
+            start, stop = unit.layout.in_shard(
+                index, piece.local_start, piece.local_start + piece.length
+            )
+            if start < stop:
+                tied = sharded.spec.tied and topology.pipeline.size > 1
+                found.append(ShardRange(index, start, stop, piece.copies, tied))
+    return found
+
+
+class ReplicatedGradSync:
+    def __init__(self, units: Sequence[FlatParamGroup], topology: Topology) -> None:
+        self._topology = topology
+        self.shard_ranges = {unit: _shard_ranges(unit, topology) for unit in units}
+        tensor, stages = topology.tensor, topology.pipeline.size
+        counts = {
+            piece.copies
+            for unit in units
+            for sharded in unit.sharded_params
+            for piece in sharded.spec.flat_tp_slices(tensor.rank, tensor.size)
+        }
+        # Stages hold different parameters, but all of them must help to make each group.
+        counts = set().union(*topology.pipeline.all_gather_object(sorted(counts)))
+        self.holders = {
+            count: topology.blocks(f"tensor/{count}", "tensor", count)
+            for count in sorted(counts - {1})
+        }
+        self.ends = topology.subgroup("tie", "pipeline", [sorted({0, stages - 1})])
+
+    def counted(self, unit: FlatParamGroup) -> list[ShardRange]:
+        """What this rank counts in the norm: each element of the model is counted by one rank."""
+        if unit.placement.replicas.rank > 0:
+            return []
+        return [
+            shard_range
+            for shard_range in self.shard_ranges[unit]
+            if self._topology.tensor.rank % shard_range.copies == 0
+            and not (shard_range.tied and self.ends.rank > 0)
+        ]
+
+    def sum_gradients(self, units: Sequence[FlatParamGroup]) -> None:
+        """Give every copy the same bits."""
+        shared: dict[int, list[Tensor]] = defaultdict(list)
+        tied = []
+        for unit in units:
+            for shard_range in self.shard_ranges[unit]:
+                grad = unit.gradients.shard[shard_range.start : shard_range.stop]
+                if shard_range.tied:
+                    tied.append(grad)
+                if shard_range.copies == 1:
+                    continue
+                # Copies that each saw the whole gradient take the first one's. Kernels with
+                # atomics would otherwise let them drift apart.
+                whole = not unit.sharded_params[shard_range.index].spec.partial_gradient
+                if whole and self.holders[shard_range.copies].rank > 0:
+                    grad.zero_()
+                shared[shard_range.copies].append(grad)
+        for count, grads in sorted(shared.items()):
+            joined = torch.cat(grads)
+            self.holders[count].all_reduce(joined)
+            torch._foreach_copy_(grads, joined.split([len(grad) for grad in grads]))
+        for grad in tied:
+            self.ends.all_reduce(grad)
+
+
+def ranges_of(shard_ranges: Sequence[ShardRange]) -> Ranges:
+    return tuple((shard_range.start, shard_range.stop) for shard_range in shard_ranges)

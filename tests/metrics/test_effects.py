@@ -1,0 +1,224 @@
+"""Each field of a run's configuration, changed alone, changes what the run computes or writes.
+
+tests/config shows that each flag changes a field.
+"""
+
+import contextlib
+import dataclasses
+import io
+import re
+import typing
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megazero.config.data import Blend
+from megazero.config.optimization import BatchSchedule
+from megazero.config.run import RunConfig
+from megazero.errors import RunError
+from megazero.optim.loss_scaler import LossScaler
+from megazero.training.job import prepare_job
+from megazero.training.loop import train
+from tests.config.runs import config as parse
+from tests.data.helpers import random_documents, write_dataset
+from tests.metrics.runs import metrics
+from tests.ranks import run_ranks
+
+BASE = (
+    "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 2 "
+    "--train-iters 4 --lr 0.01 --tokenizer-type NullTokenizer --vocab-size 101 --eval-iters 0 "
+    "--init-method-std 0.2 --log-interval 1 --metrics-file metrics.jsonl --data-path ../a"
+)
+ROPE = "--position-embedding-type rope --use-rope-scaling --rotary-base 1e6 --kv-channels 32"
+WARM = "--lr-warmup-iters 2"
+WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 4"
+DECOUPLED = "--decoupled-lr 0.02"
+FP16 = "--fp16 --initial-loss-scale 1024"
+OVERFLOWING = "--fp16 --initial-loss-scale 1e12"
+EVALUATING = "--eval-iters 1 --split 1,1,1"
+APART = "--eval-iters 1 --train-data-path ../a --valid-data-path ../a --test-data-path ../a"
+BLENDED = "--data-path 1 ../a 1 ../b"
+OTHER = Blend(("../b",))
+
+# Field -> the flags under which it matters, and another value for it.
+CHANGES = {
+    "model.num_layers": ("", 2),
+    "model.hidden_size": ("", 24),
+    "model.ffn_hidden_size": ("", 32),
+    "model.num_heads": ("", 4),
+    "model.num_kv_heads": ("", 1),
+    "model.head_size": ("", 4),
+    "model.max_positions": ("", 16),
+    "model.vocab_size": ("", 120),
+    "model.positions": ("", "none"),
+    "model.rotary_base": (ROPE, 100.0),
+    "model.rotary_percent": (ROPE, 0.5),
+    "model.rotary_interleaved": (ROPE, True),
+    "model.rope_scaling.factor": (ROPE, 1.0),
+    "model.rope_scaling.low_frequency_factor": (ROPE, 3.0),
+    "model.rope_scaling.high_frequency_factor": (ROPE, 100.0),
+    "model.rope_scaling.original_length": (ROPE, 16),
+    "model.norm": ("", "rmsnorm"),
+    "model.norm_epsilon": ("", 0.1),
+    "model.qk_norm": ("", True),
+    "model.activation": ("", "gelu"),
+    "model.zero_centered_gain": ("--save saved", True),  # The same function, stored otherwise.
+    "model.linear_bias": ("", False),
+    "model.qkv_bias": ("", False),
+    "model.tied_embeddings": ("", False),
+    "model.attention_dropout": ("", 0.5),
+    "model.hidden_dropout": ("", 0.5),
+    "model.init_std": ("", 0.1),
+    "data.seq_length": ("", 6),
+    "data.mock": ("", True),
+    "data.blend.prefixes": ("", OTHER.prefixes),
+    "data.blend.weights": (BLENDED, (1.0, 3.0)),
+    "data.split": ("", (1.0, 1.0, 0.0)),
+    "data.train_blend": (APART, OTHER),
+    "data.valid_blend": (APART, OTHER),
+    "data.test_blend": (APART, OTHER),
+    "data.cache_path": ("", "indices"),
+    "data.eod_mask_loss": ("", True),
+    "data.reset_position_ids": ("", True),
+    "data.reset_attention_mask": ("", True),
+    "training.batch": ("", BatchSchedule(((0, 2), (4, 4)))),
+    "training.iterations": ("", 3),
+    "training.samples": ("", 5000),
+    "training.seed": ("", 1),
+    "training.eval_interval": (EVALUATING, 2),
+    "training.eval_iterations": (EVALUATING, 2),
+    "training.max_skipped_steps": ("--fp16 --loss-scale 1e12", 2),
+    "learning_rate.peak": ("", 0.02),
+    "learning_rate.decay_samples": ("", 4),
+    "learning_rate.floor": ("", 0.005),
+    "learning_rate.style": ("", "cosine"),
+    "learning_rate.warmup_samples": (WARM, 2),
+    "learning_rate.warmup_start": (WARM, 0.005),
+    "learning_rate.wsd_samples": (WSD, 4),
+    "learning_rate.wsd_style": (WSD, "cosine"),
+    "learning_rate.embedding_peak": (DECOUPLED, 0.05),
+    "learning_rate.embedding_floor": (DECOUPLED, 0.01),
+    "optimizer.kind": ("", "sgd"),
+    "optimizer.weight_decay": ("", 1.0),
+    "optimizer.beta1": ("", 0.5),
+    "optimizer.beta2": ("", 0.5),
+    "optimizer.epsilon": ("", 0.01),
+    "optimizer.momentum": ("--optimizer sgd", 0.0),
+    "optimizer.clip_norm": ("--optimizer sgd", 0.0),
+    "precision.dtype": ("", "bfloat16"),
+    "precision.loss_scale.initial": (FP16, 512.0),
+    "precision.loss_scale.dynamic": (OVERFLOWING, False),
+    "precision.loss_scale.minimum": (OVERFLOWING, 4e11),
+    "precision.loss_scale.window": (FP16, 2),
+    "precision.loss_scale.hysteresis": (OVERFLOWING, 1),
+    "logging.interval": ("", 2),
+    "logging.throughput": ("", True),
+    "logging.layer_grad_norms": ("", True),
+    "logging.metrics_file": ("", "other.jsonl"),
+    "logging.tensorboard_dir": ("", "board"),
+    "logging.profile_steps": ("", (1, 2)),
+    "runtime.deterministic": ("", True),
+}
+# These have tests of their own: they need ranks, a model, a tokenizer, a client or overflows.
+ELSEWHERE = (
+    "layout.",
+    "checkpoint.",
+    "tokenizer.",
+    "logging.wandb_",
+    "training.init_from_hf",
+    "training.replica_check_interval",
+    "precision.loss_scale.consecutive_hysteresis",
+    "runtime.kernel_backend",
+    "runtime.compile",
+    "runtime.dry_run_rank",
+    "runtime.timeout_minutes",
+    "runtime.distributed_backend",
+)
+
+
+def fields_of(kind, prefix=""):
+    for name, hint in typing.get_type_hints(kind).items():
+        inner = next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), None)
+        if inner is None or prefix + name in CHANGES:
+            yield prefix + name
+        else:
+            yield from fields_of(inner, f"{prefix}{name}.")
+
+
+def changed(config, field, value):
+    name, _, rest = field.partition(".")
+    inner = changed(getattr(config, name), rest, value) if rest else value
+    return dataclasses.replace(config, **{name: inner})
+
+
+def observe(folder, job):
+    """What was computed and written, less clocks and memory. An echo of a setting is left out."""
+    folder.mkdir()
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
+        with contextlib.suppress(RunError):
+            train(job)
+        lines = metrics(Path()) if Path("metrics.jsonl").exists() else []
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)
+    computed = ("loss", "grad_norm", "validation_loss", "layer_grad_norms")
+    return (
+        [[line.get(key) for key in computed] for line in lines],
+        re.findall(r"parameters: \S+|loss (?:scale|value): \S+|throughput", output.getvalue()),
+        sorted(path.name for path in folder.iterdir()),
+        [
+            x.sum().item()
+            for path in folder.rglob("*.safetensors")
+            for x in load_file(path).values()
+        ],
+        deterministic,
+    )
+
+
+def observe_all(folder):
+    for seed, name in enumerate("ab"):
+        write_dataset(folder / name, random_documents(200, seed, longest=8))
+
+    def job_of(flags):
+        base = BASE.removesuffix(" --data-path ../a") if "--train-data-path" in flags else BASE
+        with contextlib.chdir(folder / "control"):
+            return prepare_job(f"{base} {flags}".split())
+
+    (folder / "control").mkdir()
+    jobs = {flags: job_of(flags) for flags, _ in CHANGES.values()}
+    plain = {flags: observe(folder / str(n), job) for n, (flags, job) in enumerate(jobs.items())}
+    seen = {"nothing": (plain[""], observe(folder / "nothing", jobs[""]))}
+    for field, (flags, value) in CHANGES.items():
+        job = dataclasses.replace(jobs[flags], config=changed(jobs[flags].config, field, value))
+        seen[field] = plain[flags], observe(folder / field, job)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    return run_ranks(1, observe_all, tmp_path_factory.mktemp("effects"), timeout=280)[0]
+
+
+def test_no_field_is_left_out():
+    assert {f for f in fields_of(RunConfig) if not f.startswith(ELSEWHERE)} == CHANGES.keys()
+
+
+def test_the_same_run_twice_looks_the_same(seen):
+    before, after = seen["nothing"]
+    assert len(before[0]) == 4
+    assert after == before
+
+
+@pytest.mark.parametrize("field", CHANGES)
+def test_a_field_changes_the_run(seen, field):
+    before, after = seen[field]
+    assert after != before
+
+
+@pytest.mark.parametrize(("flag", "scale"), [("", 2**31), ("--consecutive-hysteresis", 2**32)])
+def test_consecutive_hysteresis_forgives_overflows_that_are_apart(flag, scale):
+    scaler = LossScaler(parse(f"--fp16 {flag}").precision.loss_scale)
+    for overflowed in (True, False, True):
+        scaler.update(overflowed)
+    assert scaler.scale == scale
