@@ -24,7 +24,7 @@ _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
 
 
 @dataclass(frozen=True)
-class LocalChunk:
+class Part:
     name: str
     command: str  # What follows `python -m`.
     share: float  # Of the time that is left when it starts.
@@ -40,21 +40,21 @@ class LocalChunk:
 
 _TESTS = "pytest -q -p no:cacheprovider --tb=line --disable-warnings"
 PARTS = (
-    LocalChunk(
+    Part(
         "kernels' values, and 2^31 elements",
         f"{_TESTS} tests/kernels --ignore tests/kernels/test_target_chips.py "
         "--ignore tests/kernels/test_benchmark.py",
         0.35,
         test_processes=min(_CORES, 13),
     ),
-    LocalChunk(
+    Part(
         "training, offload and overlap",
         f"{_TESTS} tests/training/test_on_device.py",
         0.3,
         test_processes=min(-(-_CORES // 2), 4),
     ),
-    LocalChunk("kernels beside PyTorch's", "benchmarks.kernel_bench", 0.5),
-    LocalChunk("GPT 1.3B, bf16", "benchmarks.step_bench", 1.0),
+    Part("kernels beside PyTorch's", "benchmarks.kernel_bench", 0.5),
+    Part("GPT 1.3B, bf16", "benchmarks.step_bench", 1.0),
 )
 
 
@@ -91,7 +91,7 @@ class _Process:
         )
 
 
-def run_part(part: LocalChunk, seconds: float) -> tuple[str, str]:
+def run_part(part: Part, seconds: float) -> tuple[str, str]:
     """The verdict, and what it printed that matters."""
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from megazero.config.model import ModelConfig
-from megazero.distributed.rendezvous import local_device
+from megazero.distributed.devices import local_device
 from megazero.kernels.attention import cudnn_attention
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.kernels.selection.probes import Probe, optimizer_probe, probes

@@ -18,7 +18,7 @@ from benchmarks.peers import ADAMW
 from benchmarks.plain_gpt import PlainGpt, loss_of
 from benchmarks.workloads import CLIP, Workload
 from megazero.config.gpus import find_gpu
-from megazero.distributed.rendezvous import local_device
+from megazero.distributed.devices import local_device
 from megazero.models.cost import flops_per_token
 from megazero.training.job import prepare_job
 

@@ -14,7 +14,7 @@ TILE_COLUMNS = tl.constexpr(128)
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
     """Grids have one axis, as CUDA limits the others to 65,535."""
-    if programs == 0:
+    if programs == 0 or device.type == "meta":
         return
     options["enable_fp_fusion"] = True  # Triton 3.10 stops fusing multiplies and adds by default.
     if device.type == "cpu":

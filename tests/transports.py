@@ -31,6 +31,11 @@ class LateTransport(Transport):
 
         return Work(finish)
 
+    def exchange(self, sends, receives):
+        for tensor in receives.values():
+            tensor.fill_(torch.nan)
+        return Work(lambda: Transport.exchange(self, sends, receives).wait())
+
 
 def _poison(tensor, sparing):
     if tensor.is_floating_point():

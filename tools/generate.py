@@ -43,7 +43,7 @@ def _generate(flags: argparse.Namespace) -> str:
     import torch  # Not sooner, so that help and refusals are instant.
 
     from megazero.checkpoint.series import open_weights
-    from megazero.distributed.rendezvous import local_device
+    from megazero.distributed.devices import local_device
     from megazero.models.generation import Generator, sample
     from megazero.sharding.boxes import Box
     from megazero.training.run_metadata import stored_model, stored_record, stored_tokenizer

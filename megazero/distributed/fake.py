@@ -1,7 +1,7 @@
 """One rank of a world that does not exist. Its operations are counted, and go nowhere."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 import torch
@@ -62,3 +62,6 @@ class _Echo(Transport):
 
     def receive(self, tensor: Tensor, peer: int) -> Work:
         return Work(buffers=tensor)
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Work:
+        return Work(buffers=(sends, receives))

@@ -1,7 +1,7 @@
 """A set of ranks that communicate. Every rank that goes in or comes out is group-local."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -110,6 +110,18 @@ class Group:
     def start_receive(self, tensor: Tensor, peer: int) -> Work:
         flat = self._flat(tensor, peer=peer)
         return self._start("receive", flat, 0, lambda via: via.receive(flat, peer), peer)
+
+    def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Work:
+        """Several messages as one collective, by peer. All have the same size.
+
+        The tensors that are sent may be read meanwhile.
+        """
+        outgoing = {peer: self._flat(tensor, peer) for peer, tensor in sends.items()}
+        incoming = {peer: self._flat(tensor, peer) for peer, tensor in receives.items()}
+        first = next(iter(outgoing.values()))
+        return self._start(
+            "exchange", first, len(outgoing), lambda via: via.exchange(outgoing, incoming)
+        )
 
     @property
     def _device(self) -> torch.device:

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from megazero.distributed.rendezvous import check_devices, host_store
+from megazero.distributed.devices import check_devices
+from megazero.distributed.rendezvous import host_store
 from megazero.distributed.watchdog.monitor import STALLED_STATUS
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError, UsageError

@@ -11,32 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megazero.distributed.devices import check_devices, select_device
 from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
 from megazero.distributed.watchdog.watchdog import Watchdog
-from megazero.errors import UsageError
 
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 # The watchdog ends a stall. A backend would end a wait for a busy rank too, and name nobody.
 BACKEND_TIMEOUT = timedelta(days=7)
-
-
-def local_device() -> torch.device:
-    """This rank's GPU, or the CPU where there is none."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-
-
-def check_devices(local_ranks: int, backend: str | None) -> None:
-    """Refuse what NCCL cannot do. Counting GPUs does not start CUDA, so a launcher may ask."""
-    gpus = torch.cuda.device_count()
-    if backend == "nccl" and not gpus:
-        raise UsageError("the nccl backend needs a GPU and none is visible; use gloo")
-    if backend != "gloo" and 0 < gpus < local_ranks:
-        raise UsageError(
-            f"{local_ranks} ranks on this machine need a GPU each, and it has {gpus}; "
-            "use a smaller layout, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
-        )
 
 
 @contextmanager
@@ -69,9 +50,7 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | No
     A process that has joined already only gets its watchdog, and one that no launcher started
     stays alone. A stall ends the job after `timeout`: ten minutes, unless an earlier call set it.
     """
-    device = local_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = select_device()
     if not dist.is_initialized() and "RANK" not in os.environ:
         return
     watchdog = Watchdog.running()

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from megazero.distributed.comm_stats import CommStats
+from megazero.distributed.devices import local_device
 from megazero.distributed.grid import RankGrid
 from megazero.distributed.group import Group
-from megazero.distributed.rendezvous import BACKEND_TIMEOUT, init_distributed, local_device
+from megazero.distributed.rendezvous import BACKEND_TIMEOUT, init_distributed
 from megazero.distributed.transport import ExchangeTransport, Transport
 from megazero.distributed.watchdog.processes import delay_aborts
 from megazero.distributed.watchdog.watchdog import Watchdog

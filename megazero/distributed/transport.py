@@ -1,5 +1,6 @@
 """How a group's operations map onto torch.distributed. All ranks here are group-local."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -49,6 +50,17 @@ class Transport:
 
     def receive(self, tensor: Tensor, peer: int) -> Work:
         return _pending(dist.irecv(tensor, group=self._group, group_src=peer), tensor)
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Work:
+        """NCCL makes one kernel of these, on the group's own communicator and stream."""
+        messages = [
+            dist.P2POp(operation, tensor, group=self._group, group_peer=peer)
+            for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in tensors.items()
+        ]
+        buffers = [message.tensor for message in messages]
+        first, *others = (_pending(work, *buffers) for work in dist.batch_isend_irecv(messages))
+        return Work(first.wait, *(other.wait for other in others), receipt=first.receipt)
 
     def warm_up(self, neighbours: bool) -> None:
         """Make NCCL take its memory now. In the first step, PyTorch's cache may hold it all."""
