@@ -205,7 +205,7 @@ def query_gradient(
     STEP: tl.constexpr,
 ) -> None:
     """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
-    query, key, value, out, grad_out, grad_query = tensors
+    query, key, value, grad_out, out, grad_query = tensors
     length, heads, scale, threshold, kept = numbers
     lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
@@ -305,3 +305,6 @@ def key_value_gradients(
             grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
     _store(_head(grad_key, sample, head // FOLD), first, length, grad_k * (scale / kept), SIZE)
     _store(_head(grad_value, sample, head // FOLD), first, length, grad_v * (1 / kept), SIZE)
+
+
+KERNELS = attend, query_gradient, key_value_gradients

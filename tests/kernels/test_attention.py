@@ -53,9 +53,20 @@ def test_the_tiles_of_other_chips_give_the_same_result(monkeypatch, chip, size):
 @pytest.mark.parametrize("enough_programs", [1, 12])
 def test_a_group_may_be_summed_in_one_program_or_several(monkeypatch, enough_programs):
     monkeypatch.setattr(attention_triton, "ENOUGH_PROGRAMS", enough_programs)
+    monkeypatch.setattr(attention_triton, "_plan", attention_triton._plan.__wrapped__)  # Uncached.
     inputs = projections(2, 20, 12, 2, 16, torch.float32)
     seeds = random_seeds(2, 12)
     assert_matches(attention_triton.attention, oracle.attention, *inputs, None, 0.2, seeds)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_the_three_gradients_are_slices_of_one_buffer(kv_heads):
+    inputs = projections(2, 5, 4, kv_heads, 16, torch.float32)
+    _, *grads = oracle.with_gradients(attention_triton.attention, *inputs, None, 0.0, None)
+    packed = grads[0]._base
+    assert packed.shape == (2, 5, 4 + 2 * kv_heads, 16) and packed.is_contiguous()
+    for grad, part in zip(grads, packed.split([4, kv_heads, kv_heads], dim=2), strict=True):
+        assert grad.is_set_to(part)
 
 
 @triton.jit
