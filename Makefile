@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PIP := pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m $(PIP) -c constraints.txt
+# The CUDA build of torch takes 5 GB, so all checkouts share one.
+CUDA_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cuda-stand-in/venv
+CUDA_PINS := tests/cuda/requirements.txt
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint cuda-check cuda-environment gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/megazero demo
@@ -16,6 +20,17 @@ lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The CUDA path without a GPU. TESTS takes any arguments for pytest.
+cuda-check: cuda-environment
+	$(CUDA_VENV)/bin/python -m tests.cuda $(TESTS)
+
+# By content, not by date: each checkout's files have dates of their own.
+cuda-environment:
+	@cmp -s $(CUDA_PINS) $(CUDA_VENV)/requirements.txt || { set -ex; \
+		$(PYTHON) -m venv $(CUDA_VENV); \
+		$(CUDA_VENV)/bin/python -m $(PIP) --no-cache-dir -r $(CUDA_PINS); \
+		cp $(CUDA_PINS) $(CUDA_VENV)/requirements.txt; }
 
 # Installs nothing, so it needs no network: it uses the environment if there is one, else $(PYTHON).
 gpu-check:

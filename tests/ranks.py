@@ -8,14 +8,25 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def job_environment(count):
+    """What a launcher gives all the ranks of a job on this machine."""
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
 
 
 def _run_rank(function, args, environment, pipe):
@@ -34,21 +45,13 @@ def _run_rank(function, args, environment, pipe):
 
 def run_ranks(count, function, *args, timeout=120, environment=None):
     """Return what `function(*args)` gives on each rank. It must be importable by name."""
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "WORLD_SIZE": str(count),
-        "LOCAL_WORLD_SIZE": str(count),
-        **(environment or {}),
-    }
+    shared = {**job_environment(count), "CUDA_VISIBLE_DEVICES": "", **(environment or {})}
     processes, pipes, results = [], {}, {}
     try:
         for rank in range(count):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(_CONTEXT.Process(target=_run_rank, args=(function, args, own, theirs)))
+            processes.append(CONTEXT.Process(target=_run_rank, args=(function, args, own, theirs)))
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank
