@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
-    if device.type == "cpu":
+    if device.type != "cuda":
         return "large"  # So that the interpreter checks the tiles that matter most.
     if torch.version.hip:
         return "amd"
