@@ -16,6 +16,7 @@
 #SBATCH --requeue
 set -euo pipefail
 
+ulimit -Sn hard  # The first node's torchrun keeps a socket or two to every rank.
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 exec srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 torchrun \

@@ -3,26 +3,34 @@
 from collections.abc import Sequence
 
 from megazero.config.command_line import CommandParser, launched_world_size, typed
+from megazero.config.environment import unset_harmful_variables
 from megazero.config.values import SIZE
+from megazero.errors import UsageError
 
 
 def main(argv: Sequence[str]) -> int:
     parser = CommandParser(
         "megazero doctor",
-        "Show versions, devices and shared memory, and try each kernel backend. With several "
-        "ranks, also time each group of a layout and look for a slow rank.",
+        "Show versions, devices, the environment and limits, and try each kernel backend. With "
+        "several ranks, also time each group of a layout and look for a slow rank.",
     )
     add, size = parser.add_argument, typed(SIZE)
-    add("--nproc", type=size, default=1, metavar="N", help="local ranks to start, without torchrun")
+    add("--nproc", type=size, metavar="N", help="local ranks to start, without a launcher")
     add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
     add("--order", default="tp-dp-pp", help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
+    launched, ignored = launched_world_size(), unset_harmful_variables()
+    if launched and flags.nproc not in (None, 1, launched):
+        raise UsageError(
+            f"--nproc {flags.nproc} contradicts the launcher, which has started {launched} ranks; "
+            "leave it out"
+        )
     from megazero.diagnostics.doctor import examine
     from megazero.distributed.launcher import launch
 
     layout = flags.tensor, flags.pipeline, flags.order
-    if launched_world_size() or flags.nproc == 1:
-        examine(*layout)
+    if launched or flags.nproc in (None, 1):
+        examine(*layout, ignored)
         return 0
-    return launch(flags.nproc, examine, *layout)
+    return launch(flags.nproc, examine, *layout, ignored)

@@ -11,6 +11,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, typed
+from megazero.config.environment import unset_harmful_variables
 from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
 from megazero.errors import UsageError
 
@@ -40,12 +41,14 @@ def _parser() -> CommandParser:
 
 
 def _generate(flags: argparse.Namespace) -> str:
+    unset_harmful_variables()
     import torch  # Not sooner, so that help and refusals are instant.
 
     from megazero.checkpoint.series import open_weights
-    from megazero.distributed.devices import local_device
+    from megazero.distributed.devices import use_device
     from megazero.models.generation import Generator, sample
     from megazero.sharding.boxes import Box
+    from megazero.training.machine import turn_off_tf32
     from megazero.training.run_metadata import stored_model, stored_record, stored_tokenizer
 
     checkpoint = open_weights(flags.load)
@@ -60,8 +63,9 @@ def _generate(flags: argparse.Namespace) -> str:
             file=sys.stderr,
         )
 
-    device, trained_in = local_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]
+    device, trained_in = use_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]
     dtype = getattr(torch, trained_in) if device.type == "cuda" else torch.float32
+    turn_off_tf32()
     model = Generator(config, dtype, device)
     for name, sharded in model.sharded_params.items():
         sharded.bind(torch.empty(sharded.spec.shape, dtype=dtype, device=device))

@@ -21,7 +21,6 @@ def main(argv: Sequence[str]) -> int:
         if not launched or os.environ["RANK"] == "0":
             report_dry_run(job, rank)
         return 0
-    from megazero.checkpoint.huggingface import weight_files
     from megazero.distributed.launcher import launch
     from megazero.training.loop import train
 
@@ -29,6 +28,4 @@ def main(argv: Sequence[str]) -> int:
     if launched or config.layout.world_size == 1:
         train(job)
         return 0
-    if config.training.init_from_hf:
-        weight_files(config.training.init_from_hf)  # One download, not one a rank.
     return launch(config.layout.world_size, train, job, backend=config.runtime.distributed_backend)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megazero.config.command_line import launched_world_size
+from megazero.config.environment import unset_harmful_variables
 from megazero.config.miniature import local_layout, miniature
 from megazero.config.parse import parse_run
 
@@ -15,8 +16,9 @@ _HELP = """usage: megazero verify FLAGS
 
 Takes the flags of `megazero pretrain`, of which only the model's and the layout's are needed.
 Keeps their features, shrinks their sizes, and trains a few steps beside one process, through a
-save and a resume. Under torchrun it uses the real ranks and devices, and writes its checkpoint to
-a temporary folder in --save, or else in the working directory, which all ranks must share."""
+save and a resume. Under torchrun, srun or mpirun it uses the real ranks and devices, and writes its
+checkpoint to a temporary folder in --save, or else in the working directory, which all ranks must
+share."""
 # Stand-ins for what a command line may leave out. The length suits most tensor-parallel sizes.
 _DEFAULTS = {
     "mock_data": True,
@@ -32,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
     if "-h" in argv or "--help" in argv:
         print(_HELP)
         return 0
-    world = launched_world_size()
+    world, ignored = launched_world_size(), unset_harmful_variables()
     config = parse_run(argv, world_size=world, defaults=_DEFAULTS).config
     small = miniature(config, config.layout if world else local_layout(config.layout), _STEPS)
     import torch
@@ -42,6 +44,8 @@ def main(argv: Sequence[str]) -> int:
 
     layout = small.layout
     if os.environ.get("RANK", "0") == "0":
+        for notice in ignored:
+            print(f"megazero: {notice}")
         print(
             f"Training {small.model.num_layers} small layers for {_STEPS} steps as tensor "
             f"{layout.tensor} x pipeline {layout.pipeline} x data {layout.data} with ZeRO-"

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megazero.config.huggingface import locate
+from megazero.config.hub import locate
 from megazero.config.model import ModelConfig
 from megazero.errors import UsageError
 from megazero.sharding.boxes import Box, LocalChunk

@@ -40,6 +40,15 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{self.folder} was saved without {name}")
         return self.folder / name
 
+    def verified_path(self, name: str) -> Path:
+        """The same, after a check of that file alone."""
+        path, file, size = self.path(name), self._manifest.files[name], self._manifest.block_size
+        for block, expected in enumerate(file.crc32):
+            start, stop = block * size, min((block + 1) * size, file.size)
+            if problem := self._check_block(name, start, stop, expected):
+                raise DamagedCheckpoint(f"{path} {problem}")
+        return path
+
     def read(self, name: str, state: str | None = None) -> Tensor:
         """A whole tensor, or that optimizer `state` of it, on the CPU."""
         stored = self.tensors[name]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from megazero.config.launchers import adopt_task
 from megazero.config.values import Kind
 from megazero.errors import UsageError
 
@@ -32,6 +33,7 @@ def typed(kind: Kind) -> Callable[[str], Any]:
 
 
 def launched_world_size() -> int | None:
-    """The number of ranks, if a launcher such as torchrun started this process as one of them."""
+    """The number of ranks, if torchrun, srun or mpirun started this process as one of them."""
+    adopt_task()
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     return int(os.environ["WORLD_SIZE"]) if launched else None

@@ -81,9 +81,10 @@ HINTS = (
         overlap-cpu-optimizer-d2h-h2d use-torch-optimizer-for-cpu-offload""",
     ),
     *_hints(
-        "memory is left to Python and PyTorch",
-        "manual-gc manual-gc-interval no-manual-gc-eval empty-unused-memory-level",
+        "full garbage collections always run on all ranks together, every 100 iterations",
+        "manual-gc manual-gc-interval no-manual-gc-eval",
     ),
+    *_hints("PyTorch keeps the GPU memory that it has cached", "empty-unused-memory-level"),
     *_hints(
         "there is one data loader, which maps the files and reads ahead",
         """num-workers data-impl mmap-warmup no-mmap-bin-files num-dataset-builder-threads

@@ -1,8 +1,6 @@
 """GPT-2 and Llama models as Hugging Face describes them in config.json."""
 
 from collections.abc import Mapping
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from megazero.config.model import ModelConfig, RopeScaling
@@ -16,38 +14,6 @@ _GELUS = {
     "gelu": "gelu",
     "gelu_python": "gelu",
 }
-
-
-def locate(name_or_dir: str | PathLike[str], filename: str) -> Path:
-    """A file of a model in a local folder, or on the hub, from which it is downloaded."""
-    name, folder = str(name_or_dir), Path(name_or_dir)
-    if folder.is_dir():
-        if not (folder / filename).is_file():
-            raise UsageError(f"the model folder {name} has no {filename}")
-        return folder / filename
-    if folder.exists():
-        raise UsageError(f"{name} is a file; give the model's folder, or its name on the hub")
-
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, filename))
-    except errors.HFValidationError:
-        problem = "is neither a folder nor a name of the form owner/model"
-    except errors.GatedRepoError:
-        problem = "is gated: accept its licence on the Hugging Face hub, and set HF_TOKEN"
-    except errors.RepositoryNotFoundError:
-        problem = "is neither a folder nor a model on the Hugging Face hub (or set HF_TOKEN)"
-    except errors.LocalEntryNotFoundError:
-        problem = (
-            f"is not a folder, its {filename} is not cached, and the Hugging Face hub does not "
-            "serve it now; check the name and the network, or give a local folder"
-        )
-    except errors.EntryNotFoundError:
-        problem = f"has no {filename} on the Hugging Face hub"
-    except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
-        problem = f"did not download ({filename}: {str(error).partition(chr(10))[0]})"
-    raise UsageError(f"the model {name} {problem}")
 
 
 def model_from_hf(config_json: Mapping[str, Any]) -> ModelConfig:

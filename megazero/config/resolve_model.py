@@ -7,7 +7,8 @@ from typing import Any
 from megazero.config.files import read_mapping
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ARCHITECTURE, WORKING
-from megazero.config.huggingface import locate, model_from_hf
+from megazero.config.hub import locate
+from megazero.config.huggingface import model_from_hf
 from megazero.config.model import ModelConfig, RopeScaling
 from megazero.config.settings import Settings
 

@@ -10,6 +10,7 @@ import sentencepiece
 import tokenizers
 
 from megazero.config.data import TokenizerConfig
+from megazero.config.hub import download_files
 from megazero.errors import UsageError
 
 _GPT2_END = "<|endoftext|>"
@@ -173,11 +174,9 @@ def _find_tokenizer_json(path: Path, name: str) -> Path:
 def _download(name: str) -> Path:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".json"):
         raise UsageError(f"--tokenizer-model {name} does not exist")
-    from huggingface_hub import snapshot_download  # Slow to import, and seldom needed.
-
     wanted = ["tokenizer.json", "config.json", *_HUGGING_FACE_SETTINGS]
     with _reading(name, "a file, a folder or a model on the Hugging Face Hub (--tokenizer-model)"):
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        return download_files(name, wanted)
 
 
 def _json_beside(path: Path, name: str) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """What `megazero doctor` looks at. Every rank looks, and the first one reports."""
 
+import os
 import platform
+import resource
 import shutil
+import socket
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from megazero import __version__
+from megazero.config.environment import raise_open_files_limit, variables_in_effect
 from megazero.config.model import ModelConfig
 from megazero.distributed.group import Group
 from megazero.distributed.rendezvous import leave
@@ -19,14 +23,17 @@ from megazero.distributed.topology import Topology
 from megazero.errors import RunError, UsageError
 from megazero.kernels.selection.choice import candidate_backends, choose_among
 from megazero.kernels.selection.workload import Workload
+from megazero.training.machine import turn_off_tf32
 
 _PACKAGES = ("torch", "triton", "numpy", "safetensors", "sentencepiece", "tokenizers", "wandb")
 _SLOW = 1.5  # Times the median.
 _LITTLE_SHARED_MEMORY = 2**30  # Docker's default of 64 MiB makes NCCL fail.
 
 
-def examine(tensor: int, pipeline: int, order: str) -> None:
-    """Raises if anything would spoil a run."""
+def examine(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> None:
+    """Raises if anything would spoil a run. `ignored` are the notices about unset variables."""
+    turn_off_tf32()
+    shortfall = raise_open_files_limit(int(os.environ.get("WORLD_SIZE", 1)))
     topology = Topology(tensor, pipeline, order=order)
     world, device, problems = topology.world, topology.device, []
 
@@ -47,6 +54,10 @@ def examine(tensor: int, pipeline: int, order: str) -> None:
     if len(survey("versions", _versions())) > 1:
         problems.append("the ranks have different versions")
     survey("device", _device(device))
+    survey("environment", "; ".join([variables_in_effect() or "nothing set", *ignored]))
+    survey("compile caches", _caches())
+    survey("open files", shortfall or f"up to {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
+    problems += dict.fromkeys(filter(None, world.all_gather_object(shortfall)))
     if any("too little" in answer for answer in survey("shared memory", _shared_memory(device))):
         problems.append("/dev/shm is too small for NCCL; give a container --shm-size or --ipc=host")
     with topology.watchdog.busy("trying the kernels"):
@@ -95,6 +106,12 @@ def _device(device: torch.device) -> str:
         f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, with "
         f"CUDA {torch.version.cuda or torch.version.hip} and NCCL {'.'.join(map(str, nccl))}"
     )
+
+
+def _caches() -> str:
+    names = ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR")
+    found = " ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
+    return found.replace(f"/{socket.gethostname()}/", "/HOST/") or "the libraries' own"
 
 
 def _shared_memory(device: torch.device) -> str:

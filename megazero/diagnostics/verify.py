@@ -1,23 +1,26 @@
 """Trains a layout beside one process, through a save and a resume, and compares raw gradients."""
 
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 
 from megazero.checkpoint.errors import together
 from megazero.config.layout import LayoutConfig
 from megazero.config.optimization import PrecisionConfig
 from megazero.config.run import RunConfig, RuntimeConfig
+from megazero.distributed.devices import use_device
 from megazero.distributed.rendezvous import leave
 from megazero.distributed.topology import Topology
+from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError, UsageError
 from megazero.optim.optimizer import StepResult
 from megazero.pipeline.batch import MicroBatch
@@ -49,6 +52,13 @@ class Deviation:
     @property
     def share(self) -> float:
         return math.inf if math.isnan(self.error) else self.error / self.allowed
+
+
+class _Alone(Topology):
+    """A world of this process only, whatever its launcher says."""
+
+    def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
+        return 0, 1, use_device(), Watchdog()
 
 
 def verify(config: RunConfig, scratch: Path) -> None:
@@ -109,9 +119,7 @@ def _train_alone(config: RunConfig) -> list[Step]:
     size = config.training.batch.final_size
     plain = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
     config = replace(config, layout=plain, runtime=RuntimeConfig("torch"))
-    with patch.dict(os.environ):
-        os.environ.pop("RANK", None)
-        topology = Topology()
+    topology = _Alone()
     trainer = Trainer(config, topology)
     trainer.initialize_weights()
     return _train(

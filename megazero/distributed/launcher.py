@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from megazero.config.environment import raise_open_files_limit
 from megazero.distributed.devices import check_devices
 from megazero.distributed.rendezvous import host_store
 from megazero.distributed.watchdog.monitor import STALLED_STATUS
@@ -29,6 +30,7 @@ def launch(
 ) -> int:
     """Run `function(*args)` on `ranks` new processes, as torchrun would. Returns an exit status."""
     check_devices(ranks, backend)
+    raise_open_files_limit(ranks)  # This process serves the store. Rank 0 names a shortfall.
     # Forked from one server that has done the imports, eight ranks start as fast as one.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([function.__module__])

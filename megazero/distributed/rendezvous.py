@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megazero.distributed.devices import check_devices, select_device
+from megazero.distributed.devices import check_devices, claim_device, select_device
 from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
 from megazero.distributed.watchdog.watchdog import Watchdog
 
@@ -62,12 +62,13 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | No
         store = dist.distributed_c10d._get_default_store()
         seconds = _timeout_of_callers_group().total_seconds()
         watchdog = Watchdog.start(store, dist.get_rank(), dist.get_world_size(), seconds)
+        claim_device(store, dist.get_rank(), device, dist.get_backend())
     if watchdog:
         watchdog.attach(timeout.total_seconds() if timeout else None)
 
 
 def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watchdog:
-    check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), backend)
+    check_devices(1, backend)
     # For a script's own calls to torch.distributed, which the watchdog does not see.
     limit = max(timeout, timedelta(seconds=START_UP_SECONDS)) + timedelta(seconds=15)
     store, rank, size = next(dist.rendezvous("env://", timeout=limit))
@@ -76,6 +77,7 @@ def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watc
     store = dist.PrefixStore(f"megazero/{attempt}", store)
     watchdog = Watchdog.start(store, rank, size, timeout.total_seconds())
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    claim_device(store, rank, device, backend)
     # c10d aborts a process whose CUDA calls have hung for eight minutes, as they can in a stall.
     os.environ.setdefault(
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", f"{BACKEND_TIMEOUT.total_seconds():.0f}"

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from megazero.config.deepspeed.parse import read_deepspeed
+from megazero.config.environment import ONE_QUEUE, harmful_variables
 from megazero.distributed.topology import Topology
 from megazero.engine.agreement import check_agreement
 from megazero.engine.engine import Engine
@@ -60,7 +61,7 @@ def initialize(
         for name, passed in (("optimizer", optimizer), ("scheduler", lr_scheduler))
         if passed is not None and getattr(settings, name)
     ]
-    settings = replace(settings, notices=(*settings.notices, *overridden))
+    settings = replace(settings, notices=(*settings.notices, *overridden, *_cautions(topology)))
 
     parameters = model.parameters() if model_parameters is None else model_parameters
     if optimizer is None and settings.optimizer:
@@ -90,6 +91,13 @@ def initialize(
         loader,
         lr_scheduler,
     )
+
+
+def _cautions(topology: Topology) -> list[str]:
+    """The script's environment is its own, TF32 included. This variable slows the engine down."""
+    harm = harmful_variables().get(ONE_QUEUE)
+    matters = harm and topology.device.type == "cuda" and topology.world.size > 1
+    return [f"unset {ONE_QUEUE}=1: {harm}"] if matters else []
 
 
 def _refuse_others(others: Mapping[str, object]) -> None:

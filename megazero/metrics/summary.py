@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megazero.config.environment import variables_in_effect
 from megazero.config.gpus import Gpu, find_gpu
 from megazero.config.layout import LayoutConfig
 from megazero.training.trainer import Trainer
@@ -45,6 +46,8 @@ def summarize(trainer: Trainer) -> Summary:
         "memory": _memory(max(ranks, key=lambda held: sum(held.values()) - held.get(_HOST, 0))),
         "kernels": _kernels(trainer.kernel_choice.names) + ", compiled" * config.runtime.compile,
     }
+    if device.type == "cuda" and (variables := variables_in_effect()):
+        rows["environment"] = variables
     return Summary(parameters, name, find_gpu(name), rows)
 
 

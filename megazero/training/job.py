@@ -1,17 +1,22 @@
 """From a command line to a run that can start. All of it happens before any rank does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from megazero.config.environment import unset_harmful_variables
 from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
-from megazero.config.parse import parse_run
+from megazero.config.hub import Pin
+from megazero.config.parse import gather_settings, resolve_run
 from megazero.config.run import RunConfig
+from megazero.config.settings import Settings
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
 from megazero.data.splits import check_sources
 from megazero.data.tokenizers import load_tokenizer
 from megazero.errors import UsageError
+from megazero.training.hub_record import pin_from_checkpoint, used_pins
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
 _SHARED_PATHS = ("save", "load", "init_from_hf")  # All ranks have one, or none does.
@@ -23,6 +28,7 @@ class Job:
     eod: int | None
     notices: tuple[str, ...]
     settings: Mapping[str, object]  # The resolved flags, as --config reads them.
+    pins: Mapping[str, Pin] = field(default_factory=dict)  # Of the models that the Hub gives.
 
     def common_settings(self) -> dict[str, str]:
         """What all ranks must agree on. Paths may differ between machines."""
@@ -30,11 +36,16 @@ class Job:
         for name, value in self.settings.items():
             if not any(word in WORKING[name].kind.metavar for word in _LOCAL_KINDS):
                 common[dashed(name)] = str(value)
+        for name, pin in self.pins.items():
+            common[f"the Hub's revision of {name}"] = pin.revision
         return common
 
 
 def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
-    parsed = parse_run(argv, world_size=world_size)
+    ignored = unset_harmful_variables()
+    settings = gather_settings(argv, {})
+    settings.attempt(_pin_resumed_models)
+    parsed = resolve_run(settings, world_size)
     config = parsed.config
     check_sources(config.data)
     tokenizer = load_tokenizer(config.tokenizer)
@@ -47,7 +58,7 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
     seq_length, batch = config.data.seq_length, config.training.batch
     if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch):
         raise refusal(problems)
-    runtime, notices = config.runtime, parsed.notices
+    runtime, notices = config.runtime, (*parsed.notices, *ignored)
     if runtime.distributed_backend == "nccl" and not _has_gpu():
         runtime = replace(runtime, distributed_backend=None)
         notices += ("--distributed-backend nccl needs a GPU and none is visible: running on gloo",)
@@ -57,7 +68,12 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
             "use nccl, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
     config = replace(config, model=model, runtime=runtime)
-    return Job(config, tokenizer.eod, notices, parsed.settings)
+    return Job(config, tokenizer.eod, notices, parsed.settings, used_pins(config))
+
+
+def _pin_resumed_models(settings: Settings) -> None:
+    if root := settings["load"]:
+        pin_from_checkpoint(Path(root), (settings["init_from_hf"], settings["tokenizer_model"]))
 
 
 def _has_gpu() -> bool:

@@ -4,11 +4,13 @@ from itertools import chain
 
 import torch
 
+from megazero.config import hub
 from megazero.data.samples import Samples
 from megazero.distributed.agreement import require_agreement
 from megazero.distributed.rendezvous import leave
 from megazero.metrics.reporter import Reporter
 from megazero.training.data_loaders import DataLoaders
+from megazero.training.garbage import scheduled_collections
 from megazero.training.health import Health, Unhealthy
 from megazero.training.job import Job
 from megazero.training.resuming import start_run
@@ -20,6 +22,7 @@ from megazero.training.trainer import Trainer, join_job
 
 def train(job: Job) -> None:
     config = job.config
+    hub.pins |= job.pins
     topology = join_job(config)
     require_agreement(topology, job.common_settings())
     stopping = Stopping(config.checkpoint, topology.watchdog)
@@ -57,7 +60,10 @@ def _iterate(
     """Train to the last iteration, or else say what stopped the run."""
     progress, health = trainer.progress, Health(trainer)
     training = trainer.config.training
-    with loaders.training(progress.iteration, progress.consumed_samples) as steps:
+    with (
+        loaders.training(progress.iteration, progress.consumed_samples) as steps,
+        scheduled_collections() as collect_garbage,
+    ):
         for batches in steps:
             trainer.topology.watchdog.step = progress.iteration + 1
             with reporter.measuring():
@@ -71,6 +77,7 @@ def _iterate(
             saver.after_step(report.flags.writing)
             if stopped := stopping.verdict(report, training.iterations):
                 return stopped
+            collect_garbage(report.iteration)
     return None
 
 

@@ -17,7 +17,13 @@ def set_deterministic_env() -> None:
     os.environ.setdefault("NCCL_ALGO", "Ring")
 
 
+def turn_off_tf32() -> None:
+    """PyTorch may have read TORCH_ALLOW_TF32_CUBLAS_OVERRIDE before the command unset it."""
+    torch.set_float32_matmul_precision("highest")
+
+
 def prepare_process(device: torch.device, deterministic: bool) -> None:
+    turn_off_tf32()
     if deterministic:
         torch.use_deterministic_algorithms(True)
         # Nothing reads memory that it has not written, and filling it all would cost a pass.

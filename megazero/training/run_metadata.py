@@ -14,6 +14,7 @@ from megazero.config.model import ModelConfig, RopeScaling
 from megazero.data.splits import Splits
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.errors import UsageError
+from megazero.training.hub_record import hub_files, hub_metadata
 from megazero.training.job import Job
 from megazero.training.trainer import Progress, Trainer
 
@@ -28,6 +29,7 @@ class RunMetadata:
 
     def __init__(self, job: Job, splits: Splits) -> None:
         self.job, self._splits = job, splits
+        self._hub_files = hub_files(job.config)  # Now: they may lie in a checkpoint that is pruned.
 
     def metadata(self, trainer: Trainer) -> dict[str, Any]:
         scaler = trainer.scaler
@@ -37,13 +39,14 @@ class RunMetadata:
             "loss_scale": {k: getattr(scaler, k) for k in ("scale", "good_steps", "hysteresis")},
             "kernels": trainer.kernel_choice.names,
             "tokenizer": asdict(self._tokenizer[0]),
+            "hub": hub_metadata(self.job.config),
             "config": self.config(),
             "digests": self.digests(trainer.progress.consumed_samples),
         }
 
     def files(self) -> dict[str, bytes]:
         settings = json.dumps(dict(self.job.settings), indent=2) + "\n"
-        return {"settings.json": settings.encode(), **self._tokenizer[1]}
+        return {"settings.json": settings.encode(), **self._tokenizer[1], **self._hub_files}
 
     def config(self) -> dict[str, Any]:
         """As it comes back from JSON."""

@@ -5,7 +5,8 @@ import pytest
 from transformers import AutoConfig, GPT2Config, LlamaConfig
 
 from megazero.config.data import TokenizerConfig
-from megazero.config.huggingface import hf_from_model, locate, model_from_hf
+from megazero.config.hub import locate
+from megazero.config.huggingface import hf_from_model, model_from_hf
 from megazero.config.model import RopeScaling
 from megazero.errors import UsageError
 from tests.config.runs import config, parse, refusal, reloaded

@@ -5,6 +5,7 @@ tests/config shows that each flag changes a field.
 
 import contextlib
 import dataclasses
+import gc
 import io
 import re
 import typing
@@ -156,6 +157,7 @@ def changed(config, field, value):
 def observe(folder, job):
     """What was computed and written, less clocks and memory. An echo of a setting is left out."""
     folder.mkdir()
+    gc.freeze()  # Spares each of these many runs a walk over the whole heap.
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
         with contextlib.suppress(RunError):
             train(job)

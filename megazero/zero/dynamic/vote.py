@@ -3,15 +3,25 @@
 import itertools
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
+from megazero.config.environment import gloo_connects_on_use
 from megazero.distributed.group import Group
+from megazero.distributed.topology import Topology
 from megazero.errors import RunError
 
 _SEAL_BYTES = 8
-_FEW_RANKS = 16  # These swap ballots in one round, where gloo's all-reduce takes two for each rank.
+_FEW_RANKS = 16  # These all swap ballots with each other, in one round.
+
+
+def vote_group(topology: Topology) -> Group:
+    """The data-parallel ranks, on the host. Many connect only to the log N peers that they use."""
+    size = topology.data.size
+    with gloo_connects_on_use() if size > _FEW_RANKS else nullcontext():
+        return topology.subgroup("vote", "data", [range(size)], on_host=True)
 
 
 class Vote:
@@ -41,10 +51,22 @@ class Vote:
         if self._group.size <= _FEW_RANKS:
             self._group.all_gather(self._ballot).numpy().max(0, out=self._bits)
         else:
-            self._group.all_reduce(self._ballot, "max")
+            self._disseminate()
         if self._stamp.tobytes() != self._seal.tobytes():
             raise RunError(
                 "data-parallel ranks are in calls of different engines. Every rank must go from "
                 "one engine to another at the same point; join() serves only its own engine"
             )
         return {name: bits.nonzero()[0].tolist() for name, bits in self._questions.items()}
+
+    def _disseminate(self) -> None:
+        """The union in ceil(log2 N) rounds, where gloo's all-reduce takes 2(N - 1).
+
+        After round k a rank has the ballots of the 2^k ranks up to itself. Hearing one twice does
+        not change a union, so N need not be a power of two.
+        """
+        group, heard = self._group, torch.empty_like(self._ballot)
+        for exponent in range((group.size - 1).bit_length()):
+            target, source = ((group.rank + sign * 2**exponent) % group.size for sign in (1, -1))
+            group.start_exchange({target: self._ballot}, {source: heard}).wait()
+            np.maximum(self._bits, heard.numpy(), out=self._bits)

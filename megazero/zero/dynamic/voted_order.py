@@ -13,7 +13,7 @@ import torch
 from megazero.config.values import listing
 from megazero.distributed.work import Work
 from megazero.errors import RunError
-from megazero.zero.dynamic.vote import Vote
+from megazero.zero.dynamic.vote import Vote, vote_group
 from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.state import ShardedState
 
@@ -56,9 +56,8 @@ class VotedOrder:
     def __init__(self, state: ShardedState) -> None:
         self._state = state
         self._numbers = {unit: number for number, unit in enumerate(state.units)}
-        topology = state.placement.topology
         self._vote = Vote(
-            topology.subgroup("vote", "data", [range(topology.data.size)], on_host=True),
+            vote_group(state.placement.topology),
             {
                 "operations": len(_MOVES) * len(state.units),
                 "plans": len(ModelPass),

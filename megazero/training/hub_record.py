@@ -1,0 +1,61 @@
+"""What a checkpoint keeps of the Hugging Face Hub, so that a resumed run asks it nothing."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megazero.config import hub
+from megazero.config.run import RunConfig
+from megazero.errors import UsageError
+
+_CONFIG = "hub/config.json"  # Of --init-from-hf.
+_TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
+
+
+def used_pins(config: RunConfig) -> dict[str, hub.Pin]:
+    names = config.training.init_from_hf, config.tokenizer.model
+    return {name: hub.pins[name] for name in names if name in hub.pins}
+
+
+def hub_metadata(config: RunConfig) -> dict[str, Any]:
+    """By model: its revision, and which of its files the checkpoint has."""
+    kept = {config.training.init_from_hf: [_CONFIG]}
+    kept.setdefault(config.tokenizer.model, []).extend(_TOKENIZER)
+    return {
+        name: {"revision": pin.revision, "files": kept[name]}
+        for name, pin in used_pins(config).items()
+    }
+
+
+def hub_files(config: RunConfig) -> dict[str, bytes]:
+    """Beside the tokenizer's, which every checkpoint has."""
+    name = config.training.init_from_hf
+    return {_CONFIG: hub.locate(name, "config.json").read_bytes()} if name in hub.pins else {}
+
+
+def pin_from_checkpoint(root: Path, sources: Iterable[str | None]) -> None:
+    """Take those `sources` that are the Hub's from the newest checkpoint with sound copies."""
+    names = [name for name in sources if name and not Path(name).expanduser().exists()]
+    if not names or not root.is_dir():
+        return
+    from megazero.checkpoint import series  # Only now, as it loads torch.
+    from megazero.checkpoint.reader import Checkpoint
+
+    def pinned(checkpoint: Checkpoint, revision: str, files: list[str]) -> hub.Pin:
+        return hub.Pin(revision, {Path(f).name: checkpoint.verified_path(f) for f in files})
+
+    folders: list[str] = []
+    with suppress(UsageError):  # Whatever is wrong is said when the run loads its checkpoint.
+        folders, _ = series.candidates(root)
+    for folder in folders:
+        with suppress(UsageError):
+            checkpoint = Checkpoint(Path(folder))
+            metadata = checkpoint.metadata
+            record = metadata.get("hub", {}) if isinstance(metadata, dict) else {}
+            hub.pins |= {
+                name: pinned(checkpoint, record[name]["revision"], record[name]["files"])
+                for name in names
+                if name in record
+            }
+            return
