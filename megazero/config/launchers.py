@@ -63,19 +63,27 @@ def adopt_task() -> None:
     os.environ["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(task.port)
     local = {"LOCAL_RANK": task.local_rank, "LOCAL_WORLD_SIZE": task.local_size}
     for name, value in (place | local).items():
-        if value is not None:
-            os.environ.setdefault(name, str(value))
+        if value is not None and not os.environ.get(name):
+            os.environ[name] = str(value)
     if task.local_size and (cores := os.cpu_count()):
         # Or each task that is not bound to some cores starts a thread for all of the machine's.
         bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(bound, cores // task.local_size))))
 
 
+def output_is_relayed() -> bool:
+    """Open MPI and `srun --unbuffered` give a rank a terminal even when they write to a file."""
+    task = current_task()
+    return task is not None and (task.size > 1 or task.launcher != "srun")
+
+
 def _number(name: str) -> int | None:
-    text = os.environ.get(name)
-    if text is not None and not text.strip().isdecimal():
-        raise UsageError(f"the environment variable {name} must be a whole number, not {text!r}")
-    return None if text is None else int(text)
+    if not (text := os.environ.get(name)):
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise UsageError(f"the variable {name} must be a whole number, not {text!r}") from None
 
 
 def _mpi(launcher: str, names: str, port: int, export: str) -> Task | None:
@@ -138,7 +146,7 @@ def _slurm() -> Task | None:
 def _started_by_srun(step: int | None) -> bool:
     """A batch script and salloc's shell are also told that they are task 0 of SLURM_NTASKS."""
     if step is not None:
-        return step < _SPECIAL_STEPS
+        return 0 <= step < _SPECIAL_STEPS
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         return True
     # A container may be handed just the variables that a rank needs.

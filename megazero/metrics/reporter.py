@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
+from megazero.config.launchers import output_is_relayed
 from megazero.errors import UsageError
 from megazero.metrics.profiler import Profiler
 from megazero.metrics.sinks import Iteration, LogLines, MetricsFile, Sink
@@ -110,7 +111,9 @@ class Reporter:
         config, done = self._trainer.config, self._trainer.progress.iteration
         logging, notices = config.logging, []
         live = sys.stdout is not None and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
-        self._screen = Terminal(config, done) if live else LogLines(config)
+        self._screen = (
+            Terminal(config, done) if live and not output_is_relayed() else LogLines(config)
+        )
         self._sinks.append(self._screen)
         if logging.metrics_file:
             self._sinks.append(MetricsFile(Path(logging.metrics_file), done))

@@ -48,6 +48,7 @@ def adopted(monkeypatch):
         (f"{STEP} SLURM_STEP_TASKS_PER_NODE=7", "0 7 0 7 127.0.0.1"),
         (f"{STEP} MASTER_ADDR=mine WORLD_SIZE=7", "0 7 0 2 mine"),
         (f"{STEP} RANK=0 WORLD_SIZE=7", "0 7 0 2 gpu07"),
+        (f"{STEP} RANK= MASTER_ADDR=", "0 7 0 2 gpu07"),
         (f"{STEP} PMI_RANK=0 PMI_SIZE=7", "0 7 0 2 gpu07"),
         (f"{STEP} SLURM_PTY_PORT=1 SLURM_TASK_PID={os.getpid()}", "0 7 0 2 gpu07"),
         ("SLURM_NTASKS=2 SLURM_PROCID=0 SLURM_LOCALID=0 MASTER_ADDR=mine", "0 2 0 mine"),

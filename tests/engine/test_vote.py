@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import megazero
+from megazero.config.environment import gloo_connects_on_use
 from megazero.zero.dynamic import vote
 from tests.distributed.watchdog.jobs import run_job
 from tests.engine.support import Pair, Routed, on_ranks, own_route, settings
@@ -23,7 +24,8 @@ def vote_among(sizes):
     vote._FEW_RANKS = 1
     topology, seen = megazero.Topology(), {}
     for size in sizes:
-        group = topology.subgroup("vote", "data", [range(size)], on_host=True)
+        with gloo_connects_on_use():
+            group = topology.subgroup("vote", "data", [range(size)], on_host=True)
         if group.size > 1:
             ballot = vote.Vote(group, {"who": size})
             topology.comm_stats.recent.clear()

@@ -7,6 +7,7 @@ from megazero.training import garbage
 from megazero.training.job import prepare_job
 from megazero.training.loop import train
 from megazero.training.trainer import Trainer
+from tests.config.runs import parse
 from tests.metrics.runs import TINY, write_counting
 from tests.ranks import run_ranks
 
@@ -36,3 +37,8 @@ def train_and_watch(folder):
 def test_all_ranks_collect_at_the_same_steps_and_python_takes_over_afterwards(tmp_path):
     write_counting(tmp_path)
     assert run_ranks(2, train_and_watch, tmp_path) == [([3, 6], True, True)] * 2
+
+
+def test_megatrons_flags_are_told_the_schedule():
+    (notice,) = parse("--manual-gc-interval 5").notices
+    assert f"every {garbage.INTERVAL} iterations" in notice

@@ -31,12 +31,20 @@ def as_task(launcher):
         os.environ |= {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NODEID": "0"}
 
 
+class Relay(io.StringIO):
+    """A launcher's terminal, whose other end may be a file."""
+
+    def isatty(self):
+        return True
+
+
 def command_as_task(launcher, folder, words):
     as_task(launcher)
     os.chdir(folder)
+    os.environ |= {"TERM": "xterm", "CUDA_DEVICE_MAX_CONNECTIONS": "1", "NCCL_ALGO": "Tree"}
     doctor._kernels = lambda *_: []
     doctor._SLOW = float("inf")
-    with redirect_stdout(io.StringIO()) as output:
+    with redirect_stdout(Relay()) as output:
         return cli.main(words.split()), output.getvalue()
 
 
@@ -49,20 +57,22 @@ def test_two_tasks_of_srun_train_as_two_ranks_of_torchrun_do(tmp_path):
     assert statuses == (0, 0)
     (layout,) = lines_with("layout:", "".join(outputs))
     assert "2 x CPU" in layout
+    assert len(lines_with("] iteration", outputs[1])) == 4  # Log lines, and no live display.
     assert [line["loss"] for line in metrics(tmp_path)] == wanted
 
 
 @pytest.mark.parametrize(
-    ("launcher", "words", "line"),
+    ("launcher", "words", "lines"),
     [
-        ("mpirun", "verify --num-layers 1 --hidden-size 8 --num-attention-heads 1", "x data 2"),
-        ("mpiexec", "doctor", "data groups"),
+        ("mpirun", "verify --num-layers 1 --hidden-size 8 --num-attention-heads 1", ["x data 2"]),
+        ("mpiexec", "doctor", ["data groups", "NCCL_ALGO=Tree", "open files"]),
     ],
 )
-def test_other_commands_use_the_launchers_ranks(launcher, words, line, tmp_path):
+def test_other_commands_use_the_launchers_ranks(launcher, words, lines, tmp_path):
     (first, report), second = run_ranks(2, command_as_task, launcher, tmp_path, words)
     assert (first, second) == (0, (0, ""))
-    assert line in report
+    for line in (*lines, "CUDA_DEVICE_MAX_CONNECTIONS=1 is ignored"):
+        assert line in report
 
 
 def script_as_task():
