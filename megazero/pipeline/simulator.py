@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 
 from megazero.pipeline.actions import Compute, Pass, Programs, Receive, Schedule, Send
 
@@ -41,21 +42,25 @@ def simulate(schedule: Schedule, cost: Callable[[Compute], float]) -> dict[Compu
 def add_transfers(schedule: Schedule) -> Programs:
     """Programs that are safe even if every send blocks and messages are matched only by order.
 
-    All actions are put in one global order, by simulated finishing time, with each transfer right
-    after its producer. Every rank follows that order, so the earliest unfinished action can always
-    run. A receive thus comes before the compute during which its data is due, and overlaps it.
+    All actions are put in one global order, by simulated finishing time. Every rank follows that
+    order, so the earliest unfinished action can always run. Passes that end together come first,
+    and then their transfers. A receive is a kernel that spins until its data comes, and takes SMs
+    from the compute beside it: so it goes before a pass only if its data is due during that pass.
     """
     ranks, stages = len(schedule), _stage_count(schedule)
     split = any(action.kind is Pass.WEIGHTS for action in schedule[0])
     spans = simulate(schedule, lambda a: 2 if a.kind is Pass.BACKWARD and not split else 1)
     programs: Programs = [[] for _ in schedule]
-    for action in sorted(spans, key=lambda action: (spans[action].end, action.stage)):
-        rank = action.stage % ranks
-        programs[rank].append(action)
-        if consumer := action.consumer(stages):
-            peer = consumer.stage % ranks
-            programs[rank].append(Send(peer, consumer))
-            programs[peer].append(Receive(rank, consumer))
+    order = sorted(spans, key=lambda action: (spans[action].end, action.stage))
+    for _, group in groupby(order, key=lambda action: spans[action].end):
+        together = list(group)
+        for action in together:
+            programs[action.stage % ranks].append(action)
+        for action in together:
+            if consumer := action.consumer(stages):
+                rank, peer = action.stage % ranks, consumer.stage % ranks
+                programs[rank].append(Send(peer, consumer))
+                programs[peer].append(Receive(rank, consumer))
     prove(programs)
     return programs
 
