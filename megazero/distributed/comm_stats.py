@@ -25,7 +25,3 @@ class CommStats:
         self.bytes_sent: Counter[str] = Counter()  # By group.
         # If set, wraps each operation, given its kind, so as to time the wait for it.
         self.timed: Callable[[str, Work], Work] | None = None
-
-    def record(self, operation: Operation, bytes_sent: int) -> None:
-        self.recent.append(operation)
-        self.bytes_sent[operation.group] += bytes_sent

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from megazero.distributed.comm_stats import CommStats, Operation
 from megazero.distributed.transport import Reduction, Transport
-from megazero.distributed.watchdog.flight_recorder import Account
+from megazero.distributed.watchdog.flight_recorder import Account, Place
 from megazero.distributed.work import Work
+
+_KEPT = 1024  # Descriptions of operations. A caller's own model may have ever new sizes.
 
 
 class Group:
@@ -32,6 +34,8 @@ class Group:
         self._transport = transport
         self._comm_stats = comm_stats
         self._account = account
+        self._others = (self.size - 1) / self.size
+        self._described: dict[object, tuple[Operation, Place | None]] = {}
 
     @classmethod
     def alone(cls, name: str = "self") -> "Group":
@@ -57,25 +61,25 @@ class Group:
         return whole
 
     def barrier(self) -> None:
-        token = torch.zeros(1, device=self._device)
+        token = torch.zeros(1, device=self.device)
         self.all_reduce(token)
         token.item()  # On a GPU only a read makes the host wait.
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Every member's value. Values travel as JSON, never as pickles."""
         encoded = torch.frombuffer(bytearray(json.dumps(value), "ascii"), dtype=torch.uint8)
-        longest = torch.tensor([len(encoded)], device=self._device)
+        longest = torch.tensor([len(encoded)], device=self.device)
         self.all_reduce(longest, "max")
         padded = torch.full((int(longest),), ord(" "), dtype=torch.uint8)
         padded[: len(encoded)] = encoded
-        rows = self.all_gather(padded.to(self._device)).cpu()
+        rows = self.all_gather(padded.to(self.device)).cpu()
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         encoded = bytearray(json.dumps(value) if self.rank == root else "", "ascii")
-        length = torch.tensor([len(encoded)], device=self._device)
+        length = torch.tensor([len(encoded)], device=self.device)
         self.broadcast(length, root)
-        data = torch.frombuffer(encoded.ljust(int(length)), dtype=torch.uint8).to(self._device)
+        data = torch.frombuffer(encoded.ljust(int(length)), dtype=torch.uint8).to(self.device)
         self.broadcast(data, root)
         return json.loads(data.cpu().numpy().tobytes())
 
@@ -116,20 +120,16 @@ class Group:
 
         The tensors that are sent may be read meanwhile.
         """
-        outgoing = {peer: self._flat(tensor, peer) for peer, tensor in sends.items()}
-        incoming = {peer: self._flat(tensor, peer) for peer, tensor in receives.items()}
-        first = next(iter(outgoing.values()))
+        outgoing = {peer: self._flat(sends[peer], peer) for peer in sends}
+        incoming = {peer: self._flat(receives[peer], peer) for peer in receives}
+        first, *_ = outgoing.values()
         return self._start(
             "exchange", first, len(outgoing), lambda via: via.exchange(outgoing, incoming)
         )
 
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         return self._transport.device if self._transport else torch.device("cpu")
-
-    @property
-    def _others(self) -> float:
-        return (self.size - 1) / self.size
 
     def _start(
         self,
@@ -140,16 +140,25 @@ class Group:
         peer: int | None = None,
         reduction: Reduction | None = None,
     ) -> Work:
-        transport = self._transport
-        if transport is None or tensor.numel() == 0:
+        """It runs for every operation of every layer, so it makes few calls."""
+        transport, account, stats = self._transport, self._account, self._comm_stats
+        size = tensor.nbytes
+        if transport is None or size == 0:
             return Work()
-        operation = Operation(self.name, kind, tensor.numel(), str(tensor.dtype), peer, reduction)
-        self._comm_stats.record(operation, round(share_sent * tensor.nbytes))
-        if self._account is None:
-            pending = launch(transport)
+        key = kind, size, tensor.dtype, peer, reduction
+        if key not in self._described:
+            if len(self._described) == _KEPT:
+                self._described.clear()
+            new = Operation(self.name, kind, tensor.numel(), str(tensor.dtype), peer, reduction)
+            self._described[key] = new, account.place(new) if account else None
+        operation, place = self._described[key]
+        stats.recent.append(operation)
+        stats.bytes_sent[self.name] += round(share_sent * size)
+        if account and place:
+            pending = account.start(place, launch, transport)
         else:
-            pending = self._account.start(operation, lambda: launch(transport))
-        return self._comm_stats.timed(kind, pending) if self._comm_stats.timed else pending
+            pending = launch(transport)
+        return stats.timed(kind, pending) if stats.timed else pending
 
     def _flat(self, tensor: Tensor, peer: int = 0) -> Tensor:
         if not 0 <= peer < self.size:
@@ -163,7 +172,10 @@ class Group:
                 f"a tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} is not "
                 "contiguous; communicate a contiguous copy"
             )
-        return tensor.detach().view(-1)
+        flat = tensor.detach() if tensor.requires_grad else tensor
+        if flat.dtype.is_complex:  # The backends know only real numbers.
+            flat = torch.view_as_real(flat)
+        return flat.view(-1)
 
     def _whole_and_part(self, whole: Tensor, part: Tensor) -> tuple[Tensor, Tensor]:
         if whole.numel() != self.size * part.numel():

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megazero.distributed.attempt import meet
 from megazero.distributed.devices import check_devices, claim_device, select_device
 from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
-from megazero.distributed.watchdog.watchdog import Watchdog
+from megazero.distributed.watchdog.watchdog import Watchdog, server_of
 
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 # The watchdog ends a stall. A backend would end a wait for a busy rank too, and name nobody.
@@ -38,7 +39,6 @@ def host_store(ranks: int) -> Iterator[dict[str, str]]:
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RESTART_COUNT": "0",
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", loopback),
     }
     del store
@@ -47,35 +47,49 @@ def host_store(ranks: int) -> Iterator[dict[str, str]]:
 def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | None = None) -> None:
     """Join the other ranks, over NCCL where there is a GPU and gloo where there is none.
 
-    A process that has joined already only gets its watchdog, and one that no launcher started
-    stays alone. A stall ends the job after `timeout`: ten minutes, unless an earlier call set it.
+    A process that has joined already only gets its watchdog, as does one that no launcher started.
+    A stall ends the job after `timeout`: ten minutes, unless an earlier call set it.
     """
     device = select_device()
-    if not dist.is_initialized() and "RANK" not in os.environ:
-        return
+    # Otherwise NCCL takes each algorithm's buffers on first use, when PyTorch may hold all memory.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    in_job = dist.is_initialized() or "RANK" in os.environ
     watchdog = Watchdog.running()
-    if not dist.is_initialized():
-        if watchdog:  # Of an attempt that failed.
-            watchdog.leave()
+    if watchdog and in_job and not watchdog.is_attached:  # Of a failed attempt, or a lone GPU.
+        watchdog.leave()
+        watchdog = None
+    if dist.is_initialized():
+        if watchdog is None and dist.get_backend() != "fake":
+            store = dist.distributed_c10d._get_default_store()
+            rank, size = dist.get_rank(), dist.get_world_size()
+            limit = timeout or _timeout_of_callers_group()
+            if size == 1 or isinstance(server_of(store), dist.TCPStore | dist.FileStore):
+                store, watchdog = _meet(store, rank, size, device, limit)
+            claim_device(store, rank, device, dist.get_backend())
+    elif in_job:
         watchdog = _join(dist_backend, device, timeout or _DEFAULT_TIMEOUT)
-    elif watchdog is None and dist.get_backend() != "fake":
-        store = dist.distributed_c10d._get_default_store()
-        seconds = _timeout_of_callers_group().total_seconds()
-        watchdog = Watchdog.start(store, dist.get_rank(), dist.get_world_size(), seconds)
-        claim_device(store, dist.get_rank(), device, dist.get_backend())
+    elif watchdog is None and device.type == "cuda":
+        _, watchdog = _meet(dist.HashStore(), 0, 1, device, timeout or _DEFAULT_TIMEOUT)
     if watchdog:
-        watchdog.attach(timeout.total_seconds() if timeout else None)
+        watchdog.attach(device, timeout.total_seconds() if timeout else None)
+
+
+def _meet(
+    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> tuple[dist.Store, Watchdog]:
+    """This attempt's part of `store`, and its watchdog. One rank on a CPU has nothing to watch."""
+    store = meet(store, rank, size, timeout.total_seconds())
+    if size == 1 and device.type != "cuda":
+        return store, Watchdog()
+    return store, Watchdog.start(store, rank, size, timeout.total_seconds())
 
 
 def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watchdog:
     check_devices(1, backend)
     # For a script's own calls to torch.distributed, which the watchdog does not see.
     limit = max(timeout, timedelta(seconds=START_UP_SECONDS)) + timedelta(seconds=15)
-    store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-    # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"megazero/{attempt}", store)
-    watchdog = Watchdog.start(store, rank, size, timeout.total_seconds())
+    store, rank, size = _open_store(limit)
+    store, watchdog = _meet(store, rank, size, device, timeout)
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     claim_device(store, rank, device, backend)
     # c10d aborts a process whose CUDA calls have hung for eight minutes, as they can in a stall.
@@ -90,6 +104,19 @@ def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watc
     )
     store.set_timeout(BACKEND_TIMEOUT)  # NCCL waits there for a peer, in a group's first operation.
     return watchdog
+
+
+def _open_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The job's store, this process's rank, and the number of ranks."""
+    host, port, size = map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"))
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if os.environ["RANK"] == "0" and not launcher_serves and host and port and size:
+        # c10d's own server would wait for all ranks, and not name one that never comes.
+        store = dist.TCPStore(
+            host, int(port), None, True, timeout, wait_for_workers=False, multi_tenant=True
+        )
+        return store, 0, int(size)
+    return next(dist.rendezvous("env://", timeout=timeout))
 
 
 def _timeout_of_callers_group() -> timedelta:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,9 @@ from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import UsageError
 
 _Partition = tuple[tuple[int, ...], ...]
+# A message's kernel spins beside compute until its peer is ready, and holds an SM for each of its
+# thread blocks. NCCL would take up to 32 over NVLink, for a rate that a pipeline does not need.
+_MESSAGE_BLOCKS = 4
 
 
 class Topology:
@@ -97,24 +100,73 @@ class Topology:
             what = f"setting up the {name} groups of {len(partition[0])}"
             transport = self.watchdog.connect(what, lambda: self._connect(partition, on_host))
             own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
-            account = self.watchdog.account(name, own) if own else None
+            on_gpu = self.device.type == "cuda" and not on_host
+            if own and self._uses_nccl(on_host):
+                account = self.watchdog.account(name, own, on_gpu, warm_up=True)
+                warm_up(Group(name, transport, CommStats(), account), self._is_pipeline(partition))
+            account = self.watchdog.account(name, own, on_gpu) if own else None
             self._groups[partition, on_host] = Group(name, transport, self.comm_stats, account)
         return self._groups[partition, on_host]
+
+    def _uses_nccl(self, on_host: bool) -> bool:
+        return self.device.type == "cuda" and not on_host and "nccl" in dist.get_backend()
+
+    def _is_pipeline(self, partition: _Partition) -> bool:
+        return list(map(list, partition)) == self.grid.lines("pipeline")
 
     def _connect(self, partition: _Partition, on_host: bool) -> Transport | None:
         device = torch.device("cpu") if on_host else self.device
         if device.type == "cpu":
             delay_aborts()
-        nccl = device.type == "cuda" and "nccl" in dist.get_backend()
+        nccl = self._uses_nccl(on_host)
+        linked = nccl and self._is_pipeline(partition)
         transport = None
         for ranks in partition:  # Every rank must see every group made, its own or not.
-            # Without priority, a matrix product takes every SM before the collective beside it.
-            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if nccl else None
-            backend = "nccl" if nccl else "gloo" if on_host else None
-            made = dist.new_group(list(ranks), BACKEND_TIMEOUT, backend, options)
+            if nccl:
+                made = _nccl_group(ranks)
+            else:
+                made = dist.new_group(list(ranks), BACKEND_TIMEOUT, "gloo" if on_host else None)
+            links = self._link_neighbours(ranks) if linked else None
             if self._rank in ranks:
                 kind = ExchangeTransport if device.type == "cpu" else Transport
-                transport = kind(cast(dist.ProcessGroup, made), device)
-        if nccl and transport:
-            transport.warm_up(neighbours=list(map(list, partition)) == self.grid.lines("pipeline"))
+                transport = kind(cast(dist.ProcessGroup, made), device, links)
         return transport
+
+    def _link_neighbours(self, ranks: Sequence[int]) -> dict[int, dist.ProcessGroup]:
+        """A group for each pair of stages, so that only their messages get few SMs.
+
+        The pipeline group itself may also be the world, or sum the tied embeddings' gradients.
+        """
+        links = {}
+        for first, second in _ring(len(ranks)):
+            link = _nccl_group((ranks[first], ranks[second]), _MESSAGE_BLOCKS)
+            if self._rank in (ranks[first], ranks[second]):
+                links[second if self._rank == ranks[first] else first] = link
+        return links
+
+
+def warm_up(group: Group, neighbours: bool) -> None:
+    """Make NCCL connect and take its memory, before PyTorch's cache holds it all."""
+    token = torch.zeros(1, device=group.device)
+    group.all_reduce(token)
+    for pair in _ring(group.size) if neighbours else ():  # All ranks go round in one order.
+        for source, target in (pair, pair[::-1]):
+            if group.rank == source:
+                group.start_send(token, target).wait()
+            elif group.rank == target:
+                group.start_receive(token, source).wait()
+    token.item()  # On a GPU only a read makes the host wait.
+
+
+def _ring(size: int) -> list[tuple[int, int]]:
+    """Each pair of neighbours. With interleaving, the last stage sends to the first."""
+    return [(first, (first + 1) % size) for first in range(size if size > 2 else 1)]
+
+
+def _nccl_group(ranks: Sequence[int], max_blocks: int | None = None) -> Any:
+    # Without priority, a matmul takes every SM before the collective beside it.
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = BACKEND_TIMEOUT  # c10d warns if it differs from the argument.
+    if max_blocks:
+        options.config.max_ctas = max_blocks
+    return dist.new_group(list(ranks), BACKEND_TIMEOUT, "nccl", options)

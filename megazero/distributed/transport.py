@@ -1,5 +1,6 @@
 """How a group's operations map onto torch.distributed. All ranks here are group-local."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -7,73 +8,93 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megazero.distributed.watchdog.receipt import receipt
 from megazero.distributed.work import Work
 
 Reduction = Literal["sum", "max"]
 
-_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-# torch 2.13 renamed these two, and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-
-def _pending(work: Any, *buffers: Tensor) -> Work:
-    return Work(work.wait, buffers=buffers, receipt=receipt(work, buffers[0]))
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 class Transport:
-    """The backend's own collectives. Tensors are flat and contiguous."""
+    """The backend's own collectives. Tensors are flat and contiguous.
 
-    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group = process_group
+    It calls the process group itself: torch.distributed's functions repeat `Group`'s checks, in a
+    dozen Python calls an operation.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup,
+        device: torch.device,
+        links: Mapping[int, dist.ProcessGroup] | None = None,
+    ) -> None:
+        """`links` are NCCL groups of two, by peer, that carry the messages to and from it."""
         self.device = device
         self.rank = process_group.rank()
         self.size = process_group.size()
+        self._group: Any = process_group
+        self._links: Mapping[int, Any] = links or {}
+        self._nccl = device.type == "cuda" and "nccl" in dist.get_backend(process_group)
+        blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
+        self._gives_receipts = self._nccl and not blocking
+        self._reductions = {"sum": dist.AllreduceOptions(), "max": dist.AllreduceOptions()}
+        self._reductions["max"].reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        # torch 2.13 renamed these two.
+        group: Any = process_group
+        self._all_gather = getattr(group, "all_gather_single", None) or group._allgather_base
+        self._reduce_scatter = (
+            getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+        )
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
-        work = dist.all_reduce(tensor, _REDUCTIONS[reduction], self._group, async_op=True)
-        return _pending(work, tensor)
+        return self._pending(self._group.allreduce([tensor], self._reductions[reduction]), tensor)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Work:
-        return _pending(_all_gather(whole, part, group=self._group, async_op=True), whole, part)
+        return self._pending(self._all_gather(whole, part), (whole, part))
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Work:
-        return _pending(_reduce_scatter(part, whole, group=self._group, async_op=True), whole, part)
+        return self._pending(self._reduce_scatter(part, whole), (whole, part))
 
     def broadcast(self, tensor: Tensor, root: int) -> Work:
         work = dist.broadcast(tensor, group=self._group, group_src=root, async_op=True)
-        return _pending(work, tensor)
+        return self._pending(work, tensor)
 
     def send(self, tensor: Tensor, peer: int) -> Work:
-        return _pending(dist.isend(tensor, group=self._group, group_dst=peer), tensor)
+        if peer in self._links:  # In a link, the lower rank of the two is 0.
+            return self._batch(self._links[peer], {int(peer > self.rank): tensor}, {})
+        return self._pending(self._group.send([tensor], peer, 0), tensor)
 
     def receive(self, tensor: Tensor, peer: int) -> Work:
-        return _pending(dist.irecv(tensor, group=self._group, group_src=peer), tensor)
+        if peer in self._links:
+            return self._batch(self._links[peer], {}, {int(peer > self.rank): tensor})
+        return self._pending(self._group.recv([tensor], peer, 0), tensor)
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Work:
-        """NCCL makes one kernel of these, on the group's own communicator and stream."""
-        messages = [
-            dist.P2POp(operation, tensor, group=self._group, group_peer=peer)
-            for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in tensors.items()
-        ]
-        buffers = [message.tensor for message in messages]
-        first, *others = (_pending(work, *buffers) for work in dist.batch_isend_irecv(messages))
-        return Work(first.wait, *(other.wait for other in others), receipt=first.receipt)
+        if self._nccl:
+            return self._batch(self._group, sends, receives)
+        works = [self._group.recv([tensor], peer, 0) for peer, tensor in receives.items()]
+        works += [self._group.send([tensor], peer, 0) for peer, tensor in sends.items()]
+        return Work(*[work.wait for work in works], buffers=(sends, receives))
 
-    def warm_up(self, neighbours: bool) -> None:
-        """Make NCCL take its memory now. In the first step, PyTorch's cache may hold it all."""
-        token = torch.zeros(1, device=self.device)
-        self.all_reduce(token, "sum").wait()
-        # Each pair has a communicator of its own. All ranks go round the ring in one order.
-        for first in range(self.size if neighbours else 0):
-            pair = first, (first + 1) % self.size
-            for source, target in (pair, pair[::-1]):
-                if self.rank == source:
-                    self.send(token, target).wait()
-                elif self.rank == target:
-                    self.receive(token, source).wait()
+    def _batch(
+        self, group: Any, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Work:
+        """As `batch_isend_irecv`: one NCCL kernel, on the group's own communicator and stream."""
+        group._start_coalescing(self.device)
+        try:
+            for peer in receives:
+                group.recv([receives[peer]], peer, 0)
+            for peer in sends:
+                group.send([sends[peer]], peer, 0)
+        finally:
+            work = group._end_coalescing(self.device)
+        return self._pending(work, (sends, receives))
+
+    def _pending(self, work: Any, buffers: object) -> Work:
+        # c10d's own thread completes this future once the GPU has finished. Keeping the work to
+        # ask it would keep its output in memory, and the question is a CUDA call, which can hang.
+        receipt = work.get_future_result() if self._gives_receipts else None
+        return Work(work.wait, buffers=buffers, receipt=receipt)
 
 
 class ExchangeTransport(Transport):

@@ -5,7 +5,7 @@ import torch
 
 from megazero.distributed.grid import RankGrid
 from megazero.distributed.group import Group
-from megazero.distributed.topology import Topology
+from megazero.distributed.topology import Topology, warm_up
 from megazero.errors import UsageError
 from tests.ranks import run_ranks
 from tests.transports import use_native_collectives
@@ -35,7 +35,7 @@ def communicate(native):
         use_native_collectives()
     topology = Topology(tensor=2)
     data, me = topology.data, float(topology.world.rank)
-    data._transport.warm_up(neighbours=True)  # As with NCCL. It must leave no message behind.
+    warm_up(data, neighbours=True)  # As with NCCL. It must leave no message behind.
     rooted, summed, part = torch.tensor([me]), torch.tensor([me]), torch.empty(2)
     data.broadcast(rooted, root=1)
     data.all_reduce(summed)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from megazero.distributed.watchdog.flight_recorder import WARM_UP
 from megazero.distributed.watchdog.report import at_step, operation, ranks
 from megazero.distributed.watchdog.status import Status, Wait
 
@@ -38,16 +39,18 @@ class Evidence:
         self._dead = {r for r, state in self._processes.items() if state == "gone"} - self.left
         self.silent = set(range(size)) - self.answers.keys() - self.left - self._dead
         self._absent = self.left | self._dead | self.silent
+        self._present = {r: s for r, s in self.answers.items() if r not in self._absent}
         self._waiters: dict[_Place, dict[int, Wait]] = defaultdict(dict)
-        for rank, status in self.answers.items():
-            for wait in status.waits if rank not in self._absent else ():
+        for rank, status in self._present.items():
+            # A host that waits while its GPU stands in a kernel is not held up by its peers.
+            for wait in () if status.computing else status.waits:
                 self._waiters[wait.channel, wait.number][rank] = wait
         self.awaited = {place: self._awaited_at(place) for place in self._waiters}
 
     def findings(self) -> list[Finding]:
         """Causes come before their effects."""
         found = [*self._mismatches(), *self._departures(), *self._silences()]
-        found += [*self._laggards(), *self._deadlocks()]
+        found += [*self._laggards(), *self._hung_gpus(), *self._deadlocks()]
         if not any(finding.waited >= self._limit for finding in found):
             found += self._stuck_transfers()
         return found or list(self._standstill())
@@ -56,7 +59,9 @@ class Evidence:
         channel, number = place
         members = set(next(iter(self._waiters[place].values())).members)
         reached = {r for r in members if self._last(r).reached.get(channel, 0) >= number}
-        return members - reached or members & (self._dead | self.silent)
+        # A kernel that does not end can keep the operation beside it from getting any SM.
+        computing = {r for r in members & self._present.keys() if self._present[r].computing}
+        return members - reached or members & (self._dead | self.silent) or computing
 
     def _last(self, rank: int) -> Status:
         return self.statuses.get(rank) or Status()
@@ -152,7 +157,7 @@ class Evidence:
         """Ranks that others wait for, and that wait for nobody."""
         for rank in sorted(set().union(*self.awaited.values()) - self._absent):
             status = self.answers[rank]
-            if status.waits:
+            if (status.waits and not status.computing) or self._is_hung(status):
                 continue
             waited, effect = self._held_up_by(rank)
             if status.busy:
@@ -160,6 +165,46 @@ class Evidence:
             else:
                 text = f"has not communicated for {status.idle:.0f} s{at_step(status.step)}{effect}"
                 yield Finding(rank, text, self._limit - min(waited, status.idle), waited)
+
+    @staticmethod
+    def _is_hung(status: Status) -> bool:
+        """Whether its GPU accounts for its delay. A host in a loop keeps giving it new work."""
+        return not status.busy and status.computing > status.idle / 2
+
+    def _hung_gpus(self) -> Iterator[Finding]:
+        """One that others wait for, or any if all are stuck."""
+        present, awaited = self._present, set().union(*self.awaited.values())
+        stuck = {rank: min(status.computing, status.idle) for rank, status in present.items()}
+        if suspects := [r for r, s in present.items() if r in awaited and self._is_hung(s)]:
+            rank = max(suspects, key=stuck.__getitem__)
+            seconds, (waited, _) = stuck[rank], self._held_up_by(rank)
+        elif waited := min((status.computing for status in present.values()), default=0.0):
+            rank, seconds = min(present), min(stuck.values())
+        else:
+            return
+        # Streams can share a hardware queue, where an operation that waits for a peer holds up
+        # the compute behind it. That peer is then either busy, or stuck at an earlier place.
+        excused = any(status.busy and not status.waits for status in present.values())
+        rank = self._furthest_behind(rank)
+        status, (_, effect) = present[rank], self._held_up_by(rank)
+        how = "its driver does not answer" if status.unanswered else "a kernel does not end"
+        text = (
+            f"on {status.host} has a GPU that has been stuck for {status.computing:.0f} s"
+            f"{at_step(status.step)}: {how}{effect}"
+        )
+        yield Finding(rank, text, math.inf if excused else self._limit - seconds, waited)
+
+    def _furthest_behind(self, rank: int) -> int:
+        """Go from a stuck GPU to one that has not reached an operation that it has, and so on."""
+        stuck = {r: status.reached for r, status in self._present.items() if status.computing}
+        while reached := stuck.pop(rank, None):
+            behind = (
+                peer
+                for peer, theirs in stuck.items()
+                if any(theirs.get(key, number) < number for key, number in reached.items())
+            )
+            rank = next(behind, rank)
+        return rank
 
     def _deadlocks(self) -> Iterator[Finding]:
         knot = set(self._waiters)
@@ -188,18 +233,22 @@ class Evidence:
     def _stuck_transfers(self) -> Iterator[Finding]:
         for place, waiters in self._waiters.items():
             if not self.awaited[place]:
-                rank, wait = max(waiters.items(), key=lambda item: item[1].seconds)
+                # Where the driver hangs, nothing shows that the GPU has really arrived.
+                rank = max(waiters, key=lambda r: (self.answers[r].unanswered, waiters[r].seconds))
+                wait = waiters[rank]
                 shortest = min(other.seconds for other in waiters.values())
                 text = (
                     f"is in {operation(wait)}, which {ranks(wait.members)} have all started and "
                     "which does not finish: suspect the network between them, or a GPU"
                 )
-                connecting = wait.channel == SET_UP or wait.number == 1
+                if self.answers[rank].unanswered:
+                    text += "; this rank's driver does not answer"
+                connecting = wait.channel.startswith((SET_UP, WARM_UP)) or wait.number == 1
                 limit = max(self._limit, START_UP_SECONDS if connecting else 0)
                 yield Finding(rank, text, limit - shortest, wait.seconds, fleeting=True)
 
     def _standstill(self) -> Iterator[Finding]:
-        present = {r: s for r, s in self.answers.items() if r not in self._absent}
+        present = self._present
         still = min((status.still for status in present.values()), default=0.0)
         if len(present) > 1 and still >= self._timeout:
             rank, status = next(iter(present.items()))

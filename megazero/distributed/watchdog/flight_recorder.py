@@ -8,11 +8,16 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
 
 from megazero.distributed.comm_stats import Operation
+from megazero.distributed.watchdog.gpu_probe import GpuProbe
 from megazero.distributed.work import Receipt, Work
 
+WARM_UP = "warm-up"  # Starts the keys and signatures of a group's operations while it connects.
 _KEPT = 2048
 _Result = TypeVar("_Result")
 
@@ -25,7 +30,11 @@ class Channel:
     key: str  # The same on all members.
     group: str
     members: Sequence[int]
+    on_gpu: bool = False
     entries: deque["Entry"] = field(default_factory=lambda: deque(maxlen=_KEPT))
+
+
+Place = tuple[Channel, str]  # With an operation's signature.
 
 
 @dataclass(eq=False, slots=True)
@@ -49,11 +58,14 @@ class FlightRecorder:
         self.returns = 0
         self.blocking_host: set[Entry] = set()
         self.blocking_device: deque[Entry] = deque()  # Awaited, and not yet seen to finish.
+        self.probe: GpuProbe | None = None
         self._on_error = on_error
 
-    def channel(self, key: str, group: str, members: Sequence[int]) -> Channel:
+    def channel(
+        self, key: str, group: str, members: Sequence[int], on_gpu: bool = False
+    ) -> Channel:
         if key not in self.channels:
-            self.channels[key] = Channel(key, group, members)
+            self.channels[key] = Channel(key, group, members, on_gpu)
         return self.channels[key]
 
     def open(self, channel: Channel, signature: str) -> Entry:
@@ -65,10 +77,10 @@ class FlightRecorder:
         channel.entries.append(entry)
         return entry
 
-    def block(self, entry: Entry, call: Callable[[], _Result]) -> _Result:
+    def block(self, entry: Entry, call: Callable[..., _Result], *args: object) -> _Result:
         self.blocking_host.add(entry)
         try:
-            return call()
+            return call(*args)
         except RuntimeError as error:
             self._on_error(error)
             raise
@@ -82,6 +94,13 @@ class FlightRecorder:
             entry.awaited_after = self.tickets
             self.blocking_device.append(entry)
 
+    def begin_step(self, step: int | None) -> None:
+        self.step = step
+        # Shows that a GPU gets on, however many steps its host has queued.
+        if self.probe and not torch.cuda.is_current_stream_capturing():
+            self.tickets += 1
+            self.probe.mark(self.tickets)
+
 
 class Account:
     """One group's part of the flight recorder."""
@@ -90,22 +109,31 @@ class Account:
         """`rank` is global, as are the channel's members."""
         self._recorder, self._collectives, self._rank = recorder, collectives, rank
 
-    def start(self, operation: Operation, launch: Callable[[], Work]) -> Work:
-        recorder = self._recorder
-        entry = recorder.open(*self._place(operation))
-        pending = recorder.block(entry, launch)  # NCCL connects in a group's first launch.
-        entry.receipt = pending.receipt
-        return Work(lambda: recorder.wait(entry, pending))
+    def start(self, place: Place, launch: Callable[[Any], Work], transport: object) -> Work:
+        recorder, (channel, signature) = self._recorder, place
+        entry = recorder.open(channel, signature)
+        # What a CUDA graph captures does not run now, and c10d does not follow its replays.
+        captured = channel.on_gpu and torch.cuda.is_current_stream_capturing()
+        if recorder.probe and channel.on_gpu and not captured:
+            recorder.probe.mark(entry.ticket)
+        pending = recorder.block(entry, launch, transport)  # NCCL connects in a first launch.
+        entry.receipt = None if captured else pending.receipt
+        return Work(partial(recorder.wait, entry, pending))
 
-    def _place(self, operation: Operation) -> tuple[Channel, str]:
+    def place(self, operation: Operation) -> Place:
         channel, kind = self._collectives, operation.kind
         payload = f"{operation.elements} {operation.dtype.removeprefix('torch.')}"
         if operation.peer is None:
             how = f" ({operation.reduction})" if operation.reduction else ""
-            return channel, f"{kind}{how} of {payload}"
-        peer = channel.members[operation.peer]
-        if kind == "broadcast":
-            return channel, f"broadcast of {payload} from rank {peer}"
-        source, target = ends = (self._rank, peer) if kind == "send" else (peer, self._rank)
-        messages = self._recorder.channel(f"{channel.key}/{source}/{target}", channel.group, ends)
-        return messages, f"send/receive of {payload} from rank {source} to rank {target}"
+            signature = f"{kind}{how} of {payload}"
+        elif kind == "broadcast":
+            signature = f"broadcast of {payload} from rank {channel.members[operation.peer]}"
+        else:
+            peer = channel.members[operation.peer]
+            source, target = ends = (self._rank, peer) if kind == "send" else (peer, self._rank)
+            key = f"{channel.key}/{source}/{target}"
+            channel = self._recorder.channel(key, channel.group, ends, channel.on_gpu)
+            signature = f"send/receive of {payload} from rank {source} to rank {target}"
+        if channel.key.startswith(WARM_UP):
+            signature = f"the {WARM_UP} {signature}"
+        return channel, signature

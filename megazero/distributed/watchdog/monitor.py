@@ -12,9 +12,11 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
 from megazero.distributed.watchdog.flight_recorder import FlightRecorder
+from megazero.distributed.watchdog.gpu_probe import GpuProbe, Runtime
 from megazero.distributed.watchdog.observer import Observer
 from megazero.distributed.watchdog.report import at_step, details, operation
 from megazero.distributed.watchdog.stall_check import (
@@ -35,7 +37,7 @@ class Monitor(threading.Thread):
     """Not a daemon: Python waits for it at exit, so it can tell the others that this rank left."""
 
     def __init__(self, store: dist.Store, server: dist.Store, terms: Terms) -> None:
-        """`server` is `store` without its prefixes."""
+        """`store` holds only this attempt's keys, and `server` is it without its prefixes."""
         super().__init__(name="megazero-watchdog", daemon=False)
         self.terms = terms
         self.recorder = FlightRecorder(self._hold)
@@ -46,12 +48,10 @@ class Monitor(threading.Thread):
         if isinstance(server, dist.TCPStore):
             self._address = f"{server.host}:{server.port}"
             self._rank_0_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            store = store.clone()  # type: ignore[attr-defined]  # A connection serves one call.
-        # A restarted job, or a second process group, finds the keys of the one before.
-        attempt = f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        prefix = f"{attempt}/{store.add(f'{attempt}/starts/{terms.rank}', 1)}"
+            # A connection serves one call at a time, and c10d's may wait for a peer for good.
+            store = store.clone()  # type: ignore[attr-defined]
         self._checks = StallChecks(
-            dist.PrefixStore(prefix, store), terms, self.recorder, self.observer
+            dist.PrefixStore("watchdog", store), terms, self.recorder, self.observer
         )
         self._period = min(0.25 + terms.size / 1024, 1.0)
         self._world: Callable[[], object] | None = None
@@ -74,9 +74,28 @@ class Monitor(threading.Thread):
         world = dist.group.WORLD
         return not self._leaving and world is not None and world is self._world()
 
+    @property
+    def is_attached(self) -> bool:
+        return self._world is not None
+
     def attach(self) -> None:
         """Stop when the present process group does."""
         self._world = weakref.ref(dist.group.WORLD)
+
+    def watch(self, device: torch.device) -> None:
+        """Follow this GPU's progress."""
+        previous = self.recorder.probe
+        if previous and previous.device == device:
+            return
+        try:
+            probe = GpuProbe(Runtime(device))
+        except AttributeError as error:
+            log(f"the watchdog cannot see a GPU that hangs, with this build of PyTorch: {error}")
+            return
+        probe.start()
+        self.recorder.probe = probe
+        if previous:
+            previous.stop()
 
     def publish(self) -> None:
         """Send a heartbeat now: what comes next may keep Python's lock for long."""
@@ -101,6 +120,9 @@ class Monitor(threading.Thread):
         while self.is_current and _program_runs():
             self._tick(left=False)
         self._leaving = True
+        probe, self.recorder.probe = self.recorder.probe, None
+        if probe:  # It must not be in a call when CUDA shuts down.
+            probe.stop()
         deadline = time.monotonic() + 2 * PATIENCE_SECONDS
         while self._store_thread.is_alive() and time.monotonic() < deadline:
             self._tick(left=True)
@@ -129,7 +151,7 @@ class Monitor(threading.Thread):
             if self._rank_0_serves and self.terms.rank == 0:
                 self._checks.close_store()
         except Stalled:
-            _end_process()
+            end_process()
         except (StoreClosed, RuntimeError) as error:
             self._ending = error
 
@@ -175,7 +197,7 @@ class Monitor(threading.Thread):
             own = {self.terms.rank: self.observer.in_detail(status, None)}
             lines = [f"stalled: {name} {text}; rank {self.terms.rank} stops{where}"]
             log("\n".join([*lines, *details(culprit, own, (), {})]))
-            _end_process()
+            end_process()
         in_good_order = isinstance(self._ending, StoreClosed)
         if not (self._warned or in_good_order) and unheard >= min(timeout, LONG_WAIT_SECONDS):
             log(f"waiting: {name} {text}")
@@ -187,7 +209,7 @@ def _program_runs() -> bool:
     return any(t.is_alive() and not t.daemon for t in threading.enumerate() if t is not ours)
 
 
-def _end_process() -> NoReturn:
+def end_process() -> NoReturn:
     """An orderly exit would wait for operations that never end."""
 
     def flush() -> None:

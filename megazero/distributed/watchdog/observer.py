@@ -5,16 +5,19 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from types import FrameType
 
 from megazero.distributed.watchdog.flight_recorder import Channel, Entry, FlightRecorder
+from megazero.distributed.watchdog.gpu_probe import Reading
 from megazero.distributed.watchdog.status import History, Status, Wait
 
 # A longer gap between two looks means that this process was starved or suspended, and most
 # likely its peers too. It counts for no more than this.
 _LONGEST_GAP_SECONDS = 2.0
+_STALE_SECONDS = 3.0  # After which the GPU probe's last reading says nothing.
 _SHORT_HISTORY = 64
 _FRAMES = 24
 _COMPILERS = (
@@ -36,25 +39,36 @@ _PLUMBING = (
 
 
 class Observer:
-    def __init__(self, recorder: FlightRecorder) -> None:
+    def __init__(self, recorder: FlightRecorder, now: Callable[[], float] = time.monotonic) -> None:
         self.labels: list[str] = []  # The slow work that is going on.
         self.error: str | None = None
-        self._recorder = recorder
+        self._recorder, self._now = recorder, now
         self._host = socket.gethostname()
-        self._clock, self._last_look = 0.0, time.monotonic()
+        self._clock, self._last_look = 0.0, now()
         self._progress: object = None
         self._progress_at = self._busy_at = 0.0
         self._since: dict[Entry, float] = {}
+        self._reading, self._reading_at = Reading(), 0.0
+        self._work: object = None  # What the GPU is computing.
+        self._work_at = 0.0
 
     def look(self, *, last: bool = False) -> Status:
         """The `last` look stands for good, so it counts what the device has yet to get to."""
-        recorder, now = self._recorder, time.monotonic()
+        recorder, now = self._recorder, self._now()
         self._clock += min(now - self._last_look, _LONGEST_GAP_SECONDS)
         self._last_look = now
-        on_device = self._blocking_device()
+        reading, unanswered = self._read_probe()
+        on_device, marker = self._blocking_device(), reading.ticket
+        # The GPU stands at whichever of the two was queued first.
+        if on_device and marker is not None and marker <= on_device.awaited_after:
+            on_device = None
+        elif on_device:
+            marker = None
         blocking = [*([on_device] if on_device else []), *recorder.blocking_host.copy()]
         self._since = {entry: self._since.get(entry, self._clock) for entry in blocking}
-        progress = (recorder.tickets, recorder.returns, recorder.step, on_device)
+        computing = self._time_computing(marker, reading, unanswered, bool(blocking))
+        last_started = on_device.awaited_after if on_device else marker - 1 if marker else None
+        progress = (recorder.tickets, recorder.returns, recorder.step, on_device, marker)
         busy = next(iter(self.labels[-1:]), None)
         if progress == self._progress:
             busy = busy or _undeclared_work()
@@ -70,11 +84,13 @@ class Observer:
             still=self._clock - self._progress_at,
             idle=self._clock - max(self._progress_at, self._busy_at),
             busy=busy,
+            computing=computing,
+            unanswered=unanswered,
             waits=[
                 Wait(e.channel.key, e.number, e.channel.group, e.signature, e.step, self._clock - t)
                 for e, t in self._since.items()
             ],
-            reached={key: _reached(e, None if last else on_device) for key, e in used.items()},
+            reached={key: _reached(e, None if last else last_started) for key, e in used.items()},
             digests={key: (e[-1].number, e[-1].digest) for key, e in used.items()},
             error=self.error,
         )
@@ -98,6 +114,28 @@ class Observer:
         stack = "" if status.left else "\n  and in another thread:\n".join(map(_format, _frames()))
         return replace(status, waits=waits, histories=histories, stack=stack)
 
+    def _read_probe(self) -> tuple[Reading, float]:
+        """An empty reading if the last one is stale, and then its age."""
+        probe = self._recorder.probe
+        reading = probe.reading if probe else Reading()
+        if probe is None or reading != self._reading:
+            self._reading, self._reading_at = reading, self._clock
+        age = self._clock - self._reading_at
+        return (Reading(), age) if age > _STALE_SECONDS else (reading, 0.0)
+
+    def _time_computing(
+        self, marker: int | None, reading: Reading, unanswered: float, waits: bool
+    ) -> float:
+        """For how long the GPU has stood in the same work."""
+        work: object = None
+        if marker is not None:
+            work = "marker", marker
+        elif not waits and (reading.backlog or unanswered):  # A wait for a peer causes these too.
+            work = "backlog", reading.backlog
+        if work is None or work != self._work:
+            self._work, self._work_at = work, self._clock
+        return self._clock - self._work_at
+
     def _blocking_device(self) -> Entry | None:
         """With NCCL the host runs ahead; the device stands at the first wait that is not over."""
         awaited = self._recorder.blocking_device
@@ -113,10 +151,11 @@ class Observer:
         return None
 
 
-def _reached(entries: list[Entry], on_device: Entry | None) -> int:
-    """What is queued on the device behind a wait has not started, as far as peers can tell."""
+def _reached(entries: list[Entry], last_started: int | None) -> int:
+    """What is queued on the device behind that ticket has not started, as far as peers can tell."""
     for entry in reversed(entries):
-        if on_device is None or entry.receipt is None or entry.ticket <= on_device.awaited_after:
+        is_queued = entry.channel.on_gpu or entry.receipt is not None
+        if last_started is None or not is_queued or entry.ticket <= last_started:
             return entry.number
     return entries[0].number - 1
 

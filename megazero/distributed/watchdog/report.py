@@ -59,5 +59,6 @@ def _states(status: Status, awaited: Mapping[tuple[str, int], Collection[int]]) 
         those = awaited.get((wait.channel, wait.number))
         yield f"in {operation(wait)}{f', waiting for {ranks(those)}' if those else ''}"
     if not status.waits:
-        doing = "exited" if status.left else status.busy or "not in any operation"
+        idle = "computing on its GPU" if status.computing else "not in any operation"
+        doing = "exited" if status.left else status.busy or idle
         yield f"{doing}{at_step(status.step)}"

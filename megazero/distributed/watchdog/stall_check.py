@@ -233,7 +233,7 @@ class StallChecks:
         return found
 
     def _is_overdue(self, status: Status) -> bool:
-        longest = max((wait.seconds for wait in status.waits), default=0.0)
+        longest = max([status.computing, *(wait.seconds for wait in status.waits)])
         silence = self._silence[1] if self._silence else 0.0
         timeout = self._terms.timeout
         return longest >= min(timeout, LONG_WAIT_SECONDS) or max(status.still, silence) >= timeout

@@ -36,6 +36,8 @@ class Status:
     still: float = 0.0  # Seconds since it last got anywhere.
     idle: float = 0.0  # The same, or since it was last busy if that is later.
     busy: str | None = None
+    computing: float = 0.0  # Seconds for which its GPU has stood in work that waits for no peer.
+    unanswered: float = 0.0  # Seconds for which a question to its GPU's driver has hung.
     waits: list[Wait] = field(default_factory=list)
     reached: dict[str, int] = field(default_factory=dict)  # By channel.
     digests: dict[str, tuple[int, int]] = field(default_factory=dict)  # With the number.

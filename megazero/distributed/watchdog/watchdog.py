@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
 from megazero.distributed.watchdog.diagnosis import SET_UP
-from megazero.distributed.watchdog.flight_recorder import Account
+from megazero.distributed.watchdog.flight_recorder import WARM_UP, Account
 from megazero.distributed.watchdog.monitor import Monitor
 from megazero.distributed.watchdog.stall_check import Terms
 
@@ -17,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 class Watchdog:
-    """A process has one, for as long as its process group lasts. Alone, it watches nothing."""
+    """A process has one, for as long as its process group lasts. Alone, it watches its GPU."""
 
     def __init__(self) -> None:
         self.termination_requested = False
@@ -36,19 +37,21 @@ class Watchdog:
 
     @classmethod
     def start(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "Watchdog":
-        watchdog, server = cls(), store
-        while isinstance(server, dist.PrefixStore):
-            server = server.underlying_store
-        is_shared = isinstance(server, dist.TCPStore | dist.FileStore)
-        if size > 1 and is_shared:
-            monitor = watchdog._monitor = _OwnedMonitor(store, server, Terms(rank, size, timeout))
-            monitor.owner = watchdog
-            monitor.is_terminated = lambda: watchdog.termination_requested
-            monitor.start()
-            on_main_thread = threading.current_thread() is threading.main_thread()
-            if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, _end_by_signal)
+        """`store` must hold no keys of an earlier watchdog."""
+        watchdog = cls()
+        monitor = _OwnedMonitor(store, server_of(store), Terms(rank, size, timeout))
+        watchdog._monitor, monitor.owner = monitor, watchdog
+        monitor.is_terminated = lambda: watchdog.termination_requested
+        monitor.start()
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if size > 1 and on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _end_by_signal)
         return watchdog
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether it watches a process group."""
+        return self._monitor is not None and self._monitor.is_attached
 
     @property
     def step(self) -> int | None:
@@ -59,7 +62,7 @@ class Watchdog:
     def step(self, step: int | None) -> None:
         self._step = step
         if self._monitor:
-            self._monitor.recorder.step = step
+            self._monitor.recorder.begin_step(step)
 
     @property
     def digests(self) -> dict[str, int]:
@@ -87,10 +90,13 @@ class Watchdog:
         """From now on SIGTERM sets `termination_requested`. Call it on the main thread."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "termination_requested", True))
 
-    def attach(self, timeout: float | None = None) -> None:
-        """Last as long as the present process group."""
+    def attach(self, device: torch.device, timeout: float | None = None) -> None:
+        """Watch `device`, and last as long as the present process group, if there is one."""
         if self._monitor:
-            self._monitor.attach()
+            if dist.is_initialized():
+                self._monitor.attach()
+            if device.type == "cuda":
+                self._monitor.watch(device)
             self._monitor.terms.timeout = timeout or self._monitor.terms.timeout
 
     def name_ranks(self, describe: Callable[[int], str]) -> None:
@@ -107,18 +113,28 @@ class Watchdog:
             recorder.open(recorder.channel(SET_UP, "world", world), what), connect
         )
 
-    def account(self, name: str, members: Sequence[int]) -> Account | None:
+    def account(
+        self, name: str, members: Sequence[int], on_gpu: bool, *, warm_up: bool = False
+    ) -> Account | None:
         """For this rank's group among those that were connected last."""
         if self._monitor is None:
             return None
         recorder = self._monitor.recorder
-        channel = recorder.channel(f"{self._groups}/{members[0]}", name, members)
+        key = f"{self._groups}/{members[0]}"
+        channel = recorder.channel(f"{WARM_UP}/{key}" if warm_up else key, name, members, on_gpu)
         return Account(recorder, channel, self._monitor.terms.rank)
 
     def leave(self, *, excused: bool = False) -> None:
         """Stop watching. No diagnosis is printed for a rank that is `excused`."""
         if self._monitor:
             self._monitor.leave(excused)
+
+
+def server_of(store: dist.Store) -> dist.Store:
+    """`store` without its prefixes."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _end_by_signal(number: int, _: object) -> None:

@@ -1,0 +1,103 @@
+"""What NCCL is asked to set up, and what an operation costs the host."""
+
+import cProfile
+import os
+import pstats
+import time
+
+import pytest
+import torch
+
+import megazero
+from megazero.distributed.watchdog.watchdog import Watchdog
+from tests.cuda import card
+from tests.cuda.runs import run_function
+
+
+def calls_of(start):
+    """As cProfile counts them, once the probe has events to spare."""
+    for _ in range(3):
+        start().wait()
+    probe = Watchdog.running()._monitor.recorder.probe
+    enough = probe.reading.number + 2
+    while probe.reading.number < enough:
+        time.sleep(0.05)
+    with cProfile.Profile() as profile:
+        start().wait()
+    return pstats.Stats(profile).total_calls
+
+
+def communicate():
+    topology = megazero.Topology(pipeline=3)
+    tie = topology.subgroup("tie", "pipeline", [[0, 2]])
+    assert topology.world is topology.pipeline
+    group, at_start = topology.pipeline, card.counts()
+    card.trace("warm", rank=group.rank)
+    ahead, behind = (group.rank + 1) % 3, (group.rank - 1) % 3
+    part, spare, whole = (torch.ones(n, device="cuda") for n in (8, 8, 24))
+    tie.all_reduce(part)
+    starts = {
+        "all_reduce": lambda: group.start_all_reduce(part),
+        "all_gather": lambda: group.start_all_gather(whole, part),
+        "reduce_scatter": lambda: group.start_reduce_scatter(part, whole),
+        "exchange": lambda: group.start_exchange({ahead: part}, {behind: spare}),
+        "send": lambda: group.start_send(part, ahead),
+        "receive": lambda: group.start_receive(spare, behind),
+    }
+    calls = {kind: calls_of(start) for kind, start in starts.items()}
+    recorder = topology.watchdog._monitor.recorder
+    latest = [channel.entries[-1] for channel in recorder.channels.values() if channel.on_gpu]
+    return {
+        "calls": calls,
+        "results": {entry.signature: entry.receipt.wait() for entry in latest},
+        "syncs": (at_start.syncs, card.counts().syncs),
+        "connect": os.environ["NCCL_RUNTIME_CONNECT"],
+    }
+
+
+@pytest.fixture(scope="module")
+def run():
+    def environment(rank):
+        return {"NCCL_RUNTIME_CONNECT": "1" if rank == 1 else None}
+
+    return run_function(communicate, ranks=3, environment=environment, timeout=100)
+
+
+def test_only_messages_between_stages_get_few_thread_blocks(run):
+    for rank in range(3):
+        caps = {made["comm"]: made["max_ctas"] for made in run.trace(rank, "communicator")}
+        collectives = run.trace(rank, "all_reduce", "all_gather", "reduce_scatter")
+        assert 4 not in {caps[call["comm"]] for call in collectives}
+        messages = [call for call in run.trace(rank, "send", "receive") if call["size"] == 2]
+        assert len({call["stream"] for call in messages}) == 2  # One for each neighbour.
+        assert {caps[call["comm"]] for call in messages} == {4}
+
+
+def test_each_link_carries_messages_between_its_two_ends(run):
+    def messages(kind, source, target):
+        calls = (call for rank in range(3) for call in run.trace(rank, kind))
+        return sorted((c["comm"], c[source], c[target], c["count"]) for c in calls)
+
+    assert messages("send", "rank", "peer") == messages("receive", "peer", "rank")
+
+
+def test_the_warm_up_connects_everything_and_is_awaited(run):
+    assert [value["connect"] for value in run.values] == ["0", "1", "0"]
+    assert [value["syncs"] for value in run.values] == [(2, 2), (1, 1), (2, 2)]  # One a group.
+    for rank in range(3):
+        assert run.trace(rank, "communicator", "warm")[-1]["call"] == "warm"
+
+
+def test_every_kind_of_operation_gives_a_receipt_that_completes(run):
+    results = run.values[0]["results"]
+    assert {"exchange of 8 float32", "all_reduce (sum) of 8 float32"} <= results.keys()
+    assert "send/receive of 8 float32 from rank 0 to rank 1" in results
+    assert set(results.values()) == {0}
+
+
+def test_an_operation_takes_few_python_calls(run):
+    assert max(run.values[0]["calls"].values()) <= 52, run.values[0]["calls"]
+
+
+def test_no_rank_warns(run):
+    assert run.stderr == ""
