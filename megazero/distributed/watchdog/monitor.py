@@ -151,6 +151,8 @@ class Monitor(threading.Thread):
             if self._rank_0_serves and self.terms.rank == 0:
                 self._checks.close_store()
         except Stalled:
+            if self._rank_0_serves and self.terms.rank == 0 and self.terms.size > 1:
+                time.sleep(2 * self._period)  # Others still ask whether all have heard.
             end_process()
         except (StoreClosed, RuntimeError) as error:
             self._ending = error

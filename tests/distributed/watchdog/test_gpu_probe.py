@@ -91,14 +91,21 @@ def two_ranks(hung, awaited=True):
     return ranks
 
 
-@pytest.mark.parametrize("awaited", [True, False])
 @pytest.mark.parametrize("hung", [0, 1])
-def test_the_gpu_that_has_not_arrived_is_named_at_the_timeout(hung, awaited):
-    ranks = two_ranks(hung, awaited)
+def test_the_gpu_that_has_not_arrived_is_named_at_the_timeout(hung):
+    ranks = two_ranks(hung)
     assert stall(*(rank.status_after(TIMEOUT) for rank in ranks)) is None
     found = stall(*(rank.status_after(1) for rank in ranks))
     assert found.rank == hung
     assert "GPU that has been stuck for 20 s: a kernel does not end" in found.text
+
+
+@pytest.mark.parametrize("hung", [0, 1])
+def test_a_gpu_that_is_held_up_behind_a_prefetch_in_one_queue_is_not_named(hung):
+    ranks = two_ranks(hung, awaited=False)
+    statuses = [rank.status_after(2 * TIMEOUT) for rank in ranks]
+    assert all(status.computing for status in statuses)
+    assert stall(*statuses).rank == hung
 
 
 def test_a_gpu_that_hangs_beside_an_operation_that_it_has_started_is_named():
