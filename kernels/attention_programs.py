@@ -5,7 +5,9 @@ so no two programs write the same element. It makes two walks. The first covers 
 of its rows see whole, with no mask. The second covers the edges on both sides of those: the
 diagonal, a document's boundary and the end of the sequence. Steps that no row sees are skipped.
 
-Tensors arrive as (pointer, batch stride, position stride, head stride). Scores are in base 2.
+Tensors arrive as (pointer, batch stride, position stride, head stride). An input may instead be a
+descriptor of [batch, heads, positions, channels]: the chip's copy engine (TMA) then fetches its
+tiles and pads their edges, so no registers hold their addresses. Scores are in base 2.
 """
 
 import math
@@ -21,9 +23,13 @@ SECTION = tl.constexpr(8)  # Heads whose programs are interleaved: few, to share
 
 
 @triton.jit
-def _head(tensor: tl.tensor, sample: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A [positions, channels] matrix, as its address and its row stride."""
-    return tensor[0] + sample * tensor[1] + head * tensor[3], tensor[2]
+def _head(tensor: tl.tensor, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A [positions, channels] matrix: its address and row stride, or its place in a descriptor."""
+    return (
+        (tensor, sample.to(tl.int32), head.to(tl.int32))
+        if isinstance(tensor, tl.tensor_descriptor)
+        else (tensor[0] + sample * tensor[1] + head * tensor[3], tensor[2])
+    )
 
 
 @triton.jit
@@ -51,11 +57,13 @@ def _load(
     WIDTH: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    addresses = _addresses(matrix, first, ROWS, WIDTH)
-    if EDGE or SIZE != WIDTH:
+    if isinstance(matrix[0], tl.tensor_descriptor):
+        rows = matrix[0].load([matrix[1], matrix[2], first, 0]).reshape(ROWS, WIDTH)
+    elif EDGE or SIZE != WIDTH:
+        addresses = _addresses(matrix, first, ROWS, WIDTH)
         rows = tl.load(addresses, _existing(first, length, ROWS, SIZE, WIDTH), other=0.0)
     else:
-        rows = tl.load(addresses)
+        rows = tl.load(_addresses(matrix, first, ROWS, WIDTH))
     return rows
 
 
@@ -141,7 +149,10 @@ def _hide(scores: tl.tensor, column: tl.tensor, low: tl.tensor, high: tl.tensor)
 
 @triton.jit
 def attend(
-    tensors: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
     log_sums: tl.tensor,
     starts: tl.tensor,
     seeds: tl.tensor,
@@ -154,7 +165,6 @@ def attend(
     STEP: tl.constexpr,
 ) -> None:
     """Also writes each query's log-sum-exp and dropout key, for the backward."""
-    query, key, value, out = tensors
     length, heads, scale, threshold, kept = numbers
     lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
@@ -192,7 +202,12 @@ def attend(
 
 @triton.jit
 def query_gradient(
-    tensors: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    grad_out: tl.tensor,
+    out: tl.tensor,
+    grad_query: tl.tensor,
     log_sums: tl.tensor,
     offsets: tl.tensor,
     starts: tl.tensor,
@@ -205,7 +220,6 @@ def query_gradient(
     STEP: tl.constexpr,
 ) -> None:
     """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
-    query, key, value, grad_out, out, grad_query = tensors
     length, heads, scale, threshold, kept = numbers
     lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
@@ -243,7 +257,12 @@ def query_gradient(
 
 @triton.jit
 def key_value_gradients(
-    tensors: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    grad_out: tl.tensor,
+    grad_key: tl.tensor,
+    grad_value: tl.tensor,
     log_sums: tl.tensor,
     offsets: tl.tensor,
     stops: tl.tensor,
@@ -257,7 +276,6 @@ def key_value_gradients(
     STEP: tl.constexpr,
 ) -> None:
     """Rows are keys here, and sum over FOLD query heads. Queries from `stops` on miss a key."""
-    query, key, value, grad_out, grad_key, grad_value = tensors
     length, heads, scale, threshold, kept = numbers
     lane, block = assignment(tl.cdiv(length, ROWS))
     first_lane, first = lane * FOLD, block * ROWS
@@ -305,6 +323,3 @@ def key_value_gradients(
             grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
     _store(_head(grad_key, sample, head // FOLD), first, length, grad_k * (scale / kept), SIZE)
     _store(_head(grad_value, sample, head // FOLD), first, length, grad_v * (1 / kept), SIZE)
-
-
-KERNELS = attend, query_gradient, key_value_gradients

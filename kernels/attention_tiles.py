@@ -34,16 +34,22 @@ def chip_of(device: torch.device) -> Chip:
     return "large" if torch.cuda.get_device_capability(device)[0] in (9, 10) else "small"
 
 
-def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool) -> Tiles:
+def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool, tma: bool) -> Tiles:
     """`width` is the head size rounded up to a power of two.
 
     The large chips' tiles spill no registers on an H100 up to width 128. The `masks` of
     documents and dropout take registers too, and short documents waste less in short steps.
+    With `tma`, two or more programs fit an SM, so one's softmax runs beside another's matmuls.
     """
     if dtype == torch.float32:  # Exact products use no tensor cores.
         tile = Tile(32, 32, 4, 1) if width <= 64 else Tile(16, 16, 4, 1)
         return Tiles(tile, tile, tile)
     match chip, max(width, 64):
+        case "large", 64 if tma:
+            return Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3))
+        case "large", 128 if tma:
+            tile = Tile(64, 64, 4, 2)
+            return Tiles(tile, tile, Tile(64, 32, 4, 3) if masks else tile)
         case "large", 64 if masks:
             return Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3))
         case "large", 64:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megazero.errors import UsageError
-from megazero.kernels import attention_programs, attention_tiles
+from megazero.kernels import attention_tiles
+from megazero.kernels.attention_layout import aligned, gradient_buffer
+from megazero.kernels.attention_programs import attend, key_value_gradients, query_gradient
 from megazero.kernels.documents import document_stops
 from megazero.kernels.dropout import drop_threshold
 from megazero.kernels.launch import dense, launch
@@ -22,9 +25,14 @@ class _Launch(NamedTuple):
     kernel: Any
     programs: int
     options: dict[str, Any]
+    tma_tiles: list[list[int]] | None  # By argument, if TMA loads the inputs.
 
-    def __call__(self, device: torch.device, *args: Any) -> None:
-        launch(self.kernel, device, self.programs, *args, **self.options)
+    def __call__(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], *args: Any) -> None:
+        if self.tma_tiles is None:
+            tensors = _strided(*inputs, *outputs)
+        else:
+            tensors = (*map(_descriptor, inputs, self.tma_tiles), *_strided(*outputs))
+        launch(self.kernel, inputs[0].device, self.programs, *tensors, *args, **self.options)
         # Triton compares each global constant with its compiled value on every launch, which
         # costs more than the rest of the launch. Ours never change.
         self.kernel.used_global_vals = {}
@@ -48,38 +56,58 @@ def _plan(
     chip: attention_tiles.Chip,
     documents: bool,
     dropout: float,
+    tma: bool,
 ) -> _Plan:
     batch, length, heads, size = shape
     if size > LARGEST_HEAD:
         raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
     group, width = heads // kv_heads, max(16, 1 << (size - 1).bit_length())
-    constants = {"GROUP": group, "SIZE": size, "WIDTH": width}
-    tiles = attention_tiles.tiles_for(chip, width, dtype, documents or dropout > 0)
-    attend, queries, keys = (
-        _Launch(kernel, batch * heads * -(-length // tile.ROWS), constants | tile._asdict())
-        for kernel, tile in zip(attention_programs.KERNELS, tiles, strict=True)
-    )
-    most = min(group, max(1, keys.programs // ENOUGH_PROGRAMS))
+    tiles = attention_tiles.tiles_for(chip, width, dtype, documents or dropout > 0, tma)
+
+    def blocks(tile: attention_tiles.Tile) -> int:
+        return batch * heads * -(-length // tile.ROWS)
+
+    def prepare(kernel: Any, tile: attention_tiles.Tile, *owned: str, **options: int) -> _Launch:
+        """A program has ROWS positions of the `owned` tensors, and walks over the others."""
+        options |= {"GROUP": group, "SIZE": size, "WIDTH": width} | tile._asdict()
+        rows = [tile.ROWS if name in owned else tile.STEP for name in kernel.arg_names]
+        programs = blocks(tile) // options.get("FOLD", 1)
+        return _Launch(kernel, programs, options, [[1, 1, n, width] for n in rows] if tma else None)
+
+    most = min(group, max(1, blocks(tiles.key_value_gradients) // ENOUGH_PROGRAMS))
     fold = max(n for n in range(1, most + 1) if group % n == 0)
-    keys = _Launch(keys.kernel, keys.programs // fold, keys.options | {"FOLD": fold})
-    numbers = length, heads, size**-0.5, drop_threshold(dropout), 1.0 - dropout
-    return _Plan(numbers, attend, queries, keys, group // fold)
+    return _Plan(
+        (length, heads, size**-0.5, drop_threshold(dropout), 1.0 - dropout),
+        prepare(attend, tiles.attend, "query"),
+        prepare(query_gradient, tiles.query_gradient, "query", "grad_out", "out"),
+        prepare(key_value_gradients, tiles.key_value_gradients, "key", "value", FOLD=fold),
+        group // fold,
+    )
 
 
-def _plan_for(query: Tensor, key: Tensor, starts: Tensor | None, dropout: float) -> _Plan:
+def _plan_for(
+    query: Tensor, key: Tensor, starts: Tensor | None, dropout: float, tma: bool
+) -> _Plan:
     chip = attention_tiles.chip_of(query.device)
-    return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, dropout)
+    return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, dropout, tma)
 
 
-def _strided(*tensors: Tensor) -> tuple[tuple[Any, ...], ...]:
+def _strided(*tensors: Tensor) -> tuple[Any, ...]:
     """Each tensor with its first three strides. The last must be 1."""
-    pointers: tuple[tuple[Any, ...], ...] = ()
+    pointers: tuple[Any, ...] = ()
     for x in tensors:
         if (strides := x.stride())[3] != 1:
             x = x.contiguous()
             strides = x.stride()
         pointers += ((x, *strides[:3]),)
     return pointers
+
+
+def _descriptor(x: Tensor, tile: list[int]) -> TensorDescriptor:
+    """Heads come before positions, as Triton drops only a tile's leading dimensions for free."""
+    x = aligned(x)
+    (batch, length, heads, size), (sample, position, head, _) = x.shape, x.stride()
+    return TensorDescriptor(x, [batch, heads, length, size], [sample, head, position, 1], tile)
 
 
 def _forward_buffers(
@@ -100,21 +128,16 @@ def _forward(
     starts: Tensor | None,
     seeds: Tensor | None,
     dropout: float,
+    tma: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = _plan_for(query, key, starts, dropout)
+    plan = _plan_for(query, key, starts, dropout, tma)
     out, log_sums, row_keys = _forward_buffers(query, key, value, starts, seeds)
     masks = dense(starts), dense(seeds), None if seeds is None else row_keys
-    plan.attend(query.device, _strided(query, key, value, out), log_sums, *masks, plan.numbers)
+    plan.attend((query, key, value), (out,), log_sums, *masks, plan.numbers)
     return out, log_sums, row_keys
 
 
-def _gradient_buffer(query: Tensor, key: Tensor, *_: Any) -> Tensor:
-    """dQ, dK and dV side by side, as the projection that made the three wants them."""
-    batch, length, heads, size = query.shape
-    return query.new_empty((batch, length, heads + 2 * key.shape[2], size))
-
-
-@opaque("attention_backward", _gradient_buffer)
+@opaque("attention_backward", gradient_buffer)
 def _backward(
     query: Tensor,
     key: Tensor,
@@ -125,20 +148,19 @@ def _backward(
     row_keys: Tensor | None,
     grad: Tensor,
     dropout: float,
+    tma: bool,
 ) -> Tensor:
-    plan, packed = _plan_for(query, key, starts, dropout), _gradient_buffer(query, key)
+    plan, packed = _plan_for(query, key, starts, dropout, tma), gradient_buffer(query, key)
     (batch, length, kv_heads, size), heads = key.shape, query.shape[2]
     parts = grad_keys_values = packed[:, :, heads:]
     if plan.shares > 1:
         shape = batch, length, 2 * kv_heads * plan.shares, size
         parts = key.new_empty(shape, dtype=torch.float32)
-    *inputs, saved_out, grad_query = _strided(query, key, value, grad, out, packed)
-    per_query = log_sums, torch.empty_like(log_sums)
-    tensors = *inputs, saved_out, grad_query
-    plan.query_gradient(query.device, tensors, *per_query, dense(starts), row_keys, plan.numbers)
-    tensors = *inputs, *_strided(*parts.chunk(2, 2))
+    inputs, per_query = (query, key, value, grad), (log_sums, torch.empty_like(log_sums))
+    shared = row_keys, plan.numbers
+    plan.query_gradient((*inputs, out), (packed,), *per_query, dense(starts), *shared)
     stops = None if starts is None else document_stops(starts)
-    plan.key_value_gradients(query.device, tensors, *per_query, stops, row_keys, plan.numbers)
+    plan.key_value_gradients(inputs, parts.chunk(2, 2), *per_query, stops, *shared)
     if plan.shares > 1:
         grad_keys_values.copy_(parts.view(batch, length, -1, plan.shares, size).sum(3))
     return packed
@@ -154,18 +176,19 @@ class _Attention(torch.autograd.Function):
         starts: Tensor | None,
         seeds: Tensor | None,
         dropout: float,
+        tma: bool,
     ) -> Tensor:
-        out, log_sums, row_keys = _forward(query, key, value, starts, seeds, dropout)
+        out, log_sums, row_keys = _forward(query, key, value, starts, seeds, dropout, tma)
         keys = None if seeds is None else row_keys
         ctx.save_for_backward(query, key, value, starts, out, log_sums, keys)
-        ctx.dropout, ctx.heads = dropout, (query.shape[2], key.shape[2], key.shape[2])
+        ctx.settings, ctx.heads = (dropout, tma), (query.shape[2], key.shape[2], key.shape[2])
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, starts, out, log_sums, row_keys = ctx.saved_tensors
-        packed = _backward(query, key, value, starts, out, log_sums, row_keys, grad, ctx.dropout)
-        return *packed.split_with_sizes(ctx.heads, 2), None, None, None
+        packed = _backward(query, key, value, starts, out, log_sums, row_keys, grad, *ctx.settings)
+        return *packed.split_with_sizes(ctx.heads, 2), None, None, None, None
 
 
 def attention(
@@ -175,5 +198,8 @@ def attention(
     document_starts: Tensor | None,
     dropout: float,
     seeds: Tensor | None,
+    tma: bool = False,
 ) -> Tensor:
-    return _Attention.apply(query, key, value, document_starts, seeds if dropout else None, dropout)
+    """`tma` needs sm_90 or later, and heads of a multiple of 16 bytes."""
+    seeds = seeds if dropout else None
+    return _Attention.apply(query, key, value, document_starts, seeds, dropout, tma)

@@ -23,15 +23,23 @@ ATTENTION_CASES = [
     ("sm_90", EXACT),
     ("gfx942", (256, FP32, True, 0.1)),
 ]
+# The same, and then whether TMA loads the tiles.
+TMA_CASES = [
+    ("sm_90", (64, BF16, True, 0.1, True)),
+    ("sm_90", (128, BF16, False, 0.0, True)),
+    ("sm_90", (128, BF16, True, 0.1, True)),
+    ("sm_100", (64, BF16, False, 0.0, True)),
+]
+ATTENTION_CASES += TMA_CASES
 CASES = [*ATTENTION_CASES, *((target, None) for target in TARGETS)]
 
 
-def launch_attention(size, dtype, documents, dropout):
+def launch_attention(size, dtype, documents, dropout, tma=False):
     query, key, value = torch.empty(4, 2048, 24, size, dtype=dtype).split([16, 4, 4], dim=2)
     starts = torch.zeros(4, 2048, dtype=torch.int32) if documents else None
     seeds = torch.zeros(4, 16, dtype=torch.int32)
     inputs = [x.requires_grad_() for x in (query, key, value)]
-    out = triton_kernels().attention(*inputs, starts, dropout, seeds)
+    out = triton_kernels().attention(*inputs, starts, dropout, seeds, tma)
     torch.autograd.grad(out, inputs, torch.empty_like(out))
 
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.kernels.ahead_of_time import TARGETS
-from tests.kernels.compiling import ATTENTION_CASES, BF16, CASES, EXACT, FP32
+from tests.kernels.compiling import ATTENTION_CASES, BF16, CASES, EXACT, FP32, TMA_CASES
 
 ATTENTION_KERNELS = ["attend", "query_gradient", "key_value_gradients"]
 
@@ -48,7 +48,13 @@ def test_fp32_attention_is_not_rounded_to_tf32(compiled):
 
 
 @pytest.mark.parametrize(
-    "case", [c for t, c in CASES if t == "sm_90" and (c is None or c[1] == BF16)], ids=str
+    "case",
+    [
+        c
+        for t, c in CASES
+        if t == "sm_90" and (c is None or c[1] == BF16) and (t, c) not in TMA_CASES
+    ],
+    ids=str,
 )
 def test_bf16_kernels_spill_nothing_and_load_16_bytes_at_a_time_on_an_h100(compiled, case):
     for kernel in compiled["sm_90", case]:
@@ -57,3 +63,14 @@ def test_bf16_kernels_spill_nothing_and_load_16_bytes_at_a_time_on_an_h100(compi
             assert re.search(r"ld\.global\S*\.v4\.b32", kernel.assembly), kernel.name
         if case is not None:
             assert "cp.async.cg" in kernel.assembly, f"{kernel.name} does not prefetch"
+
+
+@pytest.mark.parametrize(("target", "case"), TMA_CASES, ids=str)
+def test_tma_loads_the_tiles_and_two_programs_fit_an_h100s_sm(compiled, target, case):
+    for kernel in compiled[target, case]:
+        assert "cp.async.bulk.tensor" in kernel.assembly, kernel.name
+        if target == "sm_90":
+            assert kernel.stack_bytes == 0, kernel.name
+            assert 2 * kernel.registers * kernel.threads <= 2**16, kernel.name
+            # The SM has 228 KiB, and keeps one for each program.
+            assert 2 * (kernel.shared_bytes + 1024) <= 228 * 1024, kernel.name
