@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from megazero.config.model import ModelConfig
 from megazero.distributed.devices import local_device
 from megazero.kernels.attention import cudnn_attention
-from megazero.kernels.selection.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.backends import Backend, torch_kernels, triton_kernels
+from megazero.kernels.selection.choice import candidate_backends
+from megazero.kernels.selection.clock import seconds_per_call
 from megazero.kernels.selection.probes import Probe, optimizer_probe, probes
-from megazero.kernels.selection.trial import describe, mismatch, seconds_per_call
+from megazero.kernels.selection.trial import describe, mismatch
 from megazero.kernels.selection.workload import Workload
 
 # On an H100, as multiples of the rival's speed.
@@ -101,24 +101,8 @@ def _row(
     return Row(case, seconds, rival, times.get(best, torch.nan), target, problem)
 
 
-def _flex_attention(starts: Tensor) -> Callable[..., Tensor]:
-    """Its block mask is built once, outside the timing."""
-    batch, length = starts.shape
-
-    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= starts[sample, query])
-
-    mask = create_block_mask(visible, batch, None, length, length, starts.device)
-    compiled = torch.compile(flex_attention, dynamic=False)
-
-    def attention(*arguments: Any) -> Tensor:
-        inputs = (x.transpose(1, 2) for x in arguments[:3])
-        return compiled(*inputs, block_mask=mask).transpose(1, 2)
-
-    return attention
-
-
 def attention_rows(device: torch.device) -> Iterator[Row]:
+    """Ours beside SDPA, and then each other candidate that this card has beside ours."""
     sizes = Sizes.on(device)
     plain = {"SDPA": torch_kernels().attention}
     fused = plain | {"SDPA, cuDNN first": cudnn_attention}
@@ -127,14 +111,26 @@ def attention_rows(device: torch.device) -> Iterator[Row]:
         ("causal, head 64", sizes.workload(64), fused, CAUSAL_TARGET),
         ("causal, head 128", sizes.workload(), fused, CAUSAL_TARGET),
         ("causal, grouped queries", sizes.workload(**grouped), fused, CAUSAL_TARGET),
-        ("packed eighths", sizes.workload(packed=True), fused, PACKED_TARGET),
+        ("packed eighths", sizes.workload(packed=True), plain, PACKED_TARGET),
         ("dropout 0.1", sizes.workload(attention_dropout=0.1), {"eager": plain["SDPA"]}, None),
     ]:
         probe = next(probes("attention", workload, device))
-        yield _row(f"attention, {case}", probe, rivals, device, target)
-        if workload.document_masks and device.type == "cuda":  # It has no backward on the CPU.
-            flex = {"FlexAttention": _flex_attention(probe.arguments[3])}
-            yield _row(f"attention, {case}", probe, flex, device)
+        yield (ours := _row(f"attention, {case}", probe, rivals, device, target))
+        for name, load in candidate_backends("auto", workload, False, device).items():
+            if name not in ("triton", "apex", "torch"):
+                yield _candidate_row(name, load, probe, ours, device)
+
+
+def _candidate_row(
+    name: str, load: Callable[[], Backend], probe: Probe, ours: Row, device: torch.device
+) -> Row:
+    case = f"{ours.case}, by {name}"
+    try:
+        call = probe.bind(load().implementations["attention"])
+        problem, seconds = mismatch(call(), probe.expected()), seconds_per_call(call, device)
+    except Exception as error:  # A run would go on without it.
+        return Row(case, torch.nan, f"triton; {name} failed: {describe(error)}", ours.seconds)
+    return Row(case, seconds, "triton", ours.seconds, problem=problem)
 
 
 def elementwise_rows(device: torch.device) -> Iterator[Row]:

@@ -24,9 +24,9 @@ class Attention(Protocol):
         """Causal attention, scaled by 1/sqrt(head size). Returns the shape of `query`.
 
         query: [batch, seq, heads, size]; key, value: [batch, seq, kv heads, size]. Any of them may
-        be a view whose last stride is 1. Query i sees keys `document_starts[b, i]` to i; the
-        starts are int32 and never fall. `seeds` is int32 [batch, heads]: whether a probability is
-        dropped depends only on its head's seed, its query position and its key position.
+        be a view whose last stride is 1. Query i sees keys `document_starts[b, i]` to i; a start
+        is int32, and is either i or the start before it. `seeds` is int32 [batch, heads]: whether a
+        probability is dropped depends only on its head's seed and its query's and key's positions.
         """
 
 

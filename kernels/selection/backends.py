@@ -72,10 +72,6 @@ def torch_backend() -> Backend:
     return Backend(vars(torch_kernels()))
 
 
-def cudnn_backend() -> Backend:
-    return Backend({"attention": attention.cudnn_attention})
-
-
 def triton_backend() -> Backend:
     import triton
 

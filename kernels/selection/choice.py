@@ -12,10 +12,12 @@ from megazero.errors import UsageError
 from megazero.kernels import apex
 from megazero.kernels.interface import Kernels
 from megazero.kernels.selection import backends
+from megazero.kernels.selection.attention_backends import attention_backends
 from megazero.kernels.selection.backends import Backend, torch_kernels
 from megazero.kernels.selection.probes import probes
 from megazero.kernels.selection.timings import Timings
 from megazero.kernels.selection.trial import Verdict, describe, try_out
+from megazero.kernels.selection.wgrad_check import check_wgrad
 from megazero.kernels.selection.workload import Workload
 
 Loaders = Mapping[str, Callable[[], Backend]]
@@ -44,12 +46,15 @@ def choose_kernels(
     on_gpu = device.type == "cuda"
     if backend == "apex" and not on_gpu:
         raise UsageError("--kernel-backend apex needs a GPU; use auto, torch or triton")
+    if on_gpu:
+        check_wgrad(workload, device, group)
+        _forget_trials(device)
     # PyTorch's kernels are the reference, and on the CPU they repeat: there is nothing to try.
     if (backend != "triton" and not on_gpu) or (backend == "torch" and not deterministic):
         names = dict.fromkeys(workload.operations, "torch")
         return Choice(torch_kernels(), names, _changes(previous or {}, names))
     choice = choose_among(
-        candidate_backends(backend, workload, deterministic),
+        candidate_backends(backend, workload, deterministic, device),
         workload,
         device,
         required=None if backend == "auto" else backend,
@@ -60,27 +65,36 @@ def choose_kernels(
     if not on_gpu:
         notice = "kernels: on the CPU Triton is interpreted, which is slow and meant for checking"
         return replace(choice, notices=(*choice.notices, notice))
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)  # The trials are no part of the run.
+    _forget_trials(device)
     return choice
 
 
-def candidate_backends(backend: KernelBackend, workload: Workload, deterministic: bool) -> Loaders:
-    """In the order of preference."""
-    loaders = {
+def _forget_trials(device: torch.device) -> None:
+    """Their memory is no part of the run's."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+
+
+def candidate_backends(
+    backend: KernelBackend,
+    workload: Workload,
+    deterministic: bool,
+    device: torch.device | None = None,
+) -> Loaders:
+    """In the order of preference. Without a `device`, only those that suit any."""
+    loaders: dict[str, Callable[[], Backend]] = {
         "triton": backends.triton_backend,
         "apex": backends.apex_backend,
-        "cudnn": backends.cudnn_backend,
         "torch": backends.torch_backend,
     }
     if backend in ("triton", "torch"):
         return {backend: loaders[backend]}
     if backend == "auto" and not apex.is_installed():
         del loaders["apex"]
-    # cuDNN takes neither fp32 nor our dropout, and PyTorch does not count it as repeatable.
-    dropout = workload.model is not None and workload.model.attention_dropout > 0
-    if deterministic or dropout or workload.dtype == torch.float32 or torch.version.hip:
-        del loaders["cudnn"]
+    # These can win only by the clock, and most of them sum with atomics.
+    if device is not None and device.type == "cuda" and not deterministic:
+        capability = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+        loaders |= attention_backends(workload, capability)
     return loaders
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megazero.config.model import ModelConfig
 from megazero.kernels.attention import attention
+from megazero.kernels.documents import move_starts
 from megazero.kernels.interface import AdamSettings, Ranges
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.kernels.selection.workload import Workload
@@ -139,9 +140,10 @@ def _head_probes(
     starts = None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
         # Not of one token: the queries' gradient would be zero, and any rounding a failure.
-        size, position = max(3, length // 8), torch.arange(length, device=draw.device)
-        shift = draw.integers(size, batch, 1)
+        size, position = max(3, length // 8), torch.arange(length)
+        shift = _Draw(position.device, draw.dtype).integers(size, batch, 1)
         starts = ((position + shift) // size * size - shift).clamp(min=0).int()
+        starts = move_starts(starts, draw.device)
     for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.
         arguments = query, key, value, starts, dropout, draw.seeds(dropout, batch, heads)
         yield Probe(operation, arguments, (0, 1, 2))

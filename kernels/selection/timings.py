@@ -13,6 +13,9 @@ import torch
 
 from megazero.kernels.selection.workload import Workload
 
+# A time holds only for the code that was timed and the code that timed it. Both are in here.
+SOURCES = Path(__file__).parents[1]
+
 
 class Timings:
     def __init__(self, workload: Workload, device: torch.device) -> None:
@@ -21,7 +24,7 @@ class Timings:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         setting = workload, card, torch.__version__
         self._hash = hashlib.sha256(repr(setting).encode())
-        for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        for source in sorted(SOURCES.rglob("*.py")):
             self._hash.update(source.read_bytes())
 
     def _file(self, key: tuple[str, ...]) -> Path:

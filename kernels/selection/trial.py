@@ -1,12 +1,12 @@
 """Check implementations against the reference on the device, and time them."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megazero.kernels.selection.clock import seconds_per_call
 from megazero.kernels.selection.probes import Probe
 
 # The error allowed in a tensor, relative to its norm: a few roundings in 16 bits, and in fp32 far
@@ -14,7 +14,6 @@ from megazero.kernels.selection.probes import Probe
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 SMALLEST_SCALE = 0.01  # Inputs are about 1, so a result below this is judged as if it were this.
 REPEATS = 3
-TIMING_SECONDS = 0.02
 
 # An implementation's seconds a call, or why it cannot be used.
 Verdict = float | str
@@ -25,27 +24,6 @@ def describe(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
     return f"{type(error).__name__}: {line[:300]}"
-
-
-def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
-    """The best of three batches of calls, launch overhead included."""
-
-    def timed(count: int) -> float:
-        _wait(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        _wait(device)
-        return (time.perf_counter() - start) / count
-
-    call()  # Compiles.
-    count = max(1, min(100, round(TIMING_SECONDS / timed(1))))
-    return min(timed(count) for _ in range(3))
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def mismatch(results: list[Tensor], expected: list[Tensor]) -> str | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from megazero.kernels.documents import move_starts
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -17,6 +19,8 @@ class MicroBatch:
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        starts = tensors.pop("document_starts")
         return MicroBatch(
-            **{k: v.to(device, non_blocking=True) for k, v in tensors.items() if v is not None}
+            **{name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()},
+            document_starts=None if starts is None else move_starts(starts, device),
         )

@@ -36,7 +36,7 @@ def _make_up_floats(torch):
     torch.backends.cuda.enable_cudnn_sdp(False)  # Nothing stands in for cuDNN.
 
 
-@_replace("megazero.kernels.selection.backends", "cudnn_backend")
+@_replace("megazero.kernels.selection.attention_backends", "cudnn_backend")
 def _offer_no_cudnn(original, _, args, kwargs):
     return type(original(*args, **kwargs))({})
 

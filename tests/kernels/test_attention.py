@@ -1,15 +1,21 @@
+import functools
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 
+from megazero.diagnostics.meta_gpu import meta_gpu
 from megazero.errors import UsageError
-from megazero.kernels import attention_tiles, attention_triton
-from megazero.kernels.attention import cudnn_attention
+from megazero.kernels import attention, attention_tiles, attention_triton
 from megazero.kernels.attention_programs import assignment
 from megazero.kernels.launch import launch, program
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_matches, normal, random_seeds, starts_of
+
+WITH_TMA = functools.partial(attention_triton.attention, tma=True)
+HAS_TMA = DEVICE.type == "cpu" or (torch.version.cuda and torch.cuda.get_device_capability()[0] > 8)
 
 
 def projections(batch, length, heads, kv_heads, size, dtype):
@@ -38,6 +44,70 @@ def test_walks_of_several_full_size_tiles_match_the_definition(kernels, size, do
     inputs = projections(1, 417, 1, 1, size, torch.bfloat16)
     starts = documents and starts_of(documents)
     assert_matches(kernels.attention, oracle.attention, *inputs, starts, 0.1, random_seeds(1, 1))
+
+
+@pytest.mark.skipif(not HAS_TMA, reason="this card has no TMA")
+@pytest.mark.parametrize(
+    ("shape", "documents", "dropout"),
+    [
+        ((2, 67, 2, 1, 24), None, 0.0),
+        ((1, 200, 1, 1, 128), None, 0.0),
+        ((1, 230, 1, 1, 128), [5, 203, 22], 0.1),
+        ((1, 35, 1, 1, 256), [34, 1], 0.0),
+    ],
+    ids=str,
+)
+def test_tiles_loaded_by_tma_match_the_definition(shape, documents, dropout):
+    inputs, seeds = projections(*shape, torch.bfloat16), random_seeds(shape[0], shape[2])
+    assert_matches(
+        WITH_TMA, oracle.attention, *inputs, documents and starts_of(documents), dropout, seeds
+    )
+
+
+@pytest.mark.skipif(not HAS_TMA, reason="this card has no TMA")
+def test_tma_takes_views_that_are_not_aligned():
+    inputs = normal(3, 1, 9, 2, 17, dtype=torch.float16)[..., 1:]
+    assert_matches(WITH_TMA, oracle.attention, *inputs, None, 0.0, None)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "LONGEST_WHOLE_MASK", 16)
+    monkeypatch.setattr(attention, "MASK_ROWS", 16)
+
+
+@pytest.mark.parametrize(("dropout", "as_on_a_gpu"), [(0.0, False), (0.0, True), (0.3, False)])
+def test_pytorchs_blocks_of_packed_documents_match_the_definition(
+    short_blocks, monkeypatch, dropout, as_on_a_gpu
+):
+    if as_on_a_gpu:
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    rest = starts_of([1, 36, 2], [16, 16, 7]), dropout, random_seeds(2, 4)
+    inputs = projections(2, 39, 4, 2, 16, torch.float32)
+    assert_matches(attention.attention, oracle.attention, *inputs, *rest)
+
+
+def test_pytorchs_blocks_compile_inside_recomputation(short_blocks):
+    compiled = torch.compile(
+        lambda *x: checkpoint(attention.attention, *x, use_reentrant=False),
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    inputs = projections(1, 20, 2, 1, 16, torch.float32)
+    assert_matches(compiled, oracle.attention, *inputs, starts_of([7, 13]), 0.0, None)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_packed_documents_take_memory_linear_in_the_sequence(kernels, dropout):
+    def peak_bytes(length):
+        with meta_gpu() as gpu, torch.device("meta"):
+            inputs = [torch.empty(1, length, n, 16).bfloat16().requires_grad_() for n in (2, 1, 1)]
+            starts, seeds = (torch.empty(1, n, dtype=torch.int32) for n in (length, 2))
+            kernels.attention(*inputs, starts, dropout, seeds).sum().backward()
+        return gpu.peak
+
+    assert peak_bytes(8192) <= 2.1 * peak_bytes(4096)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a card runs its own tiles")
@@ -118,7 +188,7 @@ def test_a_head_drops_the_same_weights_wherever_it_lies(kernels):
 
 def test_preferring_cudnn_changes_no_result():
     inputs = projections(1, 64, 4, 2, 64, torch.bfloat16)
-    assert_matches(cudnn_attention, oracle.attention, *inputs, None, 0.0, None)
+    assert_matches(attention.cudnn_attention, oracle.attention, *inputs, None, 0.0, None)
 
 
 def test_a_head_beyond_the_largest_is_refused():

@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from megazero.distributed.group import Group
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.kernels import optimizer
+from megazero.kernels.selection import timings
 from megazero.kernels.selection.backends import (
     Backend,
     torch_backend,
@@ -132,6 +134,15 @@ def test_a_cached_choice_runs_nothing_until_a_version_changes(cache):
     assert choose(broken, version="2").names["sum_squares"] == "torch"
 
 
+def test_a_time_that_another_clock_took_is_measured_again(tmp_path, monkeypatch):
+    sources = shutil.copytree(timings.SOURCES, tmp_path / "kernels")
+    monkeypatch.setattr(timings, "SOURCES", sources)
+    choose(optimizer.sum_squares)
+    with (sources / "selection" / "clock.py").open("r+") as clock:
+        clock.write("# Another method.")
+    assert choose(slow, plain=optimizer.sum_squares).names["sum_squares"] == "torch"
+
+
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"nan", b"-1"])
 def test_what_a_kill_leaves_in_the_cache_is_measured_again(cache, damage):
     choose(optimizer.sum_squares)
@@ -194,8 +205,7 @@ def test_triton_passes_its_start_up_check(dtype, style):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_real_candidates_compete_without_a_failure(deterministic):
     shapes = workload(torch.bfloat16, attention_dropout=0.0)
-    loaders = candidate_backends("auto", shapes, deterministic)
-    assert ("cudnn" in loaders) == (not deterministic and not torch.version.hip)
+    loaders = candidate_backends("auto", shapes, deterministic, DEVICE)
     settings = {"required": None, "deterministic": deterministic, "previous": {}}
     choice = choose_among(loaders, shapes, DEVICE, group=Group.alone(), **settings)
     assert tuple(choice.names) == shapes.operations

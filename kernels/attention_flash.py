@@ -1,0 +1,210 @@
+"""FlashAttention, from PyTorch or from the flash-attn packages, with documents end to end.
+
+Variable-length ("varlen") kernels take [tokens, heads, size] and the documents' boundaries, so they
+need no mask. The number of documents changes with each micro-batch, which torch.compile must not
+see. So each library's forward and backward are called from inside opaque launchers, and not through
+its own autograd function. None of them has our dropout.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from megazero.kernels.attention_layout import aligned, gradient_buffer
+from megazero.kernels.documents import DocumentGroup, document_groups
+from megazero.kernels.opaque import opaque
+
+# What each package compiles. FlashAttention 4 also installs a `flash_attn`, which has neither.
+EXTENSIONS = {"flash-attn-2": "flash_attn_2_cuda", "flash-attn-3": "flash_attn_3._C"}
+
+
+class Library(Protocol):
+    """Without `documents`, tensors are [batch, seq, heads, size]."""
+
+    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+        """From query, key and value: the output, and each query's log-sum-exp."""
+
+    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+        """From the output's gradient, the inputs and the outputs: dQ, dK and dV side by side."""
+
+
+def _lengths(documents: DocumentGroup | None) -> dict[str, Any]:
+    if documents is None:
+        return {}
+    _, edges, most = documents
+    return {
+        "cu_seqlens_q": edges,
+        "cu_seqlens_k": edges,
+        "max_seqlen_q": most,
+        "max_seqlen_k": most,
+    }
+
+
+def _three(packed: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
+    return list(packed.split_with_sizes([query.shape[-2], key.shape[-2], key.shape[-2]], -2))
+
+
+class _PyTorch:
+    """The two operators behind torch.nn.attention.varlen, whose own arguments vary by release."""
+
+    def _settings(self, query: Tensor, documents: DocumentGroup | None) -> tuple[Any, ...]:
+        lengths = _lengths(documents).values() or (None, None, query.shape[1], query.shape[1])
+        return *lengths, 0.0, True  # No dropout, and causal.
+
+    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+        settings = self._settings(inputs[0], documents)
+        return torch.ops.aten._flash_attention_forward(*inputs, *settings, False)[:2]
+
+    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+        unused = into.new_empty(2, dtype=torch.uint64)  # The state of its dropout.
+        settings = self._settings(saved[0], documents)
+        grads = torch.ops.aten._flash_attention_backward(*saved, *settings, unused, unused)
+        torch.cat(grads, -2, out=into)
+
+
+class _FlashAttn2:
+    """flash-attn 2.7 and later."""
+
+    def __init__(self) -> None:
+        self._module = importlib.import_module("flash_attn.flash_attn_interface")
+
+    def _settings(self, query: Tensor, documents: DocumentGroup | None) -> dict[str, Any]:
+        return _lengths(documents) | {
+            "dropout_p": 0.0,
+            "softmax_scale": query.shape[-1] ** -0.5,
+            "causal": True,
+            "window_size_left": -1,
+            "window_size_right": -1,
+            "softcap": 0.0,
+            "alibi_slopes": None,
+        }
+
+    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+        module = self._module
+        call = module._flash_attn_varlen_forward if documents else module._flash_attn_forward
+        return call(*inputs, **self._settings(inputs[0], documents), return_softmax=False)[:2]
+
+    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+        module, grads = self._module, _three(into, *saved[1:3])
+        call = module._flash_attn_varlen_backward if documents else module._flash_attn_backward
+        call(*saved, *grads, **self._settings(saved[0], documents), deterministic=False)
+
+
+class _FlashAttn3:
+    """Through its operators, as PyTorch calls it: their arguments change less than its Python's."""
+
+    def __init__(self) -> None:
+        extension("flash-attn-3")
+        self._forward, self._backward = torch.ops.flash_attn_3.fwd, torch.ops.flash_attn_3.bwd
+
+    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+        return self._forward(*inputs, **_lengths(documents), is_causal=True, num_splits=1)[:2]
+
+    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+        self._backward(*saved, *_three(into, *saved[1:3]), **_lengths(documents), is_causal=True)
+
+
+def is_installed(name: str) -> bool:
+    return find_spec(EXTENSIONS[name].partition(".")[0]) is not None
+
+
+def extension(name: str) -> ModuleType:
+    return importlib.import_module(EXTENSIONS[name])
+
+
+@functools.cache
+def library(name: str) -> Library:
+    kinds: dict[str, Callable[[], Library]]
+    kinds = {"varlen": _PyTorch, "flash-attn-2": _FlashAttn2, "flash-attn-3": _FlashAttn3}
+    return kinds[name]()
+
+
+def _forward_buffers(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _ = query.shape
+    shape = (batch, heads, length) if starts is None else (heads, batch * length)
+    return query.new_empty(query.shape), query.new_empty(shape, dtype=torch.float32)
+
+
+@opaque("flash_attention", _forward_buffers)
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+) -> tuple[Tensor, Tensor]:
+    inputs, forward = [aligned(x) for x in (query, key, value)], library(name).forward
+    if starts is None:
+        out, log_sums = forward(*inputs, documents=None)
+    else:
+        inputs = [x.flatten(0, 1) for x in inputs]
+        parts = [
+            forward(*(x[group.tokens] for x in inputs), documents=group)
+            for group in document_groups(starts)
+        ]
+        out, log_sums = parts[0]
+        if len(parts) > 1:
+            out, log_sums = torch.cat([x for x, _ in parts]), torch.cat([x for _, x in parts], 1)
+    return out.contiguous().view(query.shape), log_sums.contiguous()
+
+
+@opaque("flash_attention_backward", gradient_buffer)
+def _backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    grad: Tensor,
+    name: str,
+) -> Tensor:
+    saved, packed = (
+        [aligned(x) for x in (grad, query, key, value, out)],
+        gradient_buffer(query, key),
+    )
+    backward = library(name).backward
+    if starts is None:
+        backward(*saved, log_sums, into=packed, documents=None)
+        return packed
+    by_token = [x.flatten(0, 1) for x in (*saved, packed)]
+    for group in document_groups(starts):
+        *own, into = (x[group.tokens] for x in by_token)
+        backward(*own, log_sums[:, group.tokens].contiguous(), into=into, documents=group)
+    return packed
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+    ) -> Tensor:
+        out, log_sums = _forward(query, key, value, starts, name)
+        ctx.save_for_backward(query, key, value, starts, out, log_sums)
+        ctx.library = name
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, starts, out, log_sums = ctx.saved_tensors
+        packed = _backward(query, key, value, starts, out, log_sums, grad, ctx.library)
+        return *_three(packed, query, key), None, None
+
+
+def attention(
+    name: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    document_starts: Tensor | None,
+    dropout: float,
+    seeds: Tensor | None,
+) -> Tensor:
+    """With the library of that name. It takes 16 bits, and heads of a multiple of 8 up to 256."""
+    if dropout:
+        raise ValueError(f"{name} cannot give our masks for a dropout of {dropout}")
+    return _Attention.apply(query, key, value, document_starts, name)
