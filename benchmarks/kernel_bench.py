@@ -142,7 +142,7 @@ def elementwise_rows(device: torch.device) -> Iterator[Row]:
         ("bias + dropout + add", "bias_dropout_add", gpt),
         ("bias + GELU", "bias_gelu", gpt),
         ("SwiGLU", "swiglu", llama),
-        ("RoPE", "rope", llama),
+        ("QKV split + RoPE", "split_qkv", llama),
         ("cross-entropy statistics", "logit_statistics", gpt),
         ("cross-entropy gradient", "logit_gradients", gpt),
     ]:

@@ -3,9 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from megazero.kernels.bias import add_bias
+
 
 def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    return F.gelu(x if bias is None else x + bias, approximate="tanh" if tanh else "none")
+    return F.gelu(add_bias(x, bias), approximate="tanh" if tanh else "none")
 
 
 def swiglu(x: Tensor) -> Tensor:

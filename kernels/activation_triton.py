@@ -16,6 +16,7 @@ from megazero.kernels.launch import (
     store_column_sums,
     tile,
 )
+from megazero.kernels.opaque import opaque
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), and GELU's 2u is LINEAR * x + CUBIC * x^3.
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -53,10 +54,10 @@ def _bias_gelu(
         store_column_sums(column_sums, y, column, width)
 
 
-@torch.library.custom_op("megazero::bias_gelu", mutates_args=())
+@opaque("bias_gelu", lambda x, *_: x.new_empty(x.shape))
 def _gelu_forward(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    launch_tiles(_bias_gelu, x, x.contiguous(), dense(bias), None, out, None, TANH=tanh)
+    launch_tiles(_bias_gelu, x, *dense(x, bias), None, out, None, TANH=tanh)
     return out
 
 
@@ -64,34 +65,32 @@ def _gelu_gradient_buffers(x: Tensor, bias: Tensor | None, *_: Any) -> tuple[Ten
     return x.new_empty(x.shape), x.new_empty(0) if bias is None else column_sums_for(x)
 
 
-@torch.library.custom_op("megazero::bias_gelu_backward", mutates_args=())
+@opaque("bias_gelu_backward", _gelu_gradient_buffers)
 def _gelu_backward(
     x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, sums = _gelu_gradient_buffers(x, bias)
-    inputs = map(dense, (x, bias, grad))
+    inputs = dense(x, bias, grad)
     launch_tiles(_bias_gelu, x, *inputs, grad_x, None if bias is None else sums, TANH=tanh)
     return grad_x, sums
 
 
-def _gelu_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, ctx.tanh = inputs
-    ctx.save_for_backward(x, bias)
+class _BiasGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+        ctx.save_for_backward(x, bias)
+        ctx.tanh = tanh
+        return _gelu_forward(x, bias, tanh)
 
-
-def _gelu_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, bias = ctx.saved_tensors
-    grad_x, sums = _gelu_backward(x, bias, grad, ctx.tanh)
-    return grad_x, None if bias is None else sums.sum(0), None
-
-
-_gelu_forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-_gelu_forward.register_autograd(_gelu_gradients, setup_context=_gelu_save)
-_gelu_backward.register_fake(_gelu_gradient_buffers)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, bias = ctx.saved_tensors
+        grad_x, sums = _gelu_backward(x, bias, grad, ctx.tanh)
+        return grad_x, None if bias is None else sums.sum(0), None
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    return _gelu_forward(x, bias, tanh)
+    return _BiasGelu.apply(x, bias, tanh)
 
 
 @triton.jit
@@ -115,27 +114,31 @@ def _half_as_wide(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
-@torch.library.custom_op("megazero::swiglu", mutates_args=())
+@opaque("swiglu", _half_as_wide)
 def _swiglu_forward(x: Tensor) -> Tensor:
     out = _half_as_wide(x)
     launch_tiles(_swiglu, out, x.contiguous(), None, out)
     return out
 
 
-@torch.library.custom_op("megazero::swiglu_backward", mutates_args=())
+@opaque("swiglu_backward", lambda x, grad: x.new_empty(x.shape))
 def _swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
     grad_x = x.new_empty(x.shape)
     launch_tiles(_swiglu, grad, x.contiguous(), grad.contiguous(), grad_x)
     return grad_x
 
 
-_swiglu_forward.register_fake(_half_as_wide)
-_swiglu_forward.register_autograd(
-    lambda ctx, grad: _swiglu_backward(*ctx.saved_tensors, grad),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
-_swiglu_backward.register_fake(lambda x, grad: x.new_empty(x.shape))
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _swiglu_forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return _swiglu_backward(x, grad)
 
 
 def swiglu(x: Tensor) -> Tensor:
-    return _swiglu_forward(x)
+    return _Swiglu.apply(x)

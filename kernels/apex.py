@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from megazero.kernels.interface import AdamSettings, Ranges
+from megazero.kernels.norm import add_norm, library_norm
 from megazero.kernels.optimizer import ranges_by_settings, views
 
 # What `pip install --cpp_ext --cuda_ext` builds. PyPI's unrelated `apex` has neither.
@@ -31,29 +33,18 @@ class Apex:
         norms = importlib.import_module("apex.normalization.fused_layer_norm")
         self._layer_norm = norms.fused_layer_norm_affine
         self._rms_norm = norms.fused_rms_norm_affine
+        self.norm = partial(library_norm, self._fused_norm)
+        self.add_norm = partial(add_norm, norm=self.norm)
 
-    def norm(
+    def _fused_norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, rms: bool
     ) -> Tensor:
-        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         shape = [x.shape[-1]]
         if rms:
             y = self._rms_norm(x, weight, shape, epsilon)
             return y if bias is None else y + bias
         bias = torch.zeros_like(weight) if bias is None else bias
         return self._layer_norm(x, weight, bias, shape, epsilon)
-
-    def add_norm(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        epsilon: float,
-        rms: bool,
-    ) -> tuple[Tensor, Tensor]:
-        total = x + residual
-        return self.norm(total, weight, bias, epsilon, rms), total
 
     def adamw(
         self,

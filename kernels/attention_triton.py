@@ -13,7 +13,7 @@ from megazero.kernels.attention_layout import aligned, gradient_buffer
 from megazero.kernels.attention_programs import attend, key_value_gradients, query_gradient
 from megazero.kernels.documents import document_stops
 from megazero.kernels.dropout import drop_threshold
-from megazero.kernels.launch import dense, launch
+from megazero.kernels.launch import ceil_div, dense, launch, next_power_of_2, strided
 from megazero.kernels.opaque import opaque
 
 LARGEST_HEAD = 256
@@ -29,13 +29,10 @@ class _Launch(NamedTuple):
 
     def __call__(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], *args: Any) -> None:
         if self.tma_tiles is None:
-            tensors = _strided(*inputs, *outputs)
+            tensors = strided(*inputs, *outputs)
         else:
-            tensors = (*map(_descriptor, inputs, self.tma_tiles), *_strided(*outputs))
+            tensors = (*map(_descriptor, inputs, self.tma_tiles), *strided(*outputs))
         launch(self.kernel, inputs[0].device, self.programs, *tensors, *args, **self.options)
-        # Triton compares each global constant with its compiled value on every launch, which
-        # costs more than the rest of the launch. Ours never change.
-        self.kernel.used_global_vals = {}
 
 
 class _Plan(NamedTuple):
@@ -61,11 +58,11 @@ def _plan(
     batch, length, heads, size = shape
     if size > LARGEST_HEAD:
         raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
-    group, width = heads // kv_heads, max(16, 1 << (size - 1).bit_length())
+    group, width = heads // kv_heads, max(16, next_power_of_2(size))
     tiles = attention_tiles.tiles_for(chip, width, dtype, documents or dropout > 0, tma)
 
     def blocks(tile: attention_tiles.Tile) -> int:
-        return batch * heads * -(-length // tile.ROWS)
+        return batch * heads * ceil_div(length, tile.ROWS)
 
     def prepare(kernel: Any, tile: attention_tiles.Tile, *owned: str, **options: int) -> _Launch:
         """A program has ROWS positions of the `owned` tensors, and walks over the others."""
@@ -90,17 +87,6 @@ def _plan_for(
 ) -> _Plan:
     chip = attention_tiles.chip_of(query.device)
     return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, dropout, tma)
-
-
-def _strided(*tensors: Tensor) -> tuple[Any, ...]:
-    """Each tensor with its first three strides. The last must be 1."""
-    pointers: tuple[Any, ...] = ()
-    for x in tensors:
-        if (strides := x.stride())[3] != 1:
-            x = x.contiguous()
-            strides = x.stride()
-        pointers += ((x, *strides[:3]),)
-    return pointers
 
 
 def _descriptor(x: Tensor, tile: list[int]) -> TensorDescriptor:
@@ -132,7 +118,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     plan = _plan_for(query, key, starts, dropout, tma)
     out, log_sums, row_keys = _forward_buffers(query, key, value, starts, seeds)
-    masks = dense(starts), dense(seeds), None if seeds is None else row_keys
+    masks = *dense(starts, seeds), None if seeds is None else row_keys
     plan.attend((query, key, value), (out,), log_sums, *masks, plan.numbers)
     return out, log_sums, row_keys
 
@@ -158,7 +144,7 @@ def _backward(
         parts = key.new_empty(shape, dtype=torch.float32)
     inputs, per_query = (query, key, value, grad), (log_sums, torch.empty_like(log_sums))
     shared = row_keys, plan.numbers
-    plan.query_gradient((*inputs, out), (packed,), *per_query, dense(starts), *shared)
+    plan.query_gradient((*inputs, out), (packed,), *per_query, *dense(starts), *shared)
     stops = None if starts is None else document_stops(starts)
     plan.key_value_gradients(inputs, parts.chunk(2, 2), *per_query, stops, *shared)
     if plan.shares > 1:

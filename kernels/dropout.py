@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megazero.kernels.bias import add_bias
 from megazero.sharding.randomness import MIX_FIRST, MIX_SECOND, mix, wrapping
 
 COLUMN_STEP = 0x9E3779B9 - 2**32  # 2^32 over the golden ratio, as a signed integer
@@ -28,8 +29,7 @@ def dropped(row_keys: Tensor, columns: int, dropout: float) -> Tensor:
 def bias_dropout_add(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: float, seeds: Tensor | None
 ) -> Tensor:
-    if bias is not None:
-        x = x + bias
+    x = add_bias(x, bias)
     if dropout == 0:
         return x if residual is None else residual + x
     assert seeds is not None

@@ -16,6 +16,7 @@ from megazero.kernels.launch import (
     store_column_sums,
     tile,
 )
+from megazero.kernels.opaque import opaque
 from megazero.sharding import randomness
 
 MIX_FIRST = tl.constexpr(randomness.MIX_FIRST)
@@ -70,12 +71,12 @@ def _rate(dropout: float) -> tuple[int, float]:
     return reference.drop_threshold(dropout), 1 / (1 - dropout)
 
 
-@torch.library.custom_op("megazero::bias_dropout_add", mutates_args=())
+@opaque("bias_dropout_add", lambda x, *_: x.new_empty(x.shape))
 def _forward(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, dropout: float, seeds: Tensor | None
 ) -> Tensor:
     out = x.new_empty(x.shape)
-    inputs = map(dense, (x, bias, residual, seeds))
+    inputs = dense(x, bias, residual, seeds)
     launch_tiles(_bias_dropout_add, x, *inputs, out, None, *_rate(dropout))
     return out
 
@@ -88,33 +89,37 @@ def _gradient_buffers(
     return grad_x, column_sums_for(grad) if biased else grad.new_empty(0)
 
 
-@torch.library.custom_op("megazero::bias_dropout_add_backward", mutates_args=())
+@opaque("bias_dropout_add_backward", _gradient_buffers)
 def _backward(
     grad: Tensor, dropout: float, seeds: Tensor | None, biased: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, sums = _gradient_buffers(grad, dropout, seeds, biased)
-    inputs = grad.contiguous(), None, None, dense(seeds)
+    inputs = dense(grad, None, None, seeds)
     outputs = None if seeds is None else grad_x, sums if biased else None
     launch_tiles(_bias_dropout_add, grad, *inputs, *outputs, *_rate(dropout))
     return grad_x, sums
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *_, ctx.dropout, seeds = inputs
-    ctx.save_for_backward(seeds)
+class _BiasDropoutAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        dropout: float,
+        seeds: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(seeds)
+        ctx.dropout, ctx.biased, ctx.added = dropout, bias is not None, residual is not None
+        return _forward(x, bias, residual, dropout, seeds)
 
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (seeds,) = ctx.saved_tensors
-    _, biased, added, *_ = ctx.needs_input_grad
-    grad_x, sums = _backward(grad, ctx.dropout, seeds, biased)
-    grad_bias = sums.sum(0) if biased else None
-    return grad if seeds is None else grad_x, grad_bias, grad if added else None, None, None
-
-
-_forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-_forward.register_autograd(_gradients, setup_context=_save)
-_backward.register_fake(_gradient_buffers)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (seeds,) = ctx.saved_tensors
+        masked, sums = _backward(grad, ctx.dropout, seeds, ctx.biased)
+        grad_x, grad_bias = grad if seeds is None else masked, sums.sum(0) if ctx.biased else None
+        return grad_x, grad_bias, grad if ctx.added else None, None, None
 
 
 def bias_dropout_add(
@@ -122,4 +127,4 @@ def bias_dropout_add(
 ) -> Tensor:
     if dropout == 0 and bias is None:
         return x if residual is None else residual + x
-    return _forward(x, bias, residual, dropout, seeds if dropout else None)
+    return _BiasDropoutAdd.apply(x, bias, residual, dropout, seeds if dropout else None)

@@ -1,7 +1,8 @@
 """The operations that have more than one implementation, and what each must compute.
 
 Every backend computes the same function, dropout masks included. Sums and statistics are fp32
-whatever the inputs' type.
+whatever the inputs' type. So are the gradients of biases and gains, which reach a 16-bit parameter
+unrounded if its `grad_dtype` is fp32. Such vectors may themselves be fp32 beside 16-bit inputs.
 """
 
 from collections.abc import Sequence
@@ -41,13 +42,20 @@ class AddNorm(Protocol):
     def __call__(
         self,
         x: Tensor,
-        residual: Tensor,
+        residual: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
         rms: bool,
+        next_bias: Tensor | None,
+        copy: bool,
     ) -> tuple[Tensor, Tensor]:
-        """The norm of x + residual, and that sum."""
+        """Where a branch leaves the residual stream: the norm of x + residual, and the stream.
+
+        The stream is that sum plus `next_bias`, the bias of the branch's last linear. With `copy`
+        it has memory of its own, into which that linear may accumulate. One backward pass adds up
+        the gradients of both results.
+        """
 
 
 class BiasDropoutAdd(Protocol):
@@ -82,6 +90,23 @@ class Rope(Protocol):
 
         cos, sin: fp32 [batch, seq, pairs]. Pair i is channels (i, i + pairs), or (2i, 2i + 1)
         when interleaved.
+        """
+
+
+class SplitQkv(Protocol):
+    def __call__(
+        self,
+        qkv: Tensor,
+        kv_heads: int,
+        bias: Tensor | None,
+        rotary: tuple[Tensor, Tensor] | None,
+        interleaved: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values of qkv: [batch, seq, heads + 2 * kv_heads, size].
+
+        Given `rotary`, which is cos and sin as for `Rope`, the queries and keys are rotated, and
+        no result keeps `qkv` alive. `bias` is already in `qkv`, and is passed to get its gradient.
+        Backward may overwrite the gradients that it is given.
         """
 
 
@@ -153,6 +178,7 @@ class Kernels:
     bias_gelu: BiasGelu
     swiglu: Swiglu
     rope: Rope
+    split_qkv: SplitQkv
     logit_statistics: LogitStatistics
     logit_gradients: LogitGradients
     sum_squares: SumSquares

@@ -21,17 +21,42 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
         from megazero.kernels import interpreter
 
         interpreter.run(kernel, programs, *args, **options)
+    elif device.index == torch.cuda.current_device():
+        kernel[(programs,)](*args, **options)
     else:
         with torch.cuda.device(device):
             kernel[(programs,)](*args, **options)
+    # Triton compares each global constant with its compiled value on every launch, which costs
+    # more than the rest of the launch. Ours never change.
+    kernel.used_global_vals = {}
 
 
-def dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+def ceil_div(a: int, b: int) -> int:
+    """Triton's own goes through a wrapper that costs the host several calls."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
 
 
 def unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def strided(*tensors: Tensor) -> tuple[tuple[Any, ...], ...]:
+    """Each tensor with all its strides but the last, which must be 1."""
+    arguments: tuple[tuple[Any, ...], ...] = ()
+    for x in tensors:
+        if (strides := x.stride())[-1] != 1:
+            x = x.contiguous()
+            strides = x.stride()
+        arguments += ((x, *strides[:-1]),)
+    return arguments
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:
@@ -41,14 +66,14 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
 def launch_tiles(kernel: Any, like: Tensor, *args: Any, **options: Any) -> None:
     """One program for each tile of `like`, whose rows and width are the first two arguments."""
     rows, width = rows_and_width(like)
-    tiles = triton.cdiv(rows, TILE_ROWS.value) * triton.cdiv(width, TILE_COLUMNS.value)
+    tiles = ceil_div(rows, TILE_ROWS.value) * ceil_div(width, TILE_COLUMNS.value)
     launch(kernel, like.device, tiles, rows, width, *args, num_warps=8, **options)
 
 
 def column_sums_for(x: Tensor) -> Tensor:
     """Room for what `store_column_sums` writes. Summing it takes no atomics, and so repeats."""
     rows, width = rows_and_width(x)
-    return x.new_empty((triton.cdiv(rows, TILE_ROWS.value), width), dtype=torch.float32)
+    return x.new_empty((ceil_div(rows, TILE_ROWS.value), width), dtype=torch.float32)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Products with a weight: the device's BLAS, unless PyTorch has a faster library for this CPU."""
+"""Matmuls with a weight: the device's BLAS, unless PyTorch has a faster library for this CPU."""
 
 import functools
 from pathlib import Path
@@ -12,37 +12,50 @@ _WORTH_ONEDNN = 2**23  # Multiplications. Below this, its overhead for each call
 _BAND = 2**21  # oneDNN cannot add in place, so it makes this many elements at a time.
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """left @ right + bias, for matrices, without a graph."""
     if _suits_onednn(left, right):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    return left @ right if bias is None else torch.addmm(bias, left, right)
+        result = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+        return result if out is None else out.copy_(result)
+    if bias is None:
+        return torch.mm(left, right, out=out)
+    return torch.addmm(bias, left, right, out=out)
+
+
+def accumulate_matmul(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add left @ right to `target`, as the matmul's last step."""
+    if _suits_onednn(left, right):
+        return target.add_(matmul(left, right))
+    return target.addmm_(left, right)
 
 
 def accumulate_wgrad(sharded: ShardedParam, left: Tensor, right: Tensor) -> None:
     """Add left @ right to the fp32 `main_grad`, with no temporary where the device allows."""
     left, right = left.detach(), right.detach()  # If deferred, they must not keep a graph alive.
+    sharded.write(functools.partial(write_wgrad, left, right))
 
-    def add(target: Tensor, written: bool) -> None:
-        if left.is_cuda and left.dtype != target.dtype:
-            torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
-            return
-        rows, columns = left.float(), right.float()
-        if not _suits_onednn(rows, columns):
-            target.addmm_(rows, columns, beta=int(written))
-            return
-        height = max(256, _BAND // target.shape[1])
-        for band, its_rows in zip(target.split(height), rows.split(height), strict=True):
-            (band.add_ if written else band.copy_)(matmul(its_rows, columns))
 
-    sharded.write(add)
+def write_wgrad(left: Tensor, right: Tensor, target: Tensor, written: bool) -> None:
+    """Add left @ right to the fp32 `target` if that is `written`, and else replace it."""
+    if left.is_cuda and left.dtype != target.dtype:
+        torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
+        return
+    rows, columns = left.float(), right.float()
+    if not _suits_onednn(rows, columns):
+        target.addmm_(rows, columns, beta=int(written))
+        return
+    height = max(256, _BAND // target.shape[1])
+    for band, its_rows in zip(target.split(height), rows.split(height), strict=True):
+        (band.add_ if written else band.copy_)(matmul(its_rows, columns))
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu
         and left.dtype == torch.float32
-        and len(left) * right.numel() >= _WORTH_ONEDNN
+        and left.shape[0] * right.numel() >= _WORTH_ONEDNN
         and _mkl_lags()
     )
 

@@ -1,9 +1,11 @@
-"""Rotary position embeddings in PyTorch."""
+"""Rotary position embeddings, and the split of a fused QKV projection, in PyTorch."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from megazero.kernels.bias import with_bias_gradient
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -35,3 +37,21 @@ class _Rope(torch.autograd.Function):
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return _Rope.apply(x, cos, sin, interleaved)
+
+
+def split_heads(qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = qkv.split_with_sizes([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+    return query, key, value
+
+
+def split_qkv(
+    qkv: Tensor,
+    kv_heads: int,
+    bias: Tensor | None,
+    rotary: tuple[Tensor, Tensor] | None,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = split_heads(with_bias_gradient(qkv, bias), kv_heads)
+    if rotary is None:
+        return query, key, value
+    return rope(query, *rotary, interleaved), rope(key, *rotary, interleaved), value.clone()

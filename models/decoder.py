@@ -38,10 +38,16 @@ class Decoder:
         *,
         seq_length: int,
         dtype: torch.dtype = torch.float32,
+        overlap_rounds: int = 0,
     ) -> None:
         self.config = config
         self.parallel = TensorParallel(
-            topology.tensor, layout.sequence_parallel, dtype, topology.device, layout.zero.overlap
+            topology.tensor,
+            layout.sequence_parallel,
+            dtype,
+            topology.device,
+            layout.zero.overlap,
+            overlap_rounds,
         )
         build = BuildContext(config, self.parallel, kernels)
         blocks = stage_blocks(config, layout, seq_length)

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from megazero.kernels.bias import widen
 from megazero.models.context import BuildContext
 from megazero.sharding.spec import Constant, ParamSpec
 
@@ -28,12 +29,22 @@ class Norm(nn.Module):
         self.bias = None if self.rms else self.sharded_params[1].param
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.norm(x, self._gain(), self.bias, self.config.norm_epsilon, self.rms)
+        return self.kernels.norm(x, *self._parameters_and_form())
 
-    def after_add(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of x + residual, and that sum."""
-        epsilon = self.config.norm_epsilon
-        return self.kernels.add_norm(x, residual, self._gain(), self.bias, epsilon, self.rms)
+    def branch(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        next_bias: Tensor | None = None,
+        copy: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """The input of a residual branch, and the stream that it is added to: see `AddNorm`."""
+        return self.kernels.add_norm(x, residual, *self._parameters_and_form(), next_bias, copy)
 
-    def _gain(self) -> Tensor:
-        return self.weight + 1 if self.config.zero_centered_gain else self.weight
+    def _parameters_and_form(self) -> tuple[Tensor, Tensor | None, float, bool]:
+        gain = self.sharded_params[0].operand()
+        if self.config.zero_centered_gain:
+            gain = widen(gain) + 1
+        bias = None if self.rms else self.sharded_params[1].operand()
+        return gain, bias, self.config.norm_epsilon, self.rms

@@ -116,7 +116,7 @@ def probes(operation: str, workload: Workload, device: torch.device) -> Iterator
     draw, model = _Draw(device, workload.dtype), workload.model
     if model is None or operation in ("sum_squares", "adamw"):
         yield optimizer_probe(operation, workload.dtype, device, FLAT_ELEMENTS[device.type])
-    elif operation in ("attention", "rope"):
+    elif operation in ("attention", "rope", "split_qkv"):
         yield from _head_probes(operation, model, workload, draw)
     elif operation in ("logit_statistics", "logit_gradients"):
         yield _logit_probe(operation, model, workload, draw)
@@ -132,10 +132,16 @@ def _head_probes(
     kv_heads = max(1, model.num_kv_heads // workload.tensor_size)
     fused = draw.normal(batch, length, heads + 2 * kv_heads, model.head_size)
     query, key, value = fused.split([heads, kv_heads, kv_heads], dim=2)
-    if operation == "rope":
+    if operation != "attention":
         angles = 3 * draw.normal(batch, length, model.rotary_size // 2, dtype=torch.float32)
-        for x in (query, key):
-            yield Probe(operation, (x, angles.cos(), angles.sin(), model.rotary_interleaved), (0,))
+        rotary, interleaved = (angles.cos(), angles.sin()), model.rotary_interleaved
+        if operation == "rope":
+            yield from (Probe(operation, (x, *rotary, interleaved), (0,)) for x in (query, key))
+            return
+        bias = draw.normal(fused.shape[2] * model.head_size) if model.qkv_bias else None
+        rotates = model.positions == "rope" and not model.qk_norm
+        tables = rotary if rotates else None
+        yield Probe(operation, (fused, kv_heads, bias, tables, interleaved), (0, 2))
         return
     starts = None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
@@ -167,7 +173,11 @@ def _row_probes(
             yield Probe(operation, (draw.normal(rows, width), *norm_parameters(width)), (0, 1, 2))
     elif operation == "add_norm":
         x, residual = draw.normal(2, rows, hidden)
-        yield Probe(operation, (x, residual, *norm_parameters(hidden)), (0, 1, 2, 3))
+        # As a block calls it: see models/block.py.
+        alone, drops = workload.tensor_size == 1, model.hidden_dropout > 0
+        rest = *norm_parameters(hidden), None if drops else bias(hidden), alone and not drops
+        for added in (None,) if alone or drops else (residual, None):
+            yield Probe(operation, (x, added, *rest), (0, 1, 2, 3, 6))
     elif operation == "bias_dropout_add":
         x, residual = draw.normal(2, rows, hidden)
         seeds = draw.seeds(model.hidden_dropout, rows)

@@ -47,7 +47,9 @@ class Workload:
             "add_norm",
             "bias_dropout_add",
             "swiglu" if self.model.activation == "swiglu" else "bias_gelu",
-            *(("rope",) if self.model.positions == "rope" else ()),
+            # Without a norm in between, the split does the rotation.
+            *(("rope",) if self.model.positions == "rope" and self.model.qk_norm else ()),
+            "split_qkv",
             "logit_statistics",
             "logit_gradients",
             *OPTIMIZER_OPERATIONS,

@@ -99,6 +99,7 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
     Flag("micro_batch_size", SIZE, "Samples in one forward pass of a replica. Required."),
     Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),
+    Flag("tp_comm_overlap", SWITCH, "Always cut the matmuls into pieces that hide tensor-parallel collectives. Default: where that is timed as faster."),
     Flag("pipeline_schedule", choice(*get_args(ScheduleName)), "Order of forward and backward passes. Interleaved has 2 chunks a rank unless a flag below says otherwise.", "1f1b"),
     Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks a rank.", implies=_INTERLEAVED, needs=_INTERLEAVED),
     Flag("num_layers_per_virtual_pipeline_stage", SIZE, "Layers a chunk.", implies=_INTERLEAVED, needs=_INTERLEAVED, saved=False),

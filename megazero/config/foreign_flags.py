@@ -37,7 +37,7 @@ HINTS = (
     *_hints(
         "communication overlaps compute unless --no-overlap is given",
         """overlap-grad-reduce overlap-param-gather overlap-param-gather-with-optimizer-step
-        no-async-tensor-model-parallel-allreduce tp-comm-overlap tp-comm-overlap-cfg
+        no-async-tensor-model-parallel-allreduce tp-comm-overlap-cfg
         overlap-p2p-communication no-overlap-p2p-communication no-align-grad-reduce
         no-align-param-gather no-scatter-gather-tensors-in-pipeline
         scatter-gather-tensors-in-pipeline defer-embedding-wgrad-compute wgrad-deferral-limit""",

@@ -5,6 +5,8 @@ from typing import Literal
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
 
+_USUAL_ROUNDS = 3
+
 
 @dataclass(frozen=True)
 class ZeroConfig:
@@ -43,6 +45,7 @@ class LayoutConfig:
     order: str = "tp-dp-pp"  # The leftmost axis varies fastest.
     micro_batch_size: int = 1
     sequence_parallel: bool = False
+    tp_comm_overlap: bool = False  # Cut the matmuls even where whole ones are timed as faster.
     schedule: ScheduleName = "1f1b"
     chunks: int = 1  # Model chunks a pipeline rank; above 1 only when interleaved.
     vocab_multiple: int = 128  # Each rank pads its vocabulary rows to a multiple of this.
@@ -52,3 +55,17 @@ class LayoutConfig:
     @property
     def world_size(self) -> int:
         return self.tensor * self.pipeline * self.data
+
+    @property
+    def overlap_rounds(self) -> list[int]:
+        """In how many rounds a tensor-parallel collective may run beside its matmul.
+
+        The default is first. 0 leaves both uncut.
+        """
+        if self.tensor == 1:
+            return [0]
+        most = self.tensor - 1 if self.sequence_parallel else _USUAL_ROUNDS
+        cut = list(dict.fromkeys([min(_USUAL_ROUNDS, most), 1, most]))
+        if self.tp_comm_overlap:
+            return cut
+        return [*cut, 0] if self.sequence_parallel else [0, *cut]

@@ -32,6 +32,7 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
     settings.require("micro_batch_size")
     if settings["tensor_model_parallel_size"] == 1:
         settings.ignore("sequence_parallel", "with --tensor-model-parallel-size 1")
+        settings.ignore("tp_comm_overlap", "with --tensor-model-parallel-size 1")
     chunks = _chunks(settings, model.num_layers)
     axes = re.split(r"[-_,\s]+", settings["order"].lower())
     return LayoutConfig(
@@ -41,6 +42,7 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
         order="-".join(axis for axis in axes if axis not in ("cp", "ep")),
         micro_batch_size=settings["micro_batch_size"],
         sequence_parallel=settings["sequence_parallel"],
+        tp_comm_overlap=settings["tp_comm_overlap"],
         schedule=settings["pipeline_schedule"],
         chunks=chunks,
         vocab_multiple=settings["make_vocab_size_divisible_by"],

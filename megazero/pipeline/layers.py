@@ -1,6 +1,7 @@
 """What a model must be for the pipeline to run it: a chain of layers that ends in a loss."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -20,6 +21,10 @@ class Layer(nn.Module):
     # Blocks may be recomputed, and may have their weight gradients put off.
     is_block = False
     backward_reads_parameters = True
+
+    @cached_property
+    def sharded_params(self) -> list[ShardedParam]:
+        return [sharded for unit in self.units.values() for sharded in unit]
 
 
 class LossLayer(Layer):

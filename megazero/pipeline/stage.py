@@ -6,6 +6,7 @@ collectives is written here, as data, and no hook has a say in it.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from megazero.config.layout import RecomputeConfig
 from megazero.pipeline.actions import Pass
 from megazero.pipeline.layers import Layer, LossLayer
+from megazero.sharding.parameter import DeferredGradients, add_gradients, take_gradients
 from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.prefetch import ParamAccess
 
@@ -28,7 +30,7 @@ class MicrobatchState:
     loss: Tensor | None = None
     inputs: dict[Layer, Tensor | None] = field(default_factory=dict)  # Kept for a later forward.
     graphs: dict[Layer, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
-    deferred: dict[Layer, list[Callable[[], None]]] = field(default_factory=dict)
+    deferred: dict[Layer, DeferredGradients] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -154,23 +156,21 @@ def _backward(layer: Layer, microbatch: MicrobatchState) -> None:
         if y.requires_grad:  # A frozen embedding has no graph.
             y.backward(microbatch.value)
     microbatch.value = None if x is None else x.grad
-    for sharded_params in layer.units.values():
-        for sharded in sharded_params:
-            sharded.collect()
+    grads = take_gradients(layer.sharded_params)
+    if layer in microbatch.deferred:
+        microbatch.deferred[layer].writes.append(partial(add_gradients, grads))
+    else:
+        add_gradients(grads)
 
 
 def _backward_inputs(layer: Layer, microbatch: MicrobatchState) -> None:
-    sharded_params = [
-        sharded for sharded_params in layer.units.values() for sharded in sharded_params
-    ]
-    microbatch.deferred[layer] = []
-    for sharded in sharded_params:
+    microbatch.deferred[layer] = DeferredGradients()
+    for sharded in layer.sharded_params:
         sharded.deferred = microbatch.deferred[layer]
     _backward(layer, microbatch)
-    for sharded in sharded_params:
+    for sharded in layer.sharded_params:
         sharded.deferred = None
 
 
 def _backward_weights(layer: Layer, microbatch: MicrobatchState) -> None:
-    for write in microbatch.deferred.pop(layer):
-        write()
+    microbatch.deferred.pop(layer).run()

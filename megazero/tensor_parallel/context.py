@@ -1,4 +1,4 @@
-"""How activations are spread over a tensor-parallel group, between its matrix products."""
+"""How activations are spread over a tensor-parallel group, between its matmuls."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ class TensorParallel:
     dtype: torch.dtype
     device: torch.device
     overlap: bool = True
+    rounds: int = 0  # Of messages that a collective is cut into: see overlap.py. 0: uncut.
 
     @property
     def token_slices(self) -> int:
@@ -37,16 +38,20 @@ class TensorParallel:
         if self.token_slices == 1:
             return x, Work()
         whole = x.new_empty((len(x) * self.group.size, *x.shape[1:]))
-        return whole, self._started(self.group.start_all_gather(whole, x.contiguous()))
+        return whole, self.started(self.group.start_all_gather(whole, x.contiguous()))
 
     def start_reduce(self, partial: Tensor) -> tuple[Tensor, Work]:
         """This rank's tokens of the sum over ranks. `partial` is used up."""
+        if self.group.size == 1:
+            return partial, Work()
         if self.token_slices == 1:
-            return partial, self._started(self.group.start_all_reduce(partial))
+            return partial, self.started(self.group.start_all_reduce(partial))
         own = torch.empty_like(self.own_tokens(partial))
-        return own, self._started(self.group.start_reduce_scatter(own, partial))
+        return own, self.started(self.group.start_reduce_scatter(own, partial))
 
     def gather(self, x: Tensor) -> Tensor:
+        if self.token_slices == 1:
+            return x
         whole, pending = self.start_gather(x)
         pending.wait()
         return whole
@@ -56,7 +61,8 @@ class TensorParallel:
         pending.wait()
         return own
 
-    def _started(self, pending: Work) -> Work:
+    def started(self, pending: Work) -> Work:
+        """Every collective goes through here once it is launched."""
         if not self.overlap:
             pending.wait()
         return pending

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megazero.kernels.matmul import accumulate_wgrad, matmul
+from megazero.distributed.work import Work
+from megazero.kernels.matmul import accumulate_wgrad, matmul, write_wgrad
+from megazero.sharding.parameter import DeferredGradients
 from megazero.sharding.spec import Constant, Normal, ParamSpec, Segment
 from megazero.tensor_parallel.context import TensorParallel
-from megazero.tensor_parallel.linear_function import ParallelLinear
+from megazero.tensor_parallel.linear_function import AccumulatingLinear, ParallelLinear
+from megazero.tensor_parallel.overlap import gather_matmul, matmul_reduce
 
 
 class _Linear(ParallelLinear):
@@ -16,7 +19,12 @@ class _Linear(ParallelLinear):
         super().__init__([parallel.declare(spec) for spec in (weight, bias) if spec])
         self.parallel = parallel
         self.weight = self.sharded_params[0].param
-        self.bias = self.sharded_params[1].param if bias else None
+        self._bias = self.sharded_params[1] if bias else None
+        self.bias = self._bias and self._bias.param
+
+    def bias_operand(self) -> Tensor | None:
+        """For the kernel that adds the bias, or only computes its gradient, in our place."""
+        return self._bias and self._bias.operand()
 
 
 class ColumnParallelLinear(_Linear):
@@ -45,23 +53,48 @@ class ColumnParallelLinear(_Linear):
             spec("bias", (width,), Constant(0)) if bias else None,
         )
 
-    def forward(self, x: Tensor, *, add_bias: bool = True) -> Tensor:
-        rows = len(x) * self.parallel.token_slices
-        return self.linear(x, self.weight, self.bias if add_bias else None, rows)
+    def forward(self, x: Tensor, *, add_bias: bool = True, bias_gradient: bool = True) -> Tensor:
+        """What is switched off is the caller's to do, fused with what follows."""
+        bias: Tensor | None = self.bias if add_bias else None
+        if bias is not None and not bias_gradient:
+            bias = bias.detach()
+        return self.linear(x, self.weight, bias, x.shape[0] * self.parallel.token_slices)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul(self.parallel.gather(x), weight.T, bias)
+        return gather_matmul(self.parallel, x, weight.T, bias, keep=False)[0]
 
     def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
-        # Each product hides one collective. Only this rank's tokens of x were kept.
-        whole_x, gathering = self.parallel.start_gather(x)
-        grad_x, reducing = self.parallel.start_reduce(matmul(grad, weight))
-        gathering.wait()
-        accumulate_wgrad(self.sharded_params[0], grad.T, whole_x)
+        """Only this rank's tokens of x were kept, so the weight's gradient gathers them again."""
+        parallel, sharded = self.parallel, self.sharded_params[0]
         if biased:
             self.sharded_params[1].add_gradient(grad.sum(0, dtype=torch.float32))
+        if sharded.deferred is not None:
+            self._defer_wgrad(sharded.deferred, grad.detach(), x.detach())
+            return matmul_reduce(parallel, grad, weight)
+        if parallel.group.size == 1:
+            accumulate_wgrad(sharded, grad.T, x)
+            return matmul(grad, weight)
+        # Each matmul hides one collective.
+        gathered, gathering = parallel.start_gather(x)
+        grad_x, reducing = parallel.start_reduce(matmul(grad, weight))
+        gathering.wait()
+        accumulate_wgrad(sharded, grad.T, gathered)
         reducing.wait()
         return grad_x
+
+    def _defer_wgrad(self, deferred: DeferredGradients, grad: Tensor, x: Tensor) -> None:
+        """The gather is put off too, to run beside the row-parallel linear's weight gradient."""
+        if not self.weight.requires_grad:
+            return
+        started: list[tuple[Tensor, Work]] = []
+
+        def write(target: Tensor, written: bool) -> None:
+            gathered, gathering = started.pop()
+            gathering.wait()
+            write_wgrad(grad.T, gathered, target, written)
+
+        deferred.prefetches.append(lambda: started.append(self.parallel.start_gather(x)))
+        self.sharded_params[0].write(write)
 
 
 class RowParallelLinear(_Linear):
@@ -86,13 +119,16 @@ class RowParallelLinear(_Linear):
             bias_spec if bias else None,
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x, self.weight, None, len(x) // self.parallel.token_slices)
+    def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """On one rank and in eager mode, the result may be added to `add_to` in place."""
+        if add_to is not None:
+            return AccumulatingLinear.apply(add_to, x, self.weight, self)
+        return self.linear(x, self.weight, None, x.shape[0] // self.parallel.token_slices)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.parallel.reduce(matmul(x, weight.T))
+        return matmul_reduce(self.parallel, x, weight.T)
 
     def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
-        grad = self.parallel.gather(grad)
-        accumulate_wgrad(self.sharded_params[0], grad.T, x)
-        return matmul(grad, weight)
+        grad_x, gathered = gather_matmul(self.parallel, grad, weight)
+        accumulate_wgrad(self.sharded_params[0], gathered.T, x)
+        return grad_x

@@ -1,4 +1,4 @@
-"""A parallel matrix product as one node of the graph, in eager mode and under torch.compile.
+"""A parallel linear as one node of the graph, in eager mode and under torch.compile.
 
 Its backward adds the weight's gradient straight into the flat buffer and communicates meanwhile.
 The compiler cannot trace that, so it is given two opaque operators and a handle to the layer.
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megazero.kernels.matmul import accumulate_matmul
 from megazero.sharding.parameter import ShardedParam
 
 # An operator's arguments cannot be Python objects, so it looks the layer up by its id.
@@ -32,7 +33,10 @@ class ParallelLinear(nn.Module):
         raise NotImplementedError
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-        """`matmul`, differentiably. `rows` is how many rows it gives."""
+        """`matmul`, differentiably. `rows` is how many rows it gives.
+
+        A `bias` that is detached is added, and its gradient is left to the caller.
+        """
         if torch.compiler.is_compiling():
             return _compiled_linear(x, weight, bias, self._handle, rows)
         return _EagerLinear.apply(x, weight, bias, self)
@@ -46,7 +50,7 @@ class _EagerLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ParallelLinear
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.layer, ctx.biased = layer, bias is not None
+        ctx.layer, ctx.biased = layer, ctx.needs_input_grad[2]
         return layer.matmul(x, weight, bias)
 
     @staticmethod
@@ -55,14 +59,32 @@ class _EagerLinear(torch.autograd.Function):
         return ctx.layer.matmul_backward(grad, x, weight, ctx.biased), None, None, None
 
 
-@torch.library.custom_op("megazero::product", mutates_args=())
+class AccumulatingLinear(torch.autograd.Function):
+    """target += x @ weight.T, for a layer that is alone in its group."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, target: Tensor, x: Tensor, weight: Tensor, layer: ParallelLinear
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.mark_dirty(target)
+        ctx.layer = layer
+        return accumulate_matmul(target, x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return grad, ctx.layer.matmul_backward(grad, x, weight, False), None, None
+
+
+@torch.library.custom_op("megazero::linear", mutates_args=())
 def _compiled_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int
 ) -> Tensor:
     return _layers[int(handle)].matmul(x, weight, bias)
 
 
-@torch.library.custom_op("megazero::product_backward", mutates_args=())
+@torch.library.custom_op("megazero::linear_backward", mutates_args=())
 def _compiled_backward(
     grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool
 ) -> Tensor:
@@ -87,7 +109,7 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool) -> 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, handle, _ = inputs
     ctx.save_for_backward(x, weight, handle)
-    ctx.biased = bias is not None
+    ctx.biased = bias is not None and bias.requires_grad
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

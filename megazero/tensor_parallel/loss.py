@@ -11,6 +11,7 @@ from megazero.kernels.interface import Kernels
 from megazero.kernels.matmul import accumulate_wgrad, matmul
 from megazero.sharding.parameter import ShardedParam
 from megazero.tensor_parallel.context import TensorParallel
+from megazero.tensor_parallel.overlap import gather_matmul
 
 
 def chunk_tokens(device_type: str) -> int:
@@ -34,25 +35,38 @@ def fused_linear_cross_entropy(
     """
     group, weight = parallel.group, table.param
     (rows,) = table.spec.tp_slices(group.rank, group.size)
-    hidden = parallel.gather(hidden)
-    targets = labels - rows.start
-    losses = torch.empty_like(mask)
-    grad = None if grad_scale is None else torch.empty_like(hidden)
-    size = chunk_tokens(hidden.device.type)
-    for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        logits = matmul(hidden[chunk], weight.T)
-        statistics = kernels.logit_statistics(logits, targets[chunk], rows.length)
+    # A chunk is the same rows of every rank's tokens. So each has collectives of its own, which
+    # run beside the matmuls of its neighbours.
+    slices = parallel.token_slices
+    size = -(-chunk_tokens(hidden.device.type) // slices)
+    pieces = hidden.split(size)
+    targets = _in_chunks(labels - rows.start, slices, size)
+    masks = _in_chunks(mask, slices, size)
+    losses, grads = [], []
+    logits, x = gather_matmul(parallel, pieces[0], weight.T)
+    for index, (target, weights) in enumerate(zip(targets, masks, strict=True)):
+        if index:
+            logits = matmul(x, weight.T)
+        statistics = kernels.logit_statistics(logits, target, rows.length)
         log_sum_exp, target_logit = statistics
         if group.size > 1:
             everyone = group.all_gather(statistics)
             log_sum_exp, target_logit = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
-        torch.sub(log_sum_exp, target_logit, out=losses[chunk])
-        if grad is not None and grad_scale is not None:
-            weights = mask[chunk] * grad_scale
-            kernels.logit_gradients(logits, targets[chunk], rows.length, log_sum_exp, weights)
-            grad[chunk] = matmul(logits, weight)
-            accumulate_wgrad(table, logits.T, hidden[chunk])
+        following = parallel.start_gather(pieces[index + 1]) if index + 1 < len(pieces) else None
+        losses.append(log_sum_exp - target_logit)
+        if grad_scale is not None:
+            kernels.logit_gradients(logits, target, rows.length, log_sum_exp, weights * grad_scale)
+            grad, reducing = parallel.start_reduce(matmul(logits, weight))
+            grads.append(grad)
+            accumulate_wgrad(table, logits.T, x)
+            reducing.wait()
         del logits  # Before the next chunk's are made.
-    total = (losses * mask).sum(dtype=torch.float64)
-    return total, None if grad is None else parallel.reduce(grad)
+        if following:
+            x, gathering = following
+            gathering.wait()
+    total = (torch.cat(losses) * torch.cat(masks)).sum(dtype=torch.float64)
+    return total, torch.cat(grads) if grads else None
+
+
+def _in_chunks(per_token: Tensor, slices: int, size: int) -> list[Tensor]:
+    return [chunk.flatten() for chunk in per_token.view(slices, -1).split(size, dim=1)]

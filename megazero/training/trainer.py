@@ -25,6 +25,7 @@ from megazero.pipeline.engine import PipelineEngine
 from megazero.sharding.initialization import initialize
 from megazero.sharding.parameter import ShardedParam
 from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
+from megazero.training.tp_overlap import choose_rounds, default_rounds
 
 
 @dataclass
@@ -108,9 +109,20 @@ class Trainer:
             group=topology.world,
             previous=kernel_names,
         )
+        rounds = default_rounds(config, topology)
+        if kernel_choice is None:
+            rounds, self.kernel_choice = choose_rounds(
+                config, topology, self.kernel_choice, kernel_names or {}
+            )
         kernels = self.kernel_choice.kernels
         self.model = Decoder(
-            config.model, layout, topology, kernels, seq_length=seq_length, dtype=dtype
+            config.model,
+            layout,
+            topology,
+            kernels,
+            seq_length=seq_length,
+            dtype=dtype,
+            overlap_rounds=rounds,
         )
         if runtime.compile:
             self.model.compile()

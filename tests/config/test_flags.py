@@ -76,6 +76,7 @@ EFFECTS = [
     ("--zero-shard-size 2", "layout.zero.shard_size", 2, "--zero-stage 1"),
     ("--offload-optimizer", "layout.zero.offload_optimizer", True, "--zero-stage 1"),
     ("--offload-param", "layout.zero.offload_param", True, "--zero-stage 3"),
+    ("--tp-comm-overlap", "layout.tp_comm_overlap", True, "--tp 2"),
     ("--no-overlap", "layout.zero.overlap", False),
     ("--overlap", "layout.zero.overlap", True, "--no-overlap"),
     ("--recompute-granularity full", "layout.recompute.granularity", "full"),

@@ -48,7 +48,18 @@ def launch_the_rest():
     gpt = workload(BF16, activation="gelu_tanh", norm="layernorm", linear_bias=True, **wide)
     other = workload(BF16, activation="gelu", rotary_interleaved=True, rotary_percent=0.5, **wide)
     forms = [(gpt, op) for op in (*gpt.operations, "swiglu") if op != "attention"]
-    for shapes, op in [*forms, (other, "norm"), (other, "bias_gelu"), (other, "rope")]:
+    forms += [(other, op) for op in ("norm", "bias_gelu", "rope", "split_qkv")]
+    plain = workload(
+        BF16,
+        norm="layernorm",
+        linear_bias=True,
+        hidden_dropout=0,
+        positions="learned",
+        qkv_bias=True,
+        **wide,
+    )
+    forms += [(plain, op) for op in ("add_norm", "split_qkv")]
+    for shapes, op in forms:
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
 
 

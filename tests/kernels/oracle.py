@@ -74,8 +74,10 @@ def norm(x, weight, bias, epsilon, rms):
     return y if bias is None else y + bias
 
 
-def add_norm(x, residual, *rest):
-    return norm(x + residual, *rest), x + residual
+def add_norm(x, residual, weight, bias, epsilon, rms, next_bias, copy):
+    total = x if residual is None else x + residual
+    stream = total if next_bias is None else total + next_bias
+    return norm(total, weight, bias, epsilon, rms), stream
 
 
 def bias_dropout_add(x, bias, residual, dropout, seeds):
@@ -103,3 +105,10 @@ def rope(x, cos, sin, interleaved):
     turn = torch.complex(cos.double(), sin.double()).unsqueeze(2)
     turned = torch.complex(x[..., real], x[..., imaginary]) * turn
     return x.index_copy(-1, real, turned.real).index_copy(-1, imaginary, turned.imag)
+
+
+def split_qkv(qkv, kv_heads, rotary, interleaved):
+    query, key, value = qkv[:, :, : -2 * kv_heads], *qkv[:, :, -2 * kv_heads :].chunk(2, dim=2)
+    if rotary is None:
+        return query, key, value
+    return rope(query, *rotary, interleaved), rope(key, *rotary, interleaved), value

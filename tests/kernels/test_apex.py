@@ -84,7 +84,7 @@ def choose_apex():
 @pytest.mark.parametrize("biased", [False, True])
 def test_its_norms_match_their_definitions(backend, rms, biased):
     rest = normal(101), normal(101) if biased else None, 1e-3, rms
-    assert_matches(backend["add_norm"], oracle.add_norm, *normal(2, 9, 101), *rest)
+    assert_matches(backend["add_norm"], oracle.add_norm, *normal(2, 9, 101), *rest, None, False)
 
 
 def test_its_adam_skips_without_a_host_read(backend):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
@@ -20,13 +21,14 @@ from tests.kernels.workloads import workload
 def block(kernels, masks, x, weight, bias):
     starts, seeds, cos, sin = masks
     heads = kernels.norm(x, weight, bias, 1e-5, False).view(1, 20, 4, 8)
-    query, key, value = heads.split([2, 1, 1], dim=2)
-    query, key = kernels.rope(query, cos, sin, False), kernels.rope(key, cos, sin, True)
+    query, key, value = kernels.split_qkv(heads, 1, bias, (cos, sin), False)
+    key = kernels.rope(key, cos, sin, True)
     attended = [
         kernels.attention(query, key, value, starts, 0.1, seeds[None, :2]),
         kernels.attention(query, key, value, None, 0.0, None),
     ]
-    y, x = kernels.add_norm(torch.cat(attended, 2).view(20, 32), x, weight, None, 1e-5, True)
+    y = torch.cat(attended, 2).view(20, 32)
+    y, x = kernels.add_norm(y, x, weight, None, 1e-5, True, bias, False)
     y = kernels.bias_dropout_add(kernels.bias_gelu(y, bias, True), bias, x, 0.1, seeds)
     return kernels.swiglu(kernels.bias_dropout_add(y, bias, None, 0.0, None))
 
@@ -57,7 +59,7 @@ def test_recomputation_changes_no_bit(kernels):
 def test_pytorchs_kernels_run_on_meta_tensors(operation):
     probe = next(probes(operation, workload(torch.bfloat16), torch.device("cpu")))
     function = getattr(torch_kernels(), operation)
-    on_meta = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in probe.arguments]
+    on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), probe.arguments)
 
     def outline(result):
         tensors = result if isinstance(result, tuple) else [result]

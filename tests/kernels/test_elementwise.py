@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,7 +15,26 @@ def test_norms_match_their_definitions(kernels, dtype, rms, biased, shape):
     weight, bias = normal(2, shape[-1], dtype=dtype)
     rest = weight, bias if biased else None, 1e-3, rms
     assert_matches(kernels.norm, oracle.norm, x, *rest)
-    assert_matches(kernels.add_norm, oracle.add_norm, x, residual, *rest)
+    assert_matches(kernels.add_norm, oracle.add_norm, x, residual, *rest, None, False)
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize(("next_biased", "copy"), [(False, False), (False, True), (True, False)])
+def test_a_norm_passes_the_residual_stream_on(kernels, dtype, added, next_biased, copy):
+    x, residual = normal(2, 23, 101, dtype=dtype)
+    weight, bias, next_bias = normal(3, 101, dtype=dtype)
+    rest = weight, bias, 1e-3, False, next_bias if next_biased else None, copy
+    assert_matches(kernels.add_norm, oracle.add_norm, x, residual if added else None, *rest)
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_a_copied_stream_may_be_overwritten(kernels, added):
+    def branch(add_norm, x, residual, weight):
+        y, stream = add_norm(x, residual if added else None, weight, None, 1e-3, True, None, True)
+        return stream.add_(y) if add_norm is kernels.add_norm else stream + y, 1 * residual
+
+    arguments = *normal(2, 9, 16), normal(16)
+    assert_matches(partial(branch, kernels.add_norm), partial(branch, oracle.add_norm), *arguments)
 
 
 def test_a_norm_takes_a_view_and_an_fp32_gain(kernels):
@@ -31,11 +52,26 @@ def test_a_backward_program_of_the_norm_may_take_many_tiles(monkeypatch):
     assert_matches(norm_triton.norm, oracle.norm, *arguments)
 
 
-def test_a_bias_gradient_is_summed_in_fp32(kernels):
-    x = normal(1024, 8, dtype=torch.bfloat16)
-    bias = torch.zeros_like(x[0]).requires_grad_()
-    kernels.norm(x, torch.ones_like(bias), bias, 1e-5, False).sum().backward()
-    assert bias.grad.tolist() == [1024] * 8  # A sum in bf16 sticks at 256.
+VECTOR_USES = {
+    "gain": lambda k, x, v: k.norm(x, v, None, 1e-5, True),
+    "norm's bias": lambda k, x, v: k.norm(x, x[0], v, 1e-5, False),
+    "stream's bias": lambda k, x, v: sum(k.add_norm(x, x, x[0], None, 1e-5, True, v, False)),
+    "dropout's bias": lambda k, x, v: k.bias_dropout_add(x, v, x, 0.0, None),
+    "GELU's bias": lambda k, x, v: k.bias_gelu(64 * x, v, False),
+    "QKV bias": lambda k, x, v: torch.cat(
+        k.split_qkv(x.view(1, -1, 4, 2), 1, v, None, False), dim=2
+    ),
+}
+
+
+@pytest.mark.parametrize("use", VECTOR_USES)
+def test_a_vectors_gradient_is_never_rounded_to_16_bits(kernels, use):
+    x = torch.ones(1025, 8, dtype=torch.bfloat16, device=DEVICE)
+    vector = torch.zeros_like(x[0]).requires_grad_()
+    vector.grad_dtype = torch.float32
+    VECTOR_USES[use](kernels, x, vector).sum().backward()
+    # A sum in bf16 sticks at 256, and the nearest bf16 number is 1,024.
+    assert vector.grad.tolist() == pytest.approx([1025] * 8, rel=2e-5)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
@@ -85,6 +121,29 @@ def test_rope_in_bf16_tells_late_positions_apart(kernels):
     rope_matches(kernels, x, angles, False)
     rotated = kernels.rope(x, angles.cos().float(), angles.sin().float(), False)
     assert not torch.equal(rotated[:, 256], rotated[:, 257])
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["apart", "joined"])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("pairs", "interleaved"), [(0, False), (6, False), (4, True)])
+def test_the_qkv_split_matches_its_definition(kernels, joined, biased, pairs, interleaved):
+    """The gradients come as three tensors, or as Triton's attention leaves them: side by side."""
+    qkv, grad = (normal(2, 67, 7, 12, dtype=torch.bfloat16) for _ in range(2))
+    bias, angles = normal(7 * 12).requires_grad_(), 3 * normal(2, 67, pairs)
+    rotary = (angles.cos(), angles.sin()) if pairs else None
+    exact = qkv.double().requires_grad_()
+    wanted = oracle.split_qkv(exact, 2, rotary, interleaved)
+    torch.autograd.backward(wanted, grad.double().split([3, 2, 2], dim=2))
+
+    got = kernels.split_qkv(qkv.requires_grad_(), 2, bias if biased else None, rotary, interleaved)
+    grads = [part if joined else part.clone() for part in grad.split([3, 2, 2], dim=2)]
+    torch.autograd.backward(got, grads)
+    for ours, theirs in zip((*got, qkv.grad), (*wanted, exact.grad), strict=True):
+        oracle.assert_near(ours, theirs)
+    if biased:
+        oracle.assert_near(bias.grad, qkv.grad.double().sum((0, 1)).flatten())
+    if pairs:  # Or a view of the values would keep the unrotated queries and keys in memory.
+        assert all(part.untyped_storage().nbytes() == part.nbytes for part in got)
 
 
 def test_no_rows_give_no_rows(kernels):

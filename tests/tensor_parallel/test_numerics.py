@@ -18,7 +18,7 @@ from megazero.zero.buffer_pool import BufferPool
 from tests.training.harness import LLAMA, RUN
 
 
-def open_slot(values):
+def with_main_grad(values):
     sharded = ShardedParam(
         ParamSpec("weight", values.shape, split_dim=0), torch.nn.Parameter(values)
     )
@@ -28,7 +28,7 @@ def open_slot(values):
 
 def test_bf16_gradients_accumulate_in_fp32():
     one = torch.ones(1, 1, dtype=torch.bfloat16)
-    sharded = open_slot(one.clone())
+    sharded = with_main_grad(one.clone())
     for _ in range(512):
         accumulate_wgrad(sharded, one, one)
         sharded.add_gradient(one)
@@ -40,7 +40,7 @@ def test_bf16_gradients_accumulate_in_fp32():
 def test_both_cpu_libraries_give_the_products(onednn, monkeypatch):
     monkeypatch.setattr("megazero.kernels.matmul._mkl_lags", lambda: onednn)
     x, weight, grad, bias = map(torch.randn, [(130, 257), (301, 257), (130, 301), (301,)])
-    sharded = open_slot(weight)
+    sharded = with_main_grad(weight)
     for _ in range(2):
         accumulate_wgrad(sharded, grad.T, x)
     found = matmul(x, weight.T, bias), matmul(grad, weight), sharded.main_grad
@@ -75,7 +75,7 @@ def test_the_fused_output_layer_equals_cross_entropy_and_never_has_all_logits():
     tokens, vocabulary = 1100, 101
     hidden, table = (
         torch.randn(tokens, 8, requires_grad=True),
-        open_slot(torch.randn(vocabulary, 8)),
+        with_main_grad(torch.randn(vocabulary, 8)),
     )
     labels, mask = torch.randint(vocabulary, (tokens,)), (torch.rand(tokens) < 0.7).float()
     parallel = TensorParallel(Group.alone(), False, torch.float32, torch.device("cpu"))

@@ -1,5 +1,6 @@
 """16-bit training, and gradients that are not finite."""
 
+import functools
 import math
 
 import pytest
@@ -10,12 +11,15 @@ from megazero.training.health import Health
 from tests.ranks import run_ranks
 from tests.training.harness import (
     GPT,
+    LLAMA,
+    NO_DROPOUT,
     assert_same_tensors,
     gradient_error,
     layout,
     make_trainer,
     own_batches,
     sharded_params,
+    train,
     train_each,
     weights,
 )
@@ -33,17 +37,43 @@ def test_16_bit_layouts_err_at_most_twice_as_much_as_one_process(precision):
         assert gradient_error(steps, exact) <= 2 * gradient_error(alone, exact)
 
 
+def vectors_gradients(flags):
+    """Of one micro-batch, so that no sum in the fp32 buffer hides an earlier rounding."""
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # It traces the same.
+    batch = "--micro-batch-size 6 --global-batch-size 6"
+    (step,) = train(f"{flags} --bf16 --num-layers 1 {batch}", steps=1)
+    return {name: grad for name, grad in step.gradients.items() if grad.dim() == 1}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        GPT,
+        f"{GPT} {NO_DROPOUT} --compile",
+        f"{GPT} {NO_DROPOUT} --num-attention-heads 2 --kernel-backend triton",
+        f"{LLAMA} {NO_DROPOUT} --qk-layernorm --add-qkv-bias --apply-layernorm-1p",
+    ],
+    ids=["dropout", "compiled", "triton", "llama"],
+)
+def test_norm_and_bias_gradients_reach_the_buffer_unrounded(flags):
+    grads = run_ranks(1, vectors_gradients, flags)[0]
+    assert len(grads) >= 6
+    for name, grad in grads.items():
+        assert not torch.equal(grad, grad.bfloat16().float()), name
+
+
 def spoil(trainer, name, value):
     """From now on, one element of this rank's gradient of that parameter is `value`."""
     sharded = sharded_params(trainer)[name]
-    collect = sharded.collect
+    (unit,) = (unit for unit in trainer.engine.state.units if sharded in unit.sharded_params)
+    reduce = unit.gradients.start_reduce
 
-    def collect_and_spoil():
-        collect()
+    def spoil_and_reduce():
         sharded.main_grad.view(-1)[0] = value
+        return reduce()
 
-    sharded.collect = collect_and_spoil
-    return lambda: setattr(sharded, "collect", collect)
+    unit.gradients.start_reduce = spoil_and_reduce
+    return lambda: setattr(unit.gradients, "start_reduce", reduce)
 
 
 def everything(trainer):

@@ -45,9 +45,9 @@ def test_overlap_on_the_slowest_network_changes_no_bit(parallel):
 def test_offload_changes_no_bit_under_tensor_and_pipeline_parallelism(precision):
     flags = f"{LLAMA} --num-layers 2 --micro-batch-size 3 {layout(2, 2, 3)} {precision}"
     offloads = ["", "--offload-optimizer", "--offload-optimizer --offload-param"]
-    persistent, *offloaded = run_ranks(8, train_each, *(f"{flags} {o}" for o in offloads))[0]
+    on_device, *offloaded = run_ranks(8, train_each, *(f"{flags} {o}" for o in offloads))[0]
     for steps in offloaded:
-        assert_identical(steps, persistent)
+        assert_identical(steps, on_device)
 
 
 def train_counting_calls(runs):
@@ -121,7 +121,7 @@ from tests.training.harness import make_trainer, own_batches
 trainer = make_trainer("{GPT} --zero-stage 3 --micro-batch-size 3")
 trainer.step(own_batches(trainer, 0))
 print([(entry.kind, entry.elements) for entry in trainer.topology.comm_stats.recent])
-trainer.engine.state.settle()
+trainer.engine.state.synchronize()
 trainer.topology.world.barrier()
 """
 
