@@ -2,7 +2,7 @@
 # One torchrun a node. Every argument goes to `megazero pretrain`:
 #
 #   sbatch --nodes 64 examples/slurm.sh \
-#       --config examples/recipes/llama3-70b.yaml --topology examples/topologies/tp8-pp4.yaml \
+#       --config examples/recipes/llama3-70b.yaml --topology examples/topologies/tp4-pp2.yaml \
 #       --data-path DATA --tokenizer-type HuggingFaceTokenizer --tokenizer-model TOKENIZER \
 #       --save CHECKPOINTS --load CHECKPOINTS --save-interval 500 --exit-duration-in-mins 230
 #

@@ -1,4 +1,4 @@
-# For GPT-3 175B on a multiple of 128 GPUs, with tensor parallelism inside each node.
+# For GPT-3 175B on a multiple of 128 GPUs. tp4-pp16.yaml is planned as faster, and needs more memory.
 tp: 8
 pp: 16
 sequence_parallel: true

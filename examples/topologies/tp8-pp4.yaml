@@ -1,4 +1,4 @@
-# For Llama 3 70B on a multiple of 32 GPUs, with tensor parallelism inside each node.
+# For Llama 3 70B on a multiple of 32 GPUs. The tp4 files are planned as faster, and need more memory.
 tp: 8
 pp: 4
 sequence_parallel: true

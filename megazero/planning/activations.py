@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megazero.kernels.attention import FEWEST_ROWS, MOST_BLOCKS
+from megazero.kernels.attention import FEWEST_ROWS, LONGEST_WHOLE_MASK, MASK_ROWS, MOST_BLOCKS
 from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
 from megazero.planning.shares import Shares
 from megazero.tensor_parallel.loss import chunk_tokens
@@ -29,46 +29,57 @@ def activations(shares: Shares) -> Activations:
     gathered = whole if own < whole else 0
     upcast = 4 // element if shares.cpu and element < 4 else 0  # The CPU's fp32 copies.
 
-    # Each norm's input and output, and the input of each product and of each kernel between.
+    # Each norm's input and output, and the input of each matmul and of each kernel between.
     mlp = up + down * (2 if model.activation == "swiglu" and not shares.fused else 1)
     saved = 4 * own + attended + mlp + upcast * 3 * own // 2
-    saved += queries_and_keys * model.qk_norm
     if model.hidden_dropout and not shares.fused:
         saved += 2 * own // element  # The masks.
+    copied = bool(model.attention_dropout) and not shares.fused
     attention, scores = _attention(shares, qkv, attended)
-    inputs = qkv + queries_and_keys * rotary
+    saved += queries_and_keys * model.qk_norm
     if shares.layout.recompute.granularity == "selective":
-        saved, scores = saved + inputs, scores + attention
+        saved, scores = saved + qkv, scores + attention - (0 if copied else qkv)
     else:
-        saved += attention + (inputs if not scores else 0)
+        saved += attention
 
-    logits = min(tokens, chunk_tokens("cpu" if shares.cpu else "cuda")) * layers.table[0]
+    chunk = min(tokens, chunk_tokens("cpu" if shares.cpu else "cuda"))
+    logits = chunk * layers.table[0]
+    # A chunk's gradient and, if they are gathered, its input and the next one's.
+    chunks = whole * chunk // tokens * (3 if gathered else 1)
     widened = 0 if shares.fused else 4 * min(logits, CPU_BLOCK if shares.cpu else DEVICE_BLOCK)
+    widest = max(gathered + max(down, gathered), up)
     return Activations(
         saved=saved,
-        # Each product's input and output gradient.
-        deferred=4 * whole + qkv + attended + up + down,
-        working=2 * own + max(max(gathered + down, up) + upcast * (down + whole), scores - mlp),
-        output=own * (1 + upcast) + gathered + whole + logits * element
+        # Each matmul's input and output gradient. A column-parallel input is gathered later.
+        deferred=2 * (own + whole) + qkv + attended + up + down,
+        working=2 * own + max(widest + upcast * (down + whole), scores - mlp),
+        output=own * (2 + upcast) + chunks + logits * element
         + max(widened, upcast * logits * element),
         context=4 * tokens * model.rotary_size * rotary,
     )  # fmt: skip
 
 
 def _attention(shares: Shares, qkv: int, attended: int) -> tuple[int, int]:
-    """What attention saves, and the most that it allocates for scores if it writes them out.
+    """What attention saves, with its inputs, and the most that it allocates for masks or scores.
 
-    It does so only in PyTorch's kernel with dropout, which saves copies in place of its inputs.
+    Only PyTorch's kernel writes those out. With dropout it saves copies in place of its inputs.
     """
     model, data, element = shares.config.model, shares.config.data, shares.element
     length, queries = data.seq_length, attended // element // model.head_size
     if shares.fused:
-        return 4 * queries * (2 if model.attention_dropout else 1), 0
+        return qkv + 4 * queries * (2 if model.attention_dropout else 1), 0
+    # Long packed sequences go in blocks of queries, which backward computes again.
+    in_blocks, keys = (
+        data.reset_attention_mask and length > LONGEST_WHOLE_MASK,
+        (qkv - attended) // 2,
+    )
     if not model.attention_dropout:
-        return 4 * queries + shares.tokens * length * element * data.reset_attention_mask, 0
+        group = 1 if shares.cpu else attended // keys
+        mask = shares.tokens * group * element * data.reset_attention_mask  # For each query.
+        return (qkv, mask * MASK_ROWS) if in_blocks else (qkv + 4 * queries + mask * length, 0)
     rows = min(length, max(FEWEST_ROWS, -(-length // MOST_BLOCKS)))
-    keys = (qkv - attended) // 2
     copies = (attended + keys) * 4 // element + keys
-    # For each score: its softmax, its mask and what dropout leaves.
-    kept = queries * (length + rows) // 2 * (4 + 1 + element)
-    return copies + kept, qkv + 3 * 4 * queries * rows
+    score = 4 + 1 + element  # Its softmax, its mask and what dropout leaves.
+    if in_blocks:
+        return copies, qkv + (score + 3 * 4) * queries * min(rows, MASK_ROWS)
+    return copies + queries * (length + rows) // 2 * score, qkv + 3 * 4 * queries * rows

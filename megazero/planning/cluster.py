@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megazero.config.gpus import Gpu
 
-# What a GPU sustains, as shares of its data sheet. The first is fitted: see docs/planning.md.
+# What a GPU sustains, as shares of its data sheet. They are assumptions: see docs/planning.md.
 PRODUCT_EFFICIENCY = 0.665
 TRANSFER_EFFICIENCY = 0.8
 # Without tensor cores, as on an A100 or an H100.

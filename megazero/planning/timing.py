@@ -2,27 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
-from megazero.distributed.grid import RankGrid
 from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
 from megazero.planning.cluster import Cluster
-from megazero.planning.shares import Matrix, Shares, StageShape, Units
-from megazero.tensor_parallel.loss import chunk_tokens
-
-_ATTENTION_RATE = 0.6  # As a share of a large product's.
-_INTERFERENCE = 0.1  # The share of hidden communication that compute still pays for.
-# PyTorch operators that a block calls, views included.
-_FORWARD_CALLS, _BACKWARD_CALLS = 30, 50
-
-
-class Passes(NamedTuple):
-    """Seconds. `weights` is the part of backward that the zero-bubble schedule puts off."""
-
-    forward: float
-    backward: float
-    weights: float = 0.0
+from megazero.planning.layer_times import BACKWARD_CALLS, LayerTimes, Passes
+from megazero.planning.shares import Shares, StageShape, Units
 
 
 @dataclass(frozen=True)
@@ -32,18 +17,13 @@ class Timing:
     timeline: dict[Compute, Span]  # Of the short schedule.
 
 
-class TimeModel:
+class TimeModel(LayerTimes):
     def __init__(self, shares: Shares, cluster: Cluster) -> None:
-        self._shares, self._cluster = shares, cluster
-        layout = shares.layout
-        sizes = {"tensor": layout.tensor, "data": layout.data, "pipeline": layout.pipeline}
-        stride = RankGrid.ordered(layout.order, **sizes).stride
-        self._tensor = cluster.link(layout.tensor, stride("tensor"))
+        super().__init__(shares, cluster)
+        layout, stride = shares.layout, self._stride
         self._pipeline = cluster.link(layout.pipeline, stride("pipeline"), ring=False)
         self._shards = cluster.link(shares.shards, stride("data"))
         self._replicas = cluster.link(layout.data // shares.shards, stride("data") * shares.shards)
-        self._overlaps = layout.zero.overlap and not cluster.cpu
-        self._block = self._block_passes()
         self._passes = cache(self._with_messages)
 
     def in_any_schedule(self) -> float:
@@ -111,11 +91,8 @@ class TimeModel:
         forward, backward, weights = (stage.blocks * seconds for seconds in block)
         backward += shares.recomputed(stage)[0] * block.forward
         if stage.first:
-            vocab_parallel_embedding = self._moving(4 * shares.whole_activation) + self._exchange()
-            forward, backward = (
-                forward + vocab_parallel_embedding,
-                backward + vocab_parallel_embedding,
-            )
+            embedding = self._moving(4 * shares.whole_activation) + self._exchange()
+            forward, backward = forward + embedding, backward + embedding
         if stage.last:
             backward += self._output()
         if layout.schedule != "zero-bubble":
@@ -144,51 +121,6 @@ class TimeModel:
         blocks = layers.block * stage.blocks
         return layers.embedding * stage.first + blocks, blocks + layers.output * stage.last
 
-    def _block_passes(self) -> Passes:
-        shares, layers, model = self._shares, self._shares.layers, self._shares.config.model
-        tokens, exchange = shares.tokens, self._exchange()
-        qkv, out, up, down = (
-            self._products(matrix, tokens)
-            for matrix in (layers.qkv, layers.out, layers.up, layers.down)
-        )
-        products = Passes(*map(sum, zip(qkv, out, up, down, strict=True)))
-        # Fused kernels skip the half that the causal mask hides. The CPU's blocks are too large to.
-        scores = (
-            4 * tokens * shares.config.data.seq_length * layers.out[1] / (1 if shares.cpu else 2)
-        )
-        attention = scores / (self._cluster.teraflops * 1e12 * _ATTENTION_RATE)
-        # Two norms, two residual sums, the activation, and what attention and rotation move.
-        width = (
-            layers.up[0] + layers.down[1] + layers.qkv[0] * (2 if model.positions == "rope" else 1)
-        )
-        moved = self._moving(10 * shares.activation + tokens * shares.element * width)
-        moved *= 1 if shares.fused else 2
-        replayed = attention if shares.layout.recompute.granularity == "selective" else 0
-
-        # In backward a column linear's collectives run beside its products.
-        split = shares.layout.schedule == "zero-bubble"
-        waiting = 2 * exchange if shares.layout.sequence_parallel else 0
-        for column in (qkv, up):
-            covers = column.backward, 0 if split else column.weights
-            if shares.layout.sequence_parallel:
-                waiting += sum(self._beyond(exchange, cover) for cover in covers)
-            else:
-                waiting += self._beyond(2 * exchange, covers[1])
-        forward = products.forward + attention + moved + 4 * exchange
-        backward = products.backward + 2.5 * attention + replayed + 1.5 * moved + waiting
-        both = self._with_host(backward + products.weights, _BACKWARD_CALLS)
-        return Passes(
-            self._with_host(forward, _FORWARD_CALLS), both - products.weights, products.weights
-        )
-
-    def _output(self) -> float:
-        shares, table = self._shares, self._shares.layers.table
-        size = min(shares.tokens, chunk_tokens("cpu" if shares.cpu else "cuda"))
-        # The loss reads the logits, then reads and writes them. PyTorch's takes more passes.
-        loss = self._moving(size * table[0] * shares.element * (3 if shares.fused else 6))
-        chunk = sum(self._products(table, size)) + loss + self._tensor.gather(0)
-        return shares.tokens / size * self._with_host(chunk, _BACKWARD_CALLS) + 2 * self._exchange()
-
     def _between_steps(self, rank: int) -> float:
         """The last reductions, the update, and the gathers that the next forward waits for."""
         shares, zero = self._shares, self._shares.layout.zero
@@ -212,25 +144,11 @@ class TimeModel:
         update = self._moving(shard * (8 + 2 * state))
         if zero.offload_optimizer or zero.offload_param:
             update = max(update, shard * state / (self._cluster.host_speed * 1e9))
-        return seconds + self._with_host(update, _BACKWARD_CALLS * len(units))
+        return seconds + self._with_host(update, BACKWARD_CALLS * len(units))
 
     def _sums_tied_table(self, rank: int) -> bool:
         ranks = self._shares.layout.pipeline
         return self._shares.config.model.tied_embeddings and ranks > 1 and rank in (0, ranks - 1)
-
-    def _products(self, matrix: Matrix, tokens: int) -> Passes:
-        """A linear layer's three. That of the weights adds to an fp32 gradient."""
-        outputs, inputs = matrix
-        element, weights = self._shares.element, outputs * inputs
-        common = 2 * tokens * weights / (self._cluster.teraflops * 1e12)
-        common += self._moving(tokens * (outputs + inputs) * element)
-        reading = common + self._moving(weights * element)
-        passes = 4 if self._cluster.cpu else 2  # On the CPU it goes by way of a temporary.
-        return Passes(reading, reading, common + self._moving(passes * 4 * weights))
-
-    def _exchange(self) -> float:
-        """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""
-        return self._tensor.gather(self._shares.whole_activation)
 
     def _gather(self, units: Units, element: int) -> float:
         if not element:
@@ -245,19 +163,3 @@ class TimeModel:
         added = self._shards.sent(size) * self._cluster.cpu
         added += size / self._shares.shards * (not self._shares.gradients_persistent)
         return self._shards.gather(size, len(units)) + self._moving(3 * added)
-
-    def _moving(self, size: float) -> float:
-        return size / (self._cluster.memory_speed * 1e9)
-
-    def _beside(self, compute: float, communication: float) -> float:
-        if not self._overlaps:
-            return compute + communication
-        return max(compute, communication) + _INTERFERENCE * min(compute, communication)
-
-    def _beyond(self, communication: float, compute: float) -> float:
-        return self._beside(compute, communication) - compute
-
-    def _with_host(self, seconds: float, calls: int) -> float:
-        """A GPU works while Python queues its next kernels."""
-        host = calls * self._cluster.overhead_us * 1e-6
-        return seconds + host if self._cluster.cpu else max(seconds, host)

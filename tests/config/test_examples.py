@@ -9,7 +9,12 @@ from tests.config.runs import config, reloaded
 FOLDER = Path(__file__).parents[2] / "examples"
 RECIPES = sorted((FOLDER / "recipes").iterdir())
 TOPOLOGIES = sorted((FOLDER / "topologies").iterdir())
-WORLDS = {"tp8-pp4": ("llama3-70b", 512), "tp8-pp16": ("gpt3-175b", 1024)}
+PLANNED = {
+    "tp4-pp2": ("llama3-70b", 512),
+    "tp4-pp4": ("llama3-70b", 64),
+    "tp4-pp16": ("gpt3-175b", 1024),
+}
+WORLDS = PLANNED | {"tp8-pp4": ("llama3-70b", 512), "tp8-pp16": ("gpt3-175b", 1024)}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

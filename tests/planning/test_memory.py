@@ -62,6 +62,11 @@ LARGE = {
     ),
     "8B, ZeRO-3": (f"{LLAMA3_8B} --zero-stage 3 {FULL}", 64, 5),
     "8B, offloaded": (f"{LLAMA3_8B} --zero-stage 3 --offload-optimizer --offload-param", 64, 5),
+    "8B, PyTorch's on documents": (
+        f"{LLAMA3_8B} --zero-stage 2 --kernel-backend torch --reset-attention-mask --num-layers 4",
+        64,
+        0,
+    ),
     "8B, PyTorch's kernels": (f"{LLAMA3_8B} --zero-stage 2 --kernel-backend torch", 64, 0),
 }
 

@@ -15,6 +15,8 @@ from megazero.planning.memory import fullest_rank
 from megazero.planning.request import read_request
 from megazero.planning.search import Planner
 from megazero.planning.timing import TimeModel
+from tests.config.test_examples import FOLDER, PLANNED
+from tests.planning.support import configured
 
 MODEL = (
     "--num-layers 12 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096 "
@@ -93,3 +95,23 @@ def test_a_group_that_leaves_its_node_runs_at_the_networks_speed():
 
 def test_the_manual_gives_todays_estimates_of_megatrons_results():
     assert megatron_table() in (Path(__file__).parents[2] / "docs" / "planning.md").read_text()
+
+
+@pytest.mark.parametrize("topology", PLANNED)
+def test_the_shipped_topologies_are_the_plans_first_choices(topology):
+    recipe, gpus = PLANNED[topology]
+    flags = f"--config {FOLDER}/recipes/{recipe}.yaml"
+    cluster = Cluster.of(find_gpu("h100-80gb"), gpus, "bfloat16")
+    (best,) = Planner(read_request(flags.split(), gpus), cluster).best(1)
+    shipped = f"{flags} --mock-data --topology {FOLDER}/topologies/{topology}.yaml"
+    assert configured(shipped, gpus).layout == best.layout
+
+
+def test_cutting_is_planned_where_it_hides_more_than_it_costs_the_host():
+    def seconds(flags, **figures):
+        search = planner(f"--global-batch-size 8 --sequence-parallel {flags}", 8, **figures)
+        return search.estimate(search.request.layout(8, 1, 1)).timing.seconds
+
+    assert seconds("--tp-comm-overlap", overhead_us=0) == seconds("", overhead_us=0)
+    assert seconds("", overhead_us=0) < 0.9 * seconds("--no-overlap", overhead_us=0)
+    assert seconds("--tp-comm-overlap", overhead_us=100) > seconds("", overhead_us=100)

@@ -1,0 +1,166 @@
+"""How long a layer takes on one rank: its kernels, its tensor-parallel collectives and the host."""
+
+from typing import NamedTuple
+
+from megazero.distributed.grid import RankGrid
+from megazero.planning.cluster import Cluster
+from megazero.planning.shares import Matrix, Shares
+from megazero.tensor_parallel.loss import chunk_tokens
+
+_ATTENTION_RATE = 0.6  # As a share of a large matmul's.
+_INTERFERENCE = 0.1  # The share of hidden communication that compute still pays for.
+# The host's work, in calls of a PyTorch operator: one stands for about 14 of the Python calls that
+# benchmarks/block_costs.py counts.
+FORWARD_CALLS, BACKWARD_CALLS = 35, 45  # A block on one rank.
+_COLLECTIVE_CALLS = 5
+_ROUND_CALLS = 14  # A round of a cut collective: its messages, and its piece of the matmul.
+_ZERO_CALLS = 15  # A block's gather or reduction, with the views of its parameters.
+
+
+class Passes(NamedTuple):
+    """Seconds. `weights` is the part of backward that the zero-bubble schedule puts off."""
+
+    forward: float
+    backward: float
+    weights: float = 0.0
+
+
+class LayerTimes:
+    def __init__(self, shares: Shares, cluster: Cluster) -> None:
+        self._shares, self._cluster = shares, cluster
+        layout = shares.layout
+        sizes = {"tensor": layout.tensor, "data": layout.data, "pipeline": layout.pipeline}
+        self._stride = RankGrid.ordered(layout.order, **sizes).stride
+        self._tensor = cluster.link(layout.tensor, self._stride("tensor"))
+        self._overlaps = layout.zero.overlap and not cluster.cpu
+        self._block = self._fastest_block()
+
+    def _fastest_block(self) -> Passes:
+        """As the trainer chooses how to cut the matmuls: by the clock, if it has GPUs."""
+        shares, layers = self._shares, self._shares.layers
+        options = shares.layout.overlap_rounds
+        if shares.cpu or shares.config.runtime.deterministic:
+            options = options[:1]
+        matrices = layers.qkv, layers.out, layers.up, layers.down
+        linears = [(matrix, self._matmuls(matrix, shares.tokens)) for matrix in matrices]
+        compute = self._block_compute([passes for _, passes in linears])
+        return min((self._block_passes(compute, linears, rounds) for rounds in options), key=sum)
+
+    def _block_compute(self, linears: list[Passes]) -> Passes:
+        shares, layers, model = self._shares, self._shares.layers, self._shares.config.model
+        tokens, matmuls = shares.tokens, Passes(*map(sum, zip(*linears, strict=True)))
+        # Fused kernels skip the half that the causal mask hides. The CPU's blocks are too large to.
+        scores = (
+            4 * tokens * shares.config.data.seq_length * layers.out[1] / (1 if shares.cpu else 2)
+        )
+        attention = scores / (self._cluster.teraflops * 1e12 * _ATTENTION_RATE)
+        # The norms and residual sums, the activation, and what attention and rotation move.
+        passes = 6 if shares.layout.tensor == 1 and not model.hidden_dropout else 10
+        width = layers.up[0] + layers.down[1] + layers.qkv[0] * (1 + (model.positions == "rope"))
+        moved = self._moving(passes * shares.activation + tokens * shares.element * width)
+        moved *= 1 if shares.fused else 2
+        replayed = attention if shares.layout.recompute.granularity == "selective" else 0
+        return Passes(
+            matmuls.forward + attention + moved,
+            matmuls.backward + 2.5 * attention + replayed + 1.5 * moved,
+            matmuls.weights,
+        )
+
+    def _block_passes(
+        self, compute: Passes, linears: list[tuple[Matrix, Passes]], rounds: int
+    ) -> Passes:
+        """With the tensor-parallel collectives that the matmuls do not hide, and the host."""
+        shares, layout, exchange = self._shares, self._shares.layout, self._exchange()
+        sequence, split = layout.sequence_parallel, layout.schedule == "zero-bubble"
+        forward, backward, weights = compute
+        cut = rounds * _ROUND_CALLS or _COLLECTIVE_CALLS * (layout.tensor > 1)
+        ahead = FORWARD_CALLS + _ZERO_CALLS * (not shares.weights_persistent)
+        back = BACKWARD_CALLS + _ZERO_CALLS * (
+            2 - shares.weights_persistent - shares.gradients_persistent
+        )
+        pairs = zip(linears[::2], linears[1::2], strict=True) if layout.tensor > 1 else ()
+        for (column_matrix, column), (row_matrix, row) in pairs:
+            forward += self._reduction(row_matrix, row.forward, rounds)
+            if split:
+                backward += self._reduction(column_matrix, column.backward, rounds)
+            else:
+                backward += self._beyond(exchange * (1 if sequence else 2), column.weights)
+            ahead, back = ahead + cut, back + (cut if split else _COLLECTIVE_CALLS)
+            if sequence:
+                forward += self._cut(column_matrix, column.forward, rounds)
+                backward += self._cut(row_matrix, row.backward, rounds)
+                # The column-parallel linear's input is gathered again for its weight's gradient.
+                weights += self._beyond(exchange, row.weights) if split else 0
+                backward += 0 if split else self._beyond(exchange, column.backward)
+                ahead, back = ahead + cut, back + cut + _COLLECTIVE_CALLS
+        both = self._with_host(backward + weights, back)
+        return Passes(self._with_host(forward, ahead), both - weights, weights)
+
+    def _cut(self, matrix: Matrix, matmul: float, rounds: int) -> float:
+        """What a gather before a matmul adds to it, or a scatter after it.
+
+        The pieces and the rounds form a pipeline, at one end of which are the rank's own tokens.
+        """
+        if not rounds:
+            return self._exchange()
+        shares, ranks = self._shares, self._shares.layout.tensor
+        transfer = self._tensor.send(self._tensor.sent(shares.whole_activation) / rounds)
+        piece, sending = matmul * (ranks - 1) / ranks / rounds, transfer * rounds
+        exposed = max(matmul, transfer + rounds * piece, sending + piece) - matmul
+        rereading = self._moving(rounds * matrix[0] * matrix[1] * shares.element)
+        return rereading + self._partly_hidden(sending, exposed)
+
+    def _reduction(self, matrix: Matrix, matmul: float, rounds: int) -> float:
+        """What the sum over the ranks adds to the matmul before it."""
+        shares = self._shares
+        if shares.layout.sequence_parallel:
+            summing = self._moving(shares.whole_activation) if rounds else 0
+            return self._cut(matrix, matmul, rounds) + summing
+        all_reduce, pieces = 2 * self._exchange(), rounds + 1
+        exposed = max(all_reduce / pieces, all_reduce - matmul * rounds / pieces)
+        rereading = self._moving(rounds * matrix[0] * matrix[1] * shares.element)
+        return rereading + self._partly_hidden(all_reduce, exposed)
+
+    def _partly_hidden(self, communication: float, exposed: float) -> float:
+        if not self._overlaps:
+            return communication
+        return exposed + _INTERFERENCE * (communication - exposed)
+
+    def _output(self) -> float:
+        shares, table = self._shares, self._shares.layers.table
+        size = min(shares.tokens, chunk_tokens("cpu" if shares.cpu else "cuda"))
+        # The loss reads the logits, then reads and writes them. PyTorch's takes more passes.
+        loss = self._moving(size * table[0] * shares.element * (3 if shares.fused else 6))
+        chunk = sum(self._matmuls(table, size)) + loss + self._tensor.gather(0)
+        seconds = shares.tokens / size * self._with_host(chunk, BACKWARD_CALLS)
+        return self._beside(seconds, 2 * self._exchange())
+
+    def _matmuls(self, matrix: Matrix, tokens: int) -> Passes:
+        """A linear layer's three. That of the weights adds to an fp32 gradient."""
+        outputs, inputs = matrix
+        element, weights = self._shares.element, outputs * inputs
+        common = 2 * tokens * weights / (self._cluster.teraflops * 1e12)
+        common += self._moving(tokens * (outputs + inputs) * element)
+        reading = common + self._moving(weights * element)
+        passes = 4 if self._cluster.cpu else 2  # On the CPU it goes by way of a temporary.
+        return Passes(reading, reading, common + self._moving(passes * 4 * weights))
+
+    def _exchange(self) -> float:
+        """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""
+        return self._tensor.gather(self._shares.whole_activation)
+
+    def _moving(self, size: float) -> float:
+        return size / (self._cluster.memory_speed * 1e9)
+
+    def _beside(self, compute: float, communication: float) -> float:
+        if not self._overlaps:
+            return compute + communication
+        return max(compute, communication) + _INTERFERENCE * min(compute, communication)
+
+    def _beyond(self, communication: float, compute: float) -> float:
+        return self._beside(compute, communication) - compute
+
+    def _with_host(self, seconds: float, calls: int) -> float:
+        """A GPU works while Python queues its next kernels."""
+        host = calls * self._cluster.overhead_us * 1e-6
+        return seconds + host if self._cluster.cpu else max(seconds, host)
