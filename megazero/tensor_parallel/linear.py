@@ -20,11 +20,11 @@ class _Linear(ParallelLinear):
         self.parallel = parallel
         self.weight = self.sharded_params[0].param
         self._bias = self.sharded_params[1] if bias else None
-        self.bias = self._bias and self._bias.param
+        self.bias = self._bias.param if self._bias else None
 
     def bias_operand(self) -> Tensor | None:
         """For the kernel that adds the bias, or only computes its gradient, in our place."""
-        return self._bias and self._bias.operand()
+        return self._bias.operand() if self._bias else None
 
 
 class ColumnParallelLinear(_Linear):
