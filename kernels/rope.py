@@ -16,7 +16,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     first, second = paired.unbind(axis)
     # The fp32 tables promote the products, so the result is rounded once.
     halves = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
-    rotated = torch.stack(halves, axis).flatten(-2).to(x.dtype)
+    # Compiled by torch 2.11, a Function whose last step returns its own input gets a zero gradient.
+    rotated = torch.stack(halves, axis).flatten(-2).to(x.dtype, copy=torch.compiler.is_compiling())
     return rotated if 2 * pairs == x.shape[-1] else torch.cat([rotated, x[..., 2 * pairs :]], -1)
 
 
