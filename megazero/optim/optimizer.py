@@ -136,7 +136,8 @@ class ShardedOptimizer:
         skip: Tensor,
     ) -> None:
         if None in settings:
-            active = torch.tensor([group is not None for group in settings], device="cpu")
+            updated = [group is not None for group in settings]
+            active = torch.tensor(updated, device="cpu", pin_memory=skip.is_cuda)
             unit.steps += active.to(skip.device, non_blocking=True) * (1 - skip)
         else:
             unit.steps += 1 - skip
