@@ -1,7 +1,7 @@
 """Everything that needs a GPU to be believed, as one table: `make gpu-check`.
 
 It needs pytest and no network. Each part has processes of its own and a time limit, so a part that
-faults or hangs costs only its row, and the whole ends within eight minutes.
+faults or hangs costs only its row. benchmarks/gpu_plan.py lists the parts.
 """
 
 import os
@@ -13,49 +13,14 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
-_SECONDS = 460
-_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-
-
-@dataclass(frozen=True)
-class Part:
-    name: str
-    command: str  # What follows `python -m`.
-    share: float  # Of the time that is left when it starts.
-    # Tests spend their time compiling, on one core each. A benchmark has the card to itself.
-    test_processes: int | None = None
-
-    @property
-    def commands(self) -> list[str]:
-        if (count := self.test_processes) is None:
-            return [self.command]
-        return [f"{self.command} -p tests.kernels.share --share {i}/{count}" for i in range(count)]
-
-
-_TESTS = "pytest -q -p no:cacheprovider --tb=line --disable-warnings"
-PARTS = (
-    Part(
-        "kernels' values, and 2^31 elements",
-        f"{_TESTS} tests/kernels --ignore tests/kernels/test_target_chips.py "
-        "--ignore tests/kernels/test_benchmark.py",
-        0.35,
-        test_processes=min(_CORES, 13),
-    ),
-    Part(
-        "training, offload and overlap",
-        f"{_TESTS} tests/training/test_on_device.py",
-        0.3,
-        test_processes=min(-(-_CORES // 2), 4),
-    ),
-    Part("kernels beside PyTorch's", "benchmarks.kernel_bench", 0.5),
-    Part("GPT 1.3B, bf16", "benchmarks.step_bench", 1.0),
-)
+from benchmarks.gpu_plan import ROOT, Part, plan
+from megazero.distributed.devices import local_device
+from megazero.errors import UsageError
 
 
 class _Process:
@@ -67,6 +32,7 @@ class _Process:
             [sys.executable, "-u", "-m", *command.split()],
             stdout=self._files[0],
             stderr=self._files[1],
+            cwd=ROOT,
             start_new_session=True,
         )
         stack.callback(self._end)
@@ -99,7 +65,7 @@ def run_part(part: Part, seconds: float) -> tuple[str, str]:
         outcomes = [process.outcome(deadline) for process in processes]
     if part.test_processes is None:
         ((verdict, lines),) = outcomes
-        return verdict, "\n".join(lines)
+        return verdict, "\n".join(lines[-part.last_lines :] if verdict == "pass" else lines)
     counts, problems = Counter[str](), []
     for verdict, lines in outcomes:
         for count, kind in re.findall(r"(\d+) (passed|failed|skipped)\b", "\n".join(lines)):
@@ -110,19 +76,28 @@ def run_part(part: Part, seconds: float) -> tuple[str, str]:
     return worst, "\n".join([", ".join(f"{n} {kind}" for kind, n in counts.items()), *problems])
 
 
+def _refusal() -> str | None:
+    """Counting GPUs would not do: without CUDA, most parts would pass on the CPU."""
+    try:
+        on_gpu = local_device().type == "cuda"
+    except UsageError as error:
+        return str(error)
+    return None if on_gpu else "none is visible; `make test` and `make cuda-check` need none"
+
+
 def main() -> int:
-    if not torch.cuda.device_count():
-        print("gpu-check needs a GPU and none is visible; `make test` does not", file=sys.stderr)
-        return 2
-    deadline, verdicts = time.monotonic() + _SECONDS, []
+    if refusal := _refusal():
+        print(f"gpu-check needs a GPU: {refusal}", file=sys.stderr)
+        return UsageError.exit_status
+    gpus, deadline, verdicts = torch.cuda.device_count(), time.monotonic(), []
     table = Table("part", "verdict", "result", show_lines=True)
-    for part in PARTS:
+    for part in plan(gpus):
         print(f"{part.name} ...", file=sys.stderr, flush=True)
-        verdict, result = run_part(part, part.share * (deadline - time.monotonic()))
+        deadline += part.seconds  # It also gets what those before it have left.
+        verdict, result = run_part(part, deadline - time.monotonic())
         verdicts.append(verdict)
         table.add_row(part.name, verdict, result)
-    card = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    table.title = f"{card}, torch {torch.__version__}"
+    table.title = f"{gpus} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
     Console(markup=False, width=None if sys.stdout.isatty() else 160).print(table)
     return int(set(verdicts) != {"pass"})
 

@@ -16,14 +16,13 @@ from torch import Tensor
 from benchmarks.jobs import Contender, Megazero, Step
 from benchmarks.peers import ADAMW
 from benchmarks.plain_gpt import PlainGpt, loss_of
-from benchmarks.workloads import CLIP, Workload
+from benchmarks.workloads import CLIP, GPT_1_3B, Workload
 from megazero.config.gpus import find_gpu
 from megazero.distributed.devices import local_device
 from megazero.models.cost import flops_per_token
 from megazero.training.job import prepare_job
 
 UTILISATION_TARGET = 0.5  # On an H100.
-_LARGE = Workload(24, 2048, 16, 2048, 50304, 4, 32)
 _TINY = Workload(1, 32, 2, 16, 64, 2, 4)
 
 
@@ -67,7 +66,7 @@ def _measure(contender: Contender, workload: Workload) -> tuple[float, float]:
 
 def lines() -> Iterator[str]:
     on_gpu = torch.cuda.is_available()
-    workload = _LARGE if on_gpu else _TINY
+    workload = GPT_1_3B if on_gpu else _TINY
     card = find_gpu(torch.cuda.get_device_name()) if on_gpu else None
     model = prepare_job(workload.flags().split()).config.model
     flops = flops_per_token(model, workload.seq) * workload.seq * workload.global_batch

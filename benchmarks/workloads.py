@@ -40,3 +40,4 @@ WORKLOADS = {
     "S": Workload(4, 256, 4, 256, 8192, 4, 16),  # Heavy in compute.
     "M": Workload(6, 768, 12, 128, 8192, 1, 4),  # Heavy in state.
 }
+GPT_1_3B = Workload(24, 2048, 16, 2048, 50304, 4, 32)  # For GPUs.

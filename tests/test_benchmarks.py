@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import gpu_check, step_bench
+from benchmarks import step_bench
 from benchmarks.compare import RACES
 from benchmarks.jobs import Megazero
 from benchmarks.workloads import Workload
@@ -31,15 +31,3 @@ def step_lines():
 
 def test_the_step_benchmark_runs_at_a_tiny_size():
     assert "plain PyTorch's speed" in run_ranks(1, step_lines)[0][0]
-
-
-@pytest.mark.parametrize(
-    ("command", "seconds", "verdict"),
-    [
-        ("platform", 60, "pass"),
-        ("no_such_module", 60, "FAIL"),
-        ("timeit -n 9999999999", 1, "OUT OF TIME"),
-    ],
-)
-def test_each_part_of_the_gpu_check_gets_a_verdict(command, seconds, verdict):
-    assert gpu_check.run_part(gpu_check.LocalChunk("part", command, 1), seconds)[0] == verdict

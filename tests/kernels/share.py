@@ -7,6 +7,4 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("--share").split("/"))
-    # Those marked `gpu` each fill much of a card, so one process runs them in turn.
-    owners = [0 if item.get_closest_marker("gpu") else n % count for n, item in enumerate(items)]
-    items[:] = [item for item, owner in zip(items, owners, strict=True) if owner == index]
+    items[:] = items[index::count]
