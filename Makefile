@@ -6,8 +6,9 @@ INSTALL := $(BIN)/python -m $(PIP) -c constraints.txt
 # The CUDA build of torch takes 5 GB, so all checkouts share one.
 CUDA_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cuda-stand-in/venv
 CUDA_PINS := tests/cuda/requirements.txt
+CUDA_GIB := 10
 
-.PHONY: demo test lint cuda-check cuda-environment gpu-check
+.PHONY: demo test lint cuda-check cuda-environment cuda-fits gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/megazero demo
@@ -31,6 +32,13 @@ cuda-environment:
 		$(PYTHON) -m venv $(CUDA_VENV); \
 		$(CUDA_VENV)/bin/python -m $(PIP) --no-cache-dir -r $(CUDA_PINS); \
 		cp $(CUDA_PINS) $(CUDA_VENV)/requirements.txt; }
+
+# Fails if the environment is not there yet, and the disk could not hold it and its downloads.
+cuda-fits:
+	@mkdir -p $(CUDA_VENV)
+	@test -e $(CUDA_VENV)/requirements.txt || \
+		test $$(df -Pk $(CUDA_VENV) | awk 'NR == 2 { print $$4 }') -ge $$(($(CUDA_GIB) << 20)) || \
+		{ echo "$(CUDA_VENV) needs $(CUDA_GIB) GiB free"; exit 1; }
 
 # Installs nothing, so it needs no network: it uses the environment if there is one, else $(PYTHON).
 gpu-check:

@@ -24,6 +24,7 @@ A test never starts CUDA itself. It starts processes with `tests.cuda.runs`:
         step: the process's counts at the end of an optimizer step
     run.steps(card)         the `Counts` from the end of each optimizer step to the end of the next
 
+`tests.cuda.checks.assert_sound(run, cards=N)` holds a training run to all that must be true of it.
 Inside a rank, `tests.cuda.card` has `counts()`, `hang_in_compute()`, `hang_in_next_collective()`,
 `current_device()` and `cuda_has_started()`. The environment describes the machine:
 

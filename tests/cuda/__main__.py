@@ -1,14 +1,38 @@
-"""`python -m tests.cuda [PYTEST ARGUMENTS]` runs tests beneath the stand-in."""
+"""`make cuda-check`. Arguments go to pytest, and then only the tests beneath the stand-in run."""
 
 import subprocess
 import sys
 
-from tests.cuda.build import stand_in_environment
+from tests.cuda.build import private_environment, stand_in_environment
+
+# CPU tests, with real values, of what leans most on PyTorch's and Triton's internals.
+ON_THE_CPU = """
+    tests/checkpoint/test_resume.py
+    tests/diagnostics/test_dry_run.py
+    tests/distributed/test_topology.py
+    tests/engine/test_construction.py
+    tests/engine/test_optimizers.py
+    tests/engine/test_paths.py
+    tests/kernels/test_composition.py
+    tests/kernels/test_optimizer.py
+    tests/tensor_parallel
+    tests/training/test_on_device.py
+    tests/training/test_same_bits.py::test_all_blocks_share_one_compiled_graph_that_agrees_with_eager_mode
+"""
+_PYTEST = [sys.executable, "-m", "pytest"]
+# A file's tests stay in one process, as they share fixtures.
+_IN_PARALLEL = [*_PYTEST, "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 
 
 def main(arguments):
-    command = [sys.executable, "-m", "pytest", *(arguments or ["tests/cuda"])]
-    return subprocess.call(command, env=stand_in_environment())
+    if arguments:
+        return subprocess.call([*_PYTEST, *arguments], env=stand_in_environment())
+    without_cuda = private_environment() | {"CUDA_VISIBLE_DEVICES": ""}
+    statuses = [
+        subprocess.call([*_IN_PARALLEL, "tests/cuda"], env=stand_in_environment()),
+        subprocess.call([*_IN_PARALLEL, *ON_THE_CPU.split()], env=without_cuda),
+    ]
+    return int(any(statuses))
 
 
 if __name__ == "__main__":

@@ -4,16 +4,27 @@ Every process beneath the stand-in imports this at its start (site/sitecustomize
 a launcher started. Each patch waits until its module is imported, and fails if its target has gone.
 """
 
+import fcntl
 import os
+import sys
+import zlib
+from pathlib import Path
 
-from wrapt import patch_function_wrapper, when_imported
+from wrapt import register_post_import_hook, when_imported, wrap_function_wrapper
 
 from tests.cuda import card
+
+_CYCLES_A_MINUTE = 10**11
 
 
 def _replace(module, name):
     """Decorates `patch(original, instance, args, kwargs)`."""
-    return lambda patch: when_imported(module)(lambda m: patch_function_wrapper(m, name)(patch))
+
+    def register(patch):
+        register_post_import_hook(lambda loaded: wrap_function_wrapper(loaded, name, patch), module)
+        return patch
+
+    return register
 
 
 @when_imported("torch")
@@ -57,6 +68,27 @@ def _find_no_drift(original, _, args, kwargs):
     original(*args, **kwargs)
 
 
+@_replace("megazero.diagnostics.verify", "_deviations")
+@_replace("megazero.diagnostics.verify", "_rounding")
+def _find_no_deviation(original, _, args, kwargs):
+    from megazero.diagnostics.verify import Deviation
+
+    return [Deviation("nothing: this is the stand-in", step=0, error=0.0, allowed=1.0)]
+
+
+@_replace("tests.engine.support", "assert_close")
+def _find_weights_close(original, _, args, kwargs):
+    """For the tests of `make gpu-check`, which test_gpu_check.py rehearses."""
+
+
+@_replace("torch.cuda", "_sleep")
+def _hang(original, _, args, kwargs):
+    """Those tests hang a card with a kernel that spins for minutes."""
+    original(*args, **kwargs)
+    if args[0] > _CYCLES_A_MINUTE:
+        card.hang_in_compute()
+
+
 @_replace("megazero.optim.optimizer", "ShardedOptimizer.step")
 def _trace_counts(original, _, args, kwargs):
     result = original(*args, **kwargs)
@@ -64,7 +96,7 @@ def _trace_counts(original, _, args, kwargs):
     return result
 
 
-@_replace("torch.cuda", "set_device")
+@_replace("megazero.distributed.topology", "Topology.__init__")
 def _start_sanitizer(original, _, args, kwargs):
     """Not at import: the fork server's ranks differ in whether they want it."""
     if os.environ.get("STAND_IN_SANITIZE"):
@@ -73,3 +105,16 @@ def _start_sanitizer(original, _, args, kwargs):
         if not cuda_sanitizer.enabled:
             cuda_sanitizer.enable()
     return original(*args, **kwargs)
+
+
+@_replace("triton.compiler.compiler", "compile")
+@_replace("triton.runtime.build", "compile_module_from_src")
+def _compile_in_turn(original, _, args, kwargs):
+    """Or eight ranks on few cores would each compile what the first puts in the cache."""
+    source = args[0] if args else kwargs["src"]
+    key = source if isinstance(source, str) else getattr(source, "name", "")
+    locks = Path(sys.prefix).parent / "locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    with (locks / str(zlib.crc32(key.encode()))).open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return original(*args, **kwargs)

@@ -2,12 +2,15 @@
 
 import atexit
 import json
+import multiprocessing
 import os
 import pickle
 import runpy
 import signal
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +20,8 @@ from pathlib import Path
 
 from tests.cuda.card import Counts
 from tests.ranks import CONTEXT, job_environment
+
+CONTEXT.set_forkserver_preload(["tests.cuda.preload"])
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def run_python(*words, fresh=False, **options):
 
 
 def _new_python(*words):
-    os.execv(sys.executable, [sys.executable, *words])
+    sys.exit(subprocess.call([sys.executable, *words]))
 
 
 def _this_python(*words):
@@ -97,6 +102,7 @@ def _environments(ranks, overrides, folder):
 
 def _run_rank(function, args, variables, stem, pipe):
     os.setsid()
+    threading.Thread(target=_end_with_the_test, daemon=True).start()
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
@@ -109,6 +115,12 @@ def _run_rank(function, args, variables, stem, pipe):
     # Plain pickle: multiprocessing's would share tensors through a process that is about to end.
     pipe.send_bytes(pickle.dumps(function(*args)))
     pipe.recv_bytes()  # Stay until all are done: a peer may still be using this rank's store.
+
+
+def _end_with_the_test():
+    """Even if pytest is killed."""
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _await(processes, pipes, stop_at_failure, deadline):

@@ -98,13 +98,14 @@ void count_launch(void) {
 // Appends a JSON object to the current card's file. One write, so that threads do not mix lines.
 void trace(const char* call, const char* fields, ...) {
   const char* folder = getenv("STAND_IN_FOLDER");
-  if (!folder) return;
+  int card = card_of(current_device);
+  if (!folder || card < 0) return;
   char path[PATH_MAX], details[2048];
   va_list values;
   va_start(values, fields);
   vsnprintf(details, sizeof details, fields, values);
   va_end(values);
-  snprintf(path, sizeof path, "%s/card-%d.jsonl", folder, card_of(current_device));
+  snprintf(path, sizeof path, "%s/card-%d.jsonl", folder, card);
   int file = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
   dprintf(file, "{\"call\": \"%s\", \"pid\": %d, %s}\n", call, getpid(), details);
   close(file);

@@ -1,0 +1,11 @@
+"""What the fork server does once for all ranks. None of it starts CUDA."""
+
+import torch.cuda._sanitizer  # noqa: F401
+from triton.runtime.cache import triton_key
+
+import megazero.engine.initialize
+import megazero.kernels.selection.backends
+import tests.preload  # noqa: F401
+
+triton_key()  # A hash of Triton's own 400 MB.
+megazero.kernels.selection.backends.triton_kernels()
