@@ -114,6 +114,8 @@ def _hydra() -> Task | None:
 
 
 def _other_pmi() -> Task | None:
+    if "SLURM_STEP_ID" in os.environ:  # They are srun's, and the user has unset SLURM_PROCID.
+        return None
     names = "PMI_RANK PMI_SIZE PMI_LOCAL_RANK PMI_LOCAL_SIZE"
     return _mpi("mpiexec", names, _TORCHRUN_PORT, "`export MASTER_ADDR=HOST`")
 

@@ -72,6 +72,7 @@ def test_a_task_among_several_becomes_a_rank(adopted, variables, place):
         (f"{STEP} SLURM_STEP_NUM_TASKS=1", ""),
         (f"{STEP} OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", ""),
         (f"{STEP} RANK=9 WORLD_SIZE=56 LOCAL_RANK=1", "9 56 1"),  # A torchrun in each task.
+        (f"{STEP} SLURM_PROCID= PMI_RANK=3 PMI_SIZE=7", ""),  # A sweep, under --mpi=pmi2.
     ],
 )
 def test_any_other_process_is_left_as_it_is(adopted, variables, place):
