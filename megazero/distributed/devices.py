@@ -24,9 +24,12 @@ _NO_GPU = (
 
 
 def local_device() -> torch.device:
-    """The GPU that the script has made current, else LOCAL_RANK's, or the CPU if there is none."""
+    """The GPU that the script has chosen, else LOCAL_RANK's, or the CPU if there is none."""
     if not _start_cuda():
         return torch.device("cpu")
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)  # init_process_group's device_id.
+    if bound is not None:
+        return bound
     # GPU 0 is current until somebody chooses. A task that sees only its own GPU has that as 0.
     by_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
     return torch.device("cuda", torch.cuda.current_device() or by_rank)
@@ -80,7 +83,12 @@ def check_devices(local_ranks: int, backend: str | None) -> None:
         )
 
 
-def claim_device(store: dist.Store, rank: int, device: torch.device, backend: str) -> None:
+def uses_nccl(device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    """`get_backend` would say "undefined" where a script has left the choice to PyTorch."""
+    return device.type == "cuda" and "nccl" in dist.get_backend_config(group)
+
+
+def claim_device(store: dist.Store, rank: int, device: torch.device) -> None:
     """Refuse a GPU that another rank has; over gloo, which can share one, give a notice.
 
     Counting would not do: each task may see GPUs of its own, under the same numbers.
@@ -97,7 +105,7 @@ def claim_device(store: dist.Store, rank: int, device: torch.device, backend: st
         f"ranks {first} and {second} share one GPU on {host} "
         f"({device} of the {torch.cuda.device_count()} that rank {rank} sees)"
     )
-    if "nccl" in backend:
+    if uses_nccl(device):
         raise UsageError(
             f"{sharing}, and NCCL needs a GPU each; start no more ranks on a machine than it has "
             f"GPUs and give each its own in LOCAL_RANK, or {_ON_THE_CPU}"

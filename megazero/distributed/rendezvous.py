@@ -65,7 +65,7 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | No
             limit = timeout or _timeout_of_callers_group()
             if size == 1 or isinstance(server_of(store), dist.TCPStore | dist.FileStore):
                 store, watchdog = _meet(store, rank, size, device, limit)
-            claim_device(store, rank, device, dist.get_backend())
+            claim_device(store, rank, device)
     elif in_job:
         watchdog = _join(dist_backend, device, timeout or _DEFAULT_TIMEOUT)
     elif watchdog is None and device.type == "cuda":
@@ -91,7 +91,6 @@ def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watc
     store, rank, size = _open_store(limit)
     store, watchdog = _meet(store, rank, size, device, timeout)
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    claim_device(store, rank, device, backend)
     # c10d aborts a process whose CUDA calls have hung for eight minutes, as they can in a stall.
     os.environ.setdefault(
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", f"{BACKEND_TIMEOUT.total_seconds():.0f}"
@@ -102,6 +101,7 @@ def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watc
             backend, store=store, rank=rank, world_size=size, timeout=limit
         ),
     )
+    claim_device(store, rank, device)  # In time: NCCL connects in a group's first operation.
     store.set_timeout(BACKEND_TIMEOUT)  # NCCL waits there for a peer, in a group's first operation.
     return watchdog
 

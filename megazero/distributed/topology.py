@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megazero.distributed.comm_stats import CommStats
-from megazero.distributed.devices import local_device
+from megazero.distributed.devices import local_device, uses_nccl
 from megazero.distributed.grid import RankGrid
 from megazero.distributed.group import Group
 from megazero.distributed.rendezvous import BACKEND_TIMEOUT, init_distributed
@@ -109,7 +109,7 @@ class Topology:
         return self._groups[partition, on_host]
 
     def _uses_nccl(self, on_host: bool) -> bool:
-        return self.device.type == "cuda" and not on_host and "nccl" in dist.get_backend()
+        return not on_host and uses_nccl(self.device)
 
     def _is_pipeline(self, partition: _Partition) -> bool:
         return list(map(list, partition)) == self.grid.lines("pipeline")

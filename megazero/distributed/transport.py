@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megazero.distributed.devices import uses_nccl
 from megazero.distributed.work import Work
 
 Reduction = Literal["sum", "max"]
@@ -34,7 +35,7 @@ class Transport:
         self.size = process_group.size()
         self._group: Any = process_group
         self._links: Mapping[int, Any] = links or {}
-        self._nccl = device.type == "cuda" and "nccl" in dist.get_backend(process_group)
+        self._nccl = uses_nccl(device, process_group)
         blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
         self._gives_receipts = self._nccl and not blocking
         self._reductions = {"sum": dist.AllreduceOptions(), "max": dist.AllreduceOptions()}

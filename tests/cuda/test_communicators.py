@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist  # noqa: TID251
 
 import megazero
 from megazero.distributed.watchdog.watchdog import Watchdog
@@ -101,3 +102,19 @@ def test_an_operation_takes_few_python_calls(run):
 
 def test_no_rank_warns(run):
     assert run.stderr == ""
+
+
+def swap_in_a_group_of_no_named_backend():
+    dist.init_process_group()
+    group = megazero.Topology().world
+    ours, theirs = (torch.ones(8, device="cuda") for _ in range(2))
+    group.start_exchange({1 - group.rank: ours}, {1 - group.rank: theirs}).wait()
+    channels = Watchdog.running()._monitor.recorder.channels.values()
+    entries = [entry for channel in channels if channel.on_gpu for entry in channel.entries]
+    return [(entry.signature, entry.receipt is not None) for entry in entries]
+
+
+def test_nccl_is_recognised_where_a_script_left_the_backend_to_pytorch():
+    run = run_function(swap_in_a_group_of_no_named_backend, ranks=2, timeout=100)
+    operations = "the warm-up all_reduce (sum) of 1 float32", "exchange of 8 float32"
+    assert run.values == [[(operation, True) for operation in operations]] * 2

@@ -68,6 +68,16 @@ def test_a_script_keeps_the_gpu_that_it_chose(chosen, variables, own_group):
     assert run.cards == sorted(chosen)
 
 
+def join_bound_to(chosen):
+    dist.init_process_group(device_id=torch.device("cuda", chosen[int(os.environ["RANK"])]))
+    return join()
+
+
+def test_a_script_keeps_the_gpu_that_it_bound_its_group_to():
+    run = run_function(join_bound_to, (3, 2), ranks=2, environment=NO_LOCAL_RANK)
+    assert run.values == [(3, 3), (2, 2)]
+
+
 @pytest.mark.parametrize("own_gpu", [False, True])
 def test_each_task_of_srun_takes_a_gpu_whether_it_sees_all_or_only_its_own(own_gpu):
     def task(rank):
@@ -87,7 +97,7 @@ def test_each_task_of_srun_takes_a_gpu_whether_it_sees_all_or_only_its_own(own_g
     ("variables", "own_group"), [(NO_LOCAL_RANK, True), ({"CUDA_VISIBLE_DEVICES": 4}, False)]
 )
 def test_two_ranks_on_one_gpu_are_refused_under_nccl(variables, own_group):
-    run = run_function(join, (), "nccl", own_group, ranks=2, environment=variables, check=False)
+    run = run_function(join, (), None, own_group, ranks=2, environment=variables, check=False)
     assert all(run.statuses)
     assert run.stderr.count("UsageError: ranks 0 and 1 share one GPU") == 1
 
