@@ -27,6 +27,7 @@ class Probe:
     arguments: tuple[Any, ...]
     differentiated: tuple[int, ...] = ()  # These two are indices of arguments.
     overwritten: tuple[int, ...] = ()
+    joined: bool = False  # The outputs' gradients are heads side by side in one buffer.
 
     def bind(self, function: Callable[..., Any], wide: bool = False) -> Callable[[], list[Tensor]]:
         """A call, forward and backward, that returns everything it computes. `wide`: in fp32."""
@@ -53,6 +54,8 @@ class Probe:
             if not grads:
                 draw = _Draw(outputs[0].device, self.arguments[0].dtype, seed=1)
                 grads.extend(draw.normal(*y.shape).to(y.dtype) for y in outputs)
+                if self.joined:
+                    grads[:] = torch.cat(grads, 2).split([y.shape[2] for y in outputs], 2)
             return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
         return call
@@ -141,7 +144,9 @@ def _head_probes(
         bias = draw.normal(fused.shape[2] * model.head_size) if model.qkv_bias else None
         rotates = model.positions == "rope" and not model.qk_norm
         tables = rotary if rotates else None
-        yield Probe(operation, (fused, kv_heads, bias, tables, interleaved), (0, 2))
+        split = fused, kv_heads, bias, tables, interleaved
+        # Some attention kernels join their gradients, and the backward then works in place.
+        yield from (Probe(operation, split, (0, 2), joined=joined) for joined in (False, True))
         return
     starts = None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.

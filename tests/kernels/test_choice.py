@@ -9,7 +9,7 @@ import torch
 from megazero.distributed.group import Group
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
-from megazero.kernels import optimizer
+from megazero.kernels import optimizer, rope_triton
 from megazero.kernels.selection import timings
 from megazero.kernels.selection.backends import (
     Backend,
@@ -19,7 +19,7 @@ from megazero.kernels.selection.backends import (
 )
 from megazero.kernels.selection.choice import candidate_backends, choose_among, choose_kernels
 from megazero.kernels.selection.probes import Probe, probes
-from megazero.kernels.selection.trial import mismatch
+from megazero.kernels.selection.trial import mismatch, try_out
 from megazero.kernels.selection.workload import Workload
 from tests.kernels.oracle import DEVICE
 from tests.kernels.workloads import workload
@@ -212,6 +212,17 @@ def test_the_real_candidates_compete_without_a_failure(deterministic):
     assert not [notice for notice in choice.notices if "not triton" in notice]
     if deterministic:
         assert set(choice.names.values()) == {"triton"}
+
+
+def test_the_check_reaches_the_rotation_that_is_done_in_place(monkeypatch):
+    def never_in_place(sources, targets, *rest, move=rope_triton._move):
+        if targets is not None:
+            move(sources, targets, *rest)
+
+    monkeypatch.setattr(rope_triton, "_move", never_in_place)
+    inputs, candidates = probes("split_qkv", workload(), DEVICE), {"ours": rope_triton.split_qkv}
+    verdicts = try_out(candidates, inputs, DEVICE, timed=False, deterministic=False)
+    assert "off the reference" in verdicts["ours"]
 
 
 def test_triton_by_name_refuses_a_head_that_it_cannot_take():
