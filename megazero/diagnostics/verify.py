@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +24,7 @@ from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError, UsageError
 from megazero.optim.optimizer import StepResult
 from megazero.pipeline.batch import MicroBatch
+from megazero.training import tp_overlap
 from megazero.training.data_loaders import DataLoaders
 from megazero.training.job import Job
 from megazero.training.replicas import find_drift
@@ -70,8 +71,7 @@ def verify(config: RunConfig, scratch: Path) -> None:
     for dtype, run in runs.items():
         steps, trainer = _train_with_a_resume(run, topology, scratch)
         if dtype == "float32":
-            other_kernels = set(trainer.kernel_choice.names.values()) != {"torch"}
-            found = _deviations(steps, alone[dtype], 1e-4 if other_kernels else 1e-5)
+            found = _deviations(steps, alone[dtype], fp32_tolerance(trainer.kernel_choice.names))
         else:
             found = _rounding(steps, alone[dtype], alone["float32"])
         found.sort(key=lambda deviation: -deviation.share)
@@ -87,6 +87,12 @@ def verify(config: RunConfig, scratch: Path) -> None:
     if topology.world.rank == 0:
         print("This layout computes what one process does.", flush=True)
     leave()
+
+
+def fp32_tolerance(kernel_names: Mapping[str, str]) -> float:
+    """Wider for kernels other than the one process's. How collectives are cut is no kernel."""
+    backends = {name for op, name in kernel_names.items() if op != tp_overlap.OPERATION}
+    return 1e-5 if backends == {"torch"} else 1e-4
 
 
 def observed_step(trainer: Trainer, batches: Sequence[MicroBatch]) -> Step:

@@ -13,6 +13,7 @@ from megazero.checkpoint import reader
 from megazero.config.layout import LayoutConfig, ZeroConfig
 from megazero.config.miniature import local_layout
 from megazero.diagnostics import doctor
+from megazero.diagnostics.verify import fp32_tolerance
 from megazero.distributed.work import Work
 from megazero.models.decoder import Decoder
 from megazero.tensor_parallel.context import TensorParallel
@@ -103,6 +104,11 @@ def verify_with(plant, flags):
 def test_verify_fails_on_every_rank_just_when_a_fault_is_planted(plant, flags, status, tmp_path):
     assert run_ranks(2, verify_with, plant, f"{flags} --save {tmp_path}") == [status, status]
     assert not list(tmp_path.iterdir())
+
+
+def test_only_another_kernel_widens_the_tolerance():
+    names = {"norm": "torch", "tp_overlap": "3 rounds"}
+    assert (fp32_tolerance(names), fp32_tolerance(names | {"rope": "triton"})) == (1e-5, 1e-4)
 
 
 def doctor_with_a_slow_rank():
