@@ -44,7 +44,7 @@ def choose_rounds(
     # The cuts decide the rounding, so a resumed run keeps them, and a deterministic one has no
     # clock choose. A single option is still run: NCCL takes memory at a pair's first message.
     kept = [rounds for rounds in options if _name(rounds) == previous.get(OPERATION)]
-    options = options[:1] if config.runtime.deterministic else kept or options
+    options = kept or (options[:1] if config.runtime.deterministic else options)
     steps = (_block_step(config, topology, choice.kernels, rounds) for rounds in options)
     seconds = [_seconds(step, topology) for step in steps]
     torch.cuda.empty_cache()

@@ -1,5 +1,7 @@
 """Cut tensor-parallel collectives under NCCL, and the start-up timing that chooses the cut."""
 
+from dataclasses import replace
+
 from megazero.training import tp_overlap
 from tests.cuda import card
 from tests.cuda.runs import run_function
@@ -22,9 +24,11 @@ def step_where_one_round_is_fastest(flags):
     trainer.step(batches)
     syncs, choice = card.counts().syncs - before, trainer.kernel_choice
     timed.clear()
-    kept, _ = tp_overlap.choose_rounds(
-        trainer.config, trainer.topology, choice, {"tp_overlap": "uncut"}
-    )
+    config = replace(trainer.config, runtime=replace(trainer.config.runtime, deterministic=True))
+    kept = [
+        tp_overlap.choose_rounds(run, trainer.topology, choice, {"tp_overlap": "uncut"})[0]
+        for run in (trainer.config, config)
+    ]
     return choice.names["tp_overlap"], trainer.model.parallel.rounds, syncs, kept
 
 
@@ -35,7 +39,7 @@ def test_the_fastest_cut_is_used_and_a_resumed_run_keeps_its_own():
         ranks=3,
         environment={"STAND_IN_SANITIZE": "1"},
     )
-    assert run.values == [("1 round", 1, 1, 0)] * 3
+    assert run.values == [("1 round", 1, 1, [0, 0])] * 3
     sends, receives = (
         [(call["peer"], call["count"]) for call in run.trace(rank, kind)]
         for rank, kind in ((0, "send"), (2, "receive"))
