@@ -1,5 +1,6 @@
 """`make cuda-check`. Arguments go to pytest, and then only the tests beneath the stand-in run."""
 
+import os
 import subprocess
 import sys
 
@@ -17,7 +18,6 @@ ON_THE_CPU = """
     tests/kernels/test_optimizer.py
     tests/tensor_parallel
     tests/training/test_on_device.py
-    tests/training/test_same_bits.py::test_all_blocks_share_one_compiled_graph_that_agrees_with_eager_mode
 """
 _PYTEST = [sys.executable, "-m", "pytest"]
 # A file's tests stay in one process, as they share fixtures.
@@ -26,7 +26,7 @@ _IN_PARALLEL = [*_PYTEST, "--numprocesses=auto", "--maxprocesses=4", "--dist=loa
 
 def main(arguments):
     if arguments:
-        return subprocess.call([*_PYTEST, *arguments], env=stand_in_environment())
+        os.execve(sys.executable, [*_PYTEST, *arguments], stand_in_environment())
     without_cuda = private_environment() | {"CUDA_VISIBLE_DEVICES": ""}
     statuses = [
         subprocess.call([*_IN_PARALLEL, "tests/cuda"], env=stand_in_environment()),

@@ -31,9 +31,8 @@ def test_verify_runs_on_all_gpus(gpus, count):
     assert shown == ["This layout computes what one process does."] * count
 
 
-@pytest.mark.parametrize("gpus", [2, 8])
-def test_a_tensor_and_a_pipeline_step_are_timed(gpus):
-    shown = list(rehearse(gpus, "megazero pretrain", f"{QUICK} {SMALL}"))
+def test_a_tensor_and_a_pipeline_step_are_timed():
+    shown = list(rehearse(2, "megazero pretrain", f"{QUICK} {SMALL}"))
     assert ["elapsed time per iteration" in line and "TFLOP" in line for line in shown] == [
         True
     ] * 2

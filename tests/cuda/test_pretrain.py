@@ -94,5 +94,6 @@ def test_the_demos_text_trains_in_a_3d_layout_on_tritons_kernels(tmp_path):
     run = run_python("pretrain_gpt.py", *flags, *TRITON.split(), "--train-iters", 3, fresh=True)
     assert_sound(run, cards=8)
     assert "tensor 2 x pipeline 2 x data 2" in run.stdout
-    assert "megazero: kernels: triton\n" in run.stdout  # For every operation.
+    (chosen,) = (line for line in run.stdout.splitlines() if "kernels: " in line)
+    assert "triton" in chosen and "torch" not in chosen, chosen
     assert all(step.triton_launches for card in run.cards for step in run.steps(card))

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,8 @@ from tests.metrics.runs import tensorboard_scalars
 from tests.ranks import run_ranks
 from tests.training.harness import BATCH, GPT, LENGTH, make_trainer, observed_step, own_batches
 
-pytest.importorskip("tensorboard")
-
+# Not for the whole file: `make gpu-check` runs a test here, and needs no TensorBoard.
+needs_tensorboard = pytest.mark.skipif(not find_spec("tensorboard"), reason="needs TensorBoard")
 DELAY = 0.5
 
 
@@ -39,6 +40,7 @@ def step_with_a_late_first_rank(folder, flags):
 
 
 @pytest.mark.parametrize(("flags", "use"), [("--pp 2", "waiting"), ("--tp 2", "communication")])
+@needs_tensorboard
 def test_time_lost_to_a_late_rank_is_put_down_to_its_cause(tmp_path, flags, use):
     run_ranks(2, step_with_a_late_first_rank, tmp_path, flags)
     numbers = {name: values.get(1) for name, values in tensorboard_scalars(tmp_path).items()}
@@ -85,6 +87,7 @@ def norms_and_gradients(folder):
     return gradients
 
 
+@needs_tensorboard
 def test_layer_norms_are_those_of_the_whole_gradients_at_log_iterations(tmp_path):
     gradients, _ = run_ranks(2, norms_and_gradients, tmp_path)
     scalars = tensorboard_scalars(tmp_path)
@@ -110,6 +113,7 @@ def one_second_step(folder):
         Path(folder).rename(f"{folder}-{name}")
 
 
+@needs_tensorboard
 def test_utilisation_is_the_models_work_over_a_known_peak(tmp_path):
     run_ranks(1, one_second_step, tmp_path / "on")
     unknown, known = (tensorboard_scalars(tmp_path / f"on-{n}") for n in ("CPU", "h100-80gb"))
