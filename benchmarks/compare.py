@@ -18,6 +18,7 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.jobs import Contender, Job, Measurement, Megazero, Step
 from benchmarks.workloads import WORKLOADS, Workload
+from megazero.kernels import matmul
 
 _WARM_UP = 2
 _MEMORY_TARGET = 0.6
@@ -113,8 +114,11 @@ def race(names: list[str], steps: int) -> bool:
     for name in names:
         row = RACES[name]
         workload = WORKLOADS[row.workload]
-        contenders = Megazero(row.flags), row.peer, Megazero(row.flags, False), products_alone
-        ours, theirs, alike, limit = take_turns([(each, workload) for each in contenders], steps)
+        contenders = [row.peer, products_alone, Megazero(row.flags)]
+        if matmul._mkl_lags():  # Elsewhere megazero calls the peers' BLAS anyway.
+            contenders.append(Megazero(row.flags, False))
+        theirs, limit, *both = take_turns([(each, workload) for each in contenders], steps)
+        ours, alike = both[0], both[-1]
         for last in (ours[-1], alike[-1]):
             if abs(last.loss / theirs[-1].loss - 1) > 1e-5:
                 raise SystemExit(f"{name}: unequal work, losses {last.loss} and {theirs[-1].loss}")
