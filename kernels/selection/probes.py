@@ -178,11 +178,13 @@ def _row_probes(
             yield Probe(operation, (draw.normal(rows, width), *norm_parameters(width)), (0, 1, 2))
     elif operation == "add_norm":
         x, residual = draw.normal(2, rows, hidden)
-        # As a block calls it: see models/block.py.
-        alone, drops = workload.tensor_size == 1, model.hidden_dropout > 0
-        rest = *norm_parameters(hidden), None if drops else bias(hidden), alone and not drops
-        for added in (None,) if alone or drops else (residual, None):
-            yield Probe(operation, (x, added, *rest), (0, 1, 2, 3, 6))
+        # Each form of models/block.py, the training run's first. Validation has no dropout, and
+        # a compiled block does not add in place.
+        parameters, next_bias = norm_parameters(hidden), bias(hidden)
+        forms: list[tuple[Any, ...]] = [(None, None, False)] if model.hidden_dropout else []
+        forms += [(None, next_bias, True)] if workload.tensor_size == 1 else []
+        for added, *rest in (*forms, (residual, next_bias, False), (None, next_bias, False)):
+            yield Probe(operation, (x, added, *parameters, *rest), (0, 1, 2, 3, 6))
     elif operation == "bias_dropout_add":
         x, residual = draw.normal(2, rows, hidden)
         seeds = draw.seeds(model.hidden_dropout, rows)

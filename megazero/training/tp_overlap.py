@@ -50,7 +50,10 @@ def choose_rounds(
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(topology.device)  # The trials are no part of the run.
     rounds = fastest(options, topology.world.all_gather_object(seconds))
-    return rounds, replace(choice, names=choice.names | {OPERATION: _name(rounds)})
+    name, notices = _name(rounds), choice.notices
+    if (old := previous.get(OPERATION, name)) != name:
+        notices += (f"{OPERATION}: {name} replaces the checkpoint's {old}, so rounding differs",)
+    return rounds, replace(choice, names=choice.names | {OPERATION: name}, notices=notices)
 
 
 def fastest(options: list[int], seconds_by_rank: list[list[float]]) -> int:
