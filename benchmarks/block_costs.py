@@ -2,13 +2,13 @@
 
 `python -m benchmarks.block_costs` prints the table in docs/performance.md. Launches, bytes and
 collectives come from a step on meta tensors at the recipes' sizes. The host's calls come from
-tiny CPU tensors that go through Triton's real launcher, up to the driver.
+tiny tensors that go through Triton's real launcher: without a GPU, up to the driver.
 """
 
 import cProfile
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ from triton.runtime.jit import JITFunction
 
 from megazero.diagnostics.dry_run import blank_step
 from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.distributed.devices import local_device
 from megazero.distributed.fake import FakeTopology
 from megazero.distributed.group import Group
 from megazero.distributed.work import Work
@@ -153,10 +154,12 @@ def block_costs(flags: str, backend: str = "triton") -> Costs:
     return Costs(**{name: (more[name] - fewer[name]) / MICRO_BATCHES for name in more})
 
 
-class _OnCpu(FakeTopology):
+class _WithMemory(FakeTopology):
+    """On the GPU if there is one, and else on the CPU."""
+
     def _join(self, *args: Any) -> Any:
         rank, size, _, watchdog = super()._join(*args)
-        return rank, size, torch.device("cpu"), watchdog
+        return rank, size, local_device(), watchdog
 
 
 @contextmanager
@@ -189,9 +192,14 @@ def host_calls(flags: str, backend: str = "triton") -> float:
     tiny = "--hidden-size 64 --num-attention-heads 32 --ffn-hidden-size 16 --seq-length 8"
     counts = []
     for layers in (2, 4):
-        with _launches_stop_at_the_driver():
-            trainer = _trainer(f"{flags} {tiny} --vocab-size 128", layers, backend, _OnCpu)
-            batches, profile = blank_step(trainer.config), cProfile.Profile()
+        # The profiler sees only this thread, so backward must stay on it.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            nullcontext() if torch.cuda.is_available() else _launches_stop_at_the_driver(),
+        ):
+            trainer = _trainer(f"{flags} {tiny} --vocab-size 128", layers, backend, _WithMemory)
+            batches = [batch.to(trainer.topology.device) for batch in blank_step(trainer.config)]
+            profile = cProfile.Profile()
             trainer.engine.compute_gradients(batches)
             trainer.engine.state.clear_gradients()
             profile.runcall(trainer.engine.compute_gradients, batches)

@@ -21,7 +21,7 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
         from megazero.kernels import interpreter
 
         interpreter.run(kernel, programs, *args, **options)
-    elif device.index == torch.cuda.current_device():
+    elif device.index == torch.accelerator.current_device_index():
         kernel[(programs,)](*args, **options)
     else:
         with torch.cuda.device(device):

@@ -32,6 +32,9 @@ class FakeTopology(Topology):
     def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
         return *self._place, torch.device("meta"), Watchdog()
 
+    def _uses_nccl(self, on_host: bool) -> bool:
+        return False
+
     def _connect(self, partition: Sequence[Sequence[int]], on_host: bool) -> Transport | None:
         own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
         return _Echo(own.index(self._rank), len(own)) if own else None

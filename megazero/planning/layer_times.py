@@ -1,7 +1,9 @@
 """How long a layer takes on one rank: its kernels, its tensor-parallel collectives and the host."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from megazero.config.layout import RecomputeConfig
 from megazero.distributed.grid import RankGrid
 from megazero.planning.cluster import Cluster
 from megazero.planning.shares import Matrix, Shares
@@ -32,8 +34,19 @@ class LayerTimes:
         sizes = {"tensor": layout.tensor, "data": layout.data, "pipeline": layout.pipeline}
         self._stride = RankGrid.ordered(layout.order, **sizes).stride
         self._tensor = cluster.link(layout.tensor, self._stride("tensor"))
+        # Unlike a ring, a message that leaves its node has only its sender's network card.
+        self._messages = cluster.link(layout.tensor, self._stride("tensor"), ring=False)
         self._overlaps = layout.zero.overlap and not cluster.cpu
-        self._block = self._fastest_block()
+        # A search asks about many schedules and recomputations, of which a block feels only two.
+        feels = layout.schedule == "zero-bubble", layout.recompute.granularity == "selective"
+        key = (
+            cluster,
+            feels,
+            replace(layout, schedule="1f1b", chunks=1, recompute=RecomputeConfig()),
+        )
+        if key not in shares.block_times:
+            shares.block_times[key] = self._fastest_block()
+        self._block: Passes = shares.block_times[key]
 
     def _fastest_block(self) -> Passes:
         """As the trainer chooses how to cut the matmuls: by the clock, if it has GPUs."""
@@ -104,7 +117,7 @@ class LayerTimes:
         if not rounds:
             return self._exchange()
         shares, ranks = self._shares, self._shares.layout.tensor
-        transfer = self._tensor.send(self._tensor.sent(shares.whole_activation) / rounds)
+        transfer = self._messages.send(self._messages.sent(shares.whole_activation) / rounds)
         piece, sending = matmul * (ranks - 1) / ranks / rounds, transfer * rounds
         exposed = max(matmul, transfer + rounds * piece, sending + piece) - matmul
         rereading = self._moving(rounds * matrix[0] * matrix[1] * shares.element)

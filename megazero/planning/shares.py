@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,6 +61,7 @@ class Partitioner:
         self.layers = cache(self._layers)
         self.stages = cache(self._stages)
         self.schedule = cache(make_schedule)
+        self.block_times: dict[object, Any] = {}
         self._one_block_model = cache(self._build)
 
     def _build(self, tensor: int, vocab_multiple: int) -> list[Layer]:
@@ -110,7 +111,7 @@ class Shares:
 
     def __init__(self, partitioner: Partitioner, layout: LayoutConfig, *, cpu: bool) -> None:
         config, zero = partitioner.config, layout.zero
-        self._partitioner = partitioner
+        self._partitioner, self.block_times = partitioner, partitioner.block_times
         self.config, self.layout, self.cpu = config, layout, cpu
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize

@@ -98,7 +98,7 @@ def _trace_counts(original, _, args, kwargs):
 
 @_replace("megazero.distributed.topology", "Topology.__init__")
 def _start_sanitizer(original, _, args, kwargs):
-    """Not at import: the fork server's ranks differ in whether they want it."""
+    """Only in the ranks that want it: its mere import makes every CUDA call run Python."""
     if os.environ.get("STAND_IN_SANITIZE"):
         from torch.cuda._sanitizer import cuda_sanitizer
 

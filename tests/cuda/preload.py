@@ -1,6 +1,5 @@
 """What the fork server does once for all ranks. None of it starts CUDA."""
 
-import torch.cuda._sanitizer  # noqa: F401
 from triton.runtime.cache import triton_key
 
 import megazero.engine.initialize

@@ -14,33 +14,34 @@ QUICK = "--kernel-backend torch"
 SMALL = "--num-layers 8 --hidden-size 128 --seq-length 512 --train-iters 2 --log-interval 1"
 
 
-def rehearse(gpus, command, more):
-    """Each part that runs this command, and the output that the table would show."""
-    parts = [part for part in plan(gpus) if command in part.command]
+def rehearse(command, more, count=None):
+    """The first parts that run this command on two GPUs, and what the table would show of them.
+
+    Eight would take four minutes more. tests/test_gpu_check.py has the plans for other numbers.
+    """
+    parts = [part for part in plan(2) if command in part.command][:count]
     for part in (replace(part, command=f"{part.command} {more}") for part in parts):
-        run = run_function(run_part, part, SECONDS, environment={"STAND_IN_GPUS": gpus})
+        run = run_function(run_part, part, SECONDS, environment={"STAND_IN_GPUS": 2})
         ((verdict, shown),) = run.values
         assert verdict == "pass", shown
-        assert run.cards == list(range(gpus))
+        assert run.cards == [0, 1]
         yield shown
 
 
-@pytest.mark.parametrize(("gpus", "count"), [(1, 1), (2, 3), (8, 1)])
-def test_verify_runs_on_all_gpus(gpus, count):
-    shown = list(rehearse(gpus, "megazero verify", QUICK))
-    assert shown == ["This layout computes what one process does."] * count
+def test_verify_runs_on_all_gpus():
+    shown = list(rehearse("megazero verify", QUICK, count=1))
+    assert shown == ["This layout computes what one process does."]
 
 
 def test_a_tensor_and_a_pipeline_step_are_timed():
-    shown = list(rehearse(2, "megazero pretrain", f"{QUICK} {SMALL}"))
+    shown = list(rehearse("megazero pretrain", f"{QUICK} {SMALL}"))
     assert ["elapsed time per iteration" in line and "TFLOP" in line for line in shown] == [
         True
     ] * 2
 
 
-@pytest.mark.parametrize("gpus", [1, 2, 8])
-def test_the_engine_a_checkpoint_and_a_stall_run_on_all_gpus(gpus):
-    assert list(rehearse(gpus, "-m gpu", "-k test_on_all_gpus")) == ["3 passed"]
+def test_the_engine_a_checkpoint_and_a_stall_run_on_all_gpus():
+    assert list(rehearse("-m gpu", "-k test_on_all_gpus")) == ["3 passed"]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def miss_the_sum_over_replicas():
 
 
 def count_copies_twice_in_the_norm():
-    ReplicatedGradSync.counted = lambda copies, unit: copies.stretches[unit]
+    ReplicatedGradSync.counted = lambda copies, unit: copies.shard_ranges[unit]
 
 
 def leave_copies_unsummed():

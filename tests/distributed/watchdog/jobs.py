@@ -3,16 +3,20 @@
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from megazero.distributed.rendezvous import host_store
 from tests.ranks import free_port
 
 _LIMIT_SECONDS = 60
+# Starting a process polls all others. If two threads read one's status at once, one gets 255.
+_STATUS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -57,17 +61,20 @@ def run_job(count, script, *args, frozen=(), launcher_hosts=True):
             context.Process(target=_run_rank, args=(script, args, shared | {"RANK": str(rank)}))
             for rank in range(count)
         ]
-        for process in processes:
-            process.start()
+        with _STATUS_LOCK:
+            for process in processes:
+                process.start()
         try:
             deadline = time.monotonic() + _LIMIT_SECONDS
             for rank, process in enumerate(processes):
-                process.join(0 if rank in frozen else max(0, deadline - time.monotonic()))
-            ended, statuses = time.time(), [process.exitcode for process in processes]
+                wait([process.sentinel], 0 if rank in frozen else deadline - time.monotonic())
+            with _STATUS_LOCK:
+                ended, statuses = time.time(), [process.exitcode for process in processes]
         finally:
-            for process in processes:
-                process.kill()
-                process.join()
+            with _STATUS_LOCK:
+                for process in processes:
+                    process.kill()
+                    process.join()
         fault = Path(folder, "fault")
         output = "".join(log.read_text() for log in sorted(Path(folder).glob("*.err")))
         return Outcome(statuses, output, ended - fault.stat().st_mtime if fault.exists() else None)
