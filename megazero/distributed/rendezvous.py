@@ -95,6 +95,8 @@ def _join(backend: str | None, device: torch.device, timeout: timedelta) -> Watc
     os.environ.setdefault(
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", f"{BACKEND_TIMEOUT.total_seconds():.0f}"
     )
+    # Else each rank asks the store every second whether to dump, and warns once rank 0 has left.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     watchdog.connect(
         "joining the job",
         lambda: dist.init_process_group(

@@ -3,6 +3,7 @@
 import cProfile
 import os
 import pstats
+import sys
 import time
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist  # noqa: TID251
 
 import megazero
+from megazero.distributed.rendezvous import leave
 from megazero.distributed.watchdog.watchdog import Watchdog
 from tests.cuda import card
 from tests.cuda.runs import run_function
@@ -118,3 +120,17 @@ def test_nccl_is_recognised_where_a_script_left_the_backend_to_pytorch():
     run = run_function(swap_in_a_group_of_no_named_backend, ranks=2, timeout=100)
     operations = "the warm-up all_reduce (sum) of 1 float32", "exchange of 8 float32"
     assert run.values == [[(operation, True) for operation in operations]] * 2
+
+
+def outlive_rank_0():
+    topology = megazero.Topology()
+    topology.world.barrier()
+    if topology.world.rank:
+        topology.watchdog.leave()
+        time.sleep(4)  # c10d's heartbeat thread wakes every second.
+    leave()
+    sys.exit()
+
+
+def test_a_rank_that_outlives_the_stores_host_does_not_warn():
+    assert run_function(outlive_rank_0, ranks=2, timeout=100).stderr == ""
