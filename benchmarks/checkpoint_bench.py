@@ -27,7 +27,7 @@ from megazero.tools import convert
 from megazero.training.data_loaders import DataLoaders
 from megazero.training.job import Job, prepare_job
 from megazero.training.resuming import Start
-from megazero.training.run_metadata import Record
+from megazero.training.run_metadata import RunMetadata
 from megazero.training.saving import Saver
 from megazero.training.trainer import Trainer, join_job
 
@@ -68,7 +68,7 @@ def _save(job: Job, root: Path) -> None:
     trainer = _trained(job)
     world, record = (
         trainer.topology.world,
-        Record(job, DataLoaders(job.config, trainer.topology, job.eod).splits),
+        RunMetadata(job, DataLoaders(job.config, trainer.topology, job.eod).splits),
     )
     saver = Saver(record, Start(trainer, None, []), lambda _: None)
     with _measured("Save", world):

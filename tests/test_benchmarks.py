@@ -1,7 +1,11 @@
 """The benchmarks do equal work on both sides. Their timings are no part of the tests."""
 
+import importlib
+import pkgutil
+
 import pytest
 
+import benchmarks
 from benchmarks import step_bench
 from benchmarks.compare import RACES
 from benchmarks.jobs import Megazero
@@ -31,3 +35,11 @@ def step_lines():
 
 def test_the_step_benchmark_runs_at_a_tiny_size():
     assert "plain PyTorch's speed" in run_ranks(1, step_lines)[0][0]
+
+
+MODULES = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
+
+
+@pytest.mark.parametrize("name", sorted(MODULES - {"learning_curves"}))  # That needs matplotlib.
+def test_a_benchmark_imports(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
