@@ -126,8 +126,12 @@ DURATION = FlagGroup("Batch and duration", (
     Flag("train_iters", SIZE, "Length of the run in iterations. One of the three lengths is required."),
     Flag("train_samples", SIZE, "Length in samples."),
     Flag("train_tokens", SIZE, "Length in tokens. Beside another length, the run ends at the first."),
+    Flag("iterations_to_skip", words("N|FIRST-LAST ..."), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
     Flag("eval_interval", SIZE, "Validate after every this many iterations."),
     Flag("eval_iters", COUNT, "Global batches an evaluation.", 100),
+    Flag("multiple_validation_sets", SWITCH, "Validate on each dataset apart, for --eval-iters batches each, and report each loss."),
+    Flag("full_validation", SWITCH, "Validate on all of each dataset, whatever --eval-iters says, and report each loss."),
+    Flag("skip_train", SWITCH, "Only evaluate, as `megazero evaluate` does.", saved=False),
 ))
 
 OPTIMIZER = FlagGroup("Optimizer", (
@@ -190,10 +194,14 @@ DATA = FlagGroup("Data", (
 CHECKPOINTS = FlagGroup("Checkpoints", (
     Flag("save", path("DIR"), "Write checkpoints here."),
     Flag("save_interval", SIZE, "Save after every this many iterations.", needs=_SAVE),
-    Flag("keep_checkpoints", SIZE, "Prune older ones, only after a newer one is complete. Default: keep all.", needs=_SAVE),
+    Flag("keep_checkpoints", SIZE, "Prune all but the newest N, once the newest is known to be good. Default: keep all.", needs=_SAVE),
+    Flag("save_retain_interval", SIZE, "Keep the multiples of this iteration for good, and prune the others. --keep-checkpoints then defaults to 1.", needs=_SAVE),
     Flag("async_save", SWITCH, "Train on while a checkpoint is written.", needs=_SAVE),
     Flag("load", path("DIR"), "Resume from here, in any layout. An empty folder is a fresh start."),
-    Flag("finetune", SWITCH, "Load the weights only, and start at iteration 0.", needs=_LOAD),
+    Flag("ckpt_step", SIZE, "Load this iteration, not the newest. A requeue of the same command goes on from where it got to.", needs=_LOAD, saved=False),
+    Flag("exit_on_missing_checkpoint", SWITCH, "Refuse to start afresh if --load holds no checkpoint.", needs=_LOAD),
+    Flag("pretrained_checkpoint", path("DIR"), "While --load holds no checkpoint, start at iteration 0 from these weights."),
+    Flag("finetune", SWITCH, "Load the weights only, and start at iteration 0. A requeue of the same command goes on.", needs=_LOAD),
     Flag("no_load_optim", SWITCH, "Resume without the optimizer's state.", needs=_LOAD),
     Flag("override_opt_param_scheduler", SWITCH, "Accept a learning-rate schedule that differs from the checkpoint's.", aliases=("override_lr_scheduler",)),
     Flag("exit_interval", SIZE, "Save and exit when the iteration is a multiple of this."),

@@ -174,7 +174,7 @@ REFUSED = (
         "samples always come in Megatron's default order, at full length",
         """dataloader-type=single no-data-sharding curriculum-learning-legacy random-ltd
         data-efficiency-curriculum-learning train-data-exact-num-epochs
-        decrease-batch-size-if-needed iterations-to-skip variable-seq-lengths sft fim-*""",
+        decrease-batch-size-if-needed variable-seq-lengths sft fim-*""",
     ),
     *_refused(
         "list the datasets under data_path in a --config file",
@@ -182,15 +182,14 @@ REFUSED = (
     ),
     *_refused("tokenizers are used as they are", "vocab-extra-ids=0 trust-remote-code"),
     *_refused(
-        "a run resumes from the newest checkpoint under --load, with the flags that it is given",
-        """ckpt-step load-tag use-checkpoint-args pretrained-checkpoint exit-on-missing-checkpoint
-        reset-iteration no-load-lr-state non-persistent-* save-retain-interval""",
+        "a run resumes from --load and --ckpt-step, with the flags that it is given",
+        "load-tag use-checkpoint-args reset-iteration no-load-lr-state non-persistent-*",
     ),
     *_refused("use --config", "yaml-cfg"),
     *_refused("use --compile", "enable-cuda-graph external-cuda-graph cuda-graph-*"),
     *_refused("NVMe offload is not supported", "remote-device=none,cpu"),
     *_refused(
-        "pretraining always trains, without distillation or compression",
-        "skip-train inference kd kd-* mos load-teacher compression-training",
+        "there is no distillation or compression",
+        "inference kd kd-* mos load-teacher compression-training",
     ),
 )

@@ -1,6 +1,9 @@
 """How gradients become updates: optimizer, learning rate, precision and batch size."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 
@@ -29,6 +32,8 @@ class LearningRateConfig:
     wsd_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
     embedding_peak: float | None = None  # For the embeddings and the output layer.
     embedding_floor: float | None = None
+    # What the decay's length was given in. A new batch size or sequence length keeps its place.
+    unit: Literal["iterations", "samples", "tokens"] = "samples"
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,31 @@ class BatchSchedule:
     steps: tuple[tuple[int, int], ...]
 
     def size_at(self, consumed_samples: int) -> int:
-        return next(size for start, size in reversed(self.steps) if consumed_samples >= start)
+        return self.steps[bisect_right(self.steps, consumed_samples, key=lambda s: s[0]) - 1][1]
 
     @property
     def final_size(self) -> int:
         return self.steps[-1][1]
+
+    def samples_after(self, iterations: int, start: int = 0) -> int:
+        """The consumed samples after that many more iterations, if they are `start` now."""
+        done, consumed, size = [phase for phase in self._phases(start) if phase[0] <= iterations][
+            -1
+        ]
+        return consumed + (iterations - done) * size
+
+    def iterations_to(self, samples: int, start: int = 0) -> int:
+        """The fewest iterations that bring the consumed samples from `start` up to `samples`."""
+        if samples <= start:
+            return 0
+        done, consumed, size = [phase for phase in self._phases(start) if phase[1] <= samples][-1]
+        return done - (consumed - samples) // size
+
+    def _phases(self, consumed: int) -> Iterator[tuple[int, int, int]]:
+        """The iterations done and samples consumed when each batch size starts, and that size."""
+        done = 0
+        for (_, size), (threshold, _) in pairwise(self.steps):
+            yield done, consumed, size
+            count = max(0, -(-(threshold - consumed) // size))
+            done, consumed = done + count, consumed + count * size
+        yield done, consumed, self.final_size

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
+from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
 from megazero.config.resolve_layout import resolve_data_size, resolve_layout, resolve_world
 from megazero.config.resolve_model import resolve_model
 from megazero.config.resolve_schedule import (
     resolve_batch,
+    resolve_budget,
     resolve_lengths,
     resolve_rates,
     resolve_training,
-    resolve_unit,
 )
-from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, RuntimeConfig
+from megazero.config.run import LoggingConfig, RunConfig, RuntimeConfig
 from megazero.config.settings import Settings
 from megazero.config.sources import from_command_line, from_file, from_mapping
 from megazero.config.validation import check_layout
@@ -60,7 +61,7 @@ def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
     model = attempt(resolve_model)
     settings.drop_ineffective()
     batch = attempt(resolve_batch, data_size)
-    training = attempt(resolve_training, batch, attempt(resolve_unit))
+    training = attempt(resolve_training, batch, attempt(resolve_budget))
     layout = attempt(resolve_layout, model, data_size)
     parts = {
         "model": model,
@@ -71,7 +72,7 @@ def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
         "tokenizer": attempt(resolve_tokenizer, model),
         "optimizer": attempt(_optimizer),
         "precision": attempt(_precision),
-        "checkpoint": attempt(_checkpoint),
+        "checkpoint": attempt(resolve_checkpoint),
         "logging": attempt(_logging),
         "runtime": attempt(_runtime),
     }
@@ -129,21 +130,6 @@ def _precision(settings: Settings) -> PrecisionConfig:
             "lower it"
         )
     return PrecisionConfig("float16", scale)
-
-
-def _checkpoint(settings: Settings) -> CheckpointConfig:
-    return CheckpointConfig(
-        save=settings["save"],
-        load=settings["load"],
-        save_interval=settings["save_interval"],
-        keep=settings["keep_checkpoints"],
-        async_save=settings["async_save"],
-        finetune=settings["finetune"],
-        load_optimizer=not settings["no_load_optim"],
-        override_schedule=settings["override_opt_param_scheduler"],
-        exit_interval=settings["exit_interval"],
-        exit_minutes=settings["exit_duration_in_mins"],
-    )
 
 
 def _logging(settings: Settings) -> LoggingConfig:

@@ -37,9 +37,12 @@ def resolve_data(settings: Settings) -> DataConfig:
         reset_attention_mask=settings["reset_attention_mask"],
     )
     validates = data.split[1] if data.blend else data.mock or data.valid_blend
-    if settings["eval_interval"] and settings["eval_iters"] and not validates:
-        lacking = "a validation share in --split" if data.blend else "--valid-data-path"
-        settings.notices.append(f"--eval-interval has no effect without {lacking}")
+    lacking = "a validation share in --split" if data.blend else "--valid-data-path"
+    for name in ("eval_interval", "multiple_validation_sets", "full_validation"):
+        if settings[name] and not validates:
+            settings.notices.append(f"{dashed(name)} has no effect without {lacking}")
+        elif settings[name] and not (settings["eval_iters"] or settings["full_validation"]):
+            settings.notices.append(f"{dashed(name)} has no effect with --eval-iters 0")
     return data
 
 

@@ -1,17 +1,20 @@
 """From flags in iterations, samples or tokens to the run's batches, length and learning rate."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
+from megazero.config.duration import from_progress
 from megazero.config.flag import dashed, spelled
 from megazero.config.optimization import BatchSchedule, LearningRateConfig
-from megazero.config.run import TrainingConfig
+from megazero.config.run import Budget, TrainingConfig
 from megazero.config.settings import Settings
 from megazero.config.values import COUNT, SIZE, decimal
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_MAX_RAMP_STEPS = 100_000
+_UNITS: dict[str, Any] = {"iters": "iterations", "samples": "samples", "tokens": "tokens"}
 
 
 def resolve_batch(settings: Settings, data_size: int) -> BatchSchedule:
@@ -19,7 +22,10 @@ def resolve_batch(settings: Settings, data_size: int) -> BatchSchedule:
     style = settings.one_of("rampup_batch_size", "step_batch_size_schedule")
     if style == "step_batch_size_schedule":
         return _stepped(settings)
-    size = settings["global_batch_size"] or settings["micro_batch_size"] * data_size
+    stages = settings["pipeline_model_parallel_size"]
+    # An evaluation's result does not depend on its batch, so it takes one that fills the pipeline.
+    micro_batches = 4 * stages - 3 if settings["skip_train"] else 1
+    size = settings["global_batch_size"] or settings["micro_batch_size"] * data_size * micro_batches
     settings.settle({"global_batch_size": size})
     return _ramped(settings, size) if style else BatchSchedule(((0, size),))
 
@@ -36,6 +42,11 @@ def _ramped(settings: Settings, final: int) -> BatchSchedule:
         settings.fail(
             f"{flag} never reaches --global-batch-size {final}: "
             "it must be the start plus a whole number of increments"
+        )
+    if count > _MAX_RAMP_STEPS:
+        settings.fail(
+            f"{flag} takes {count:,} increments to reach --global-batch-size {final}, and the "
+            f"limit is {_MAX_RAMP_STEPS:,}; use a larger increment"
         )
     sizes = {0: start}
     for step in range(1, count + 1):
@@ -67,64 +78,55 @@ def _stepped(settings: Settings) -> BatchSchedule:
     return BatchSchedule(tuple(sizes.items()))
 
 
-def resolve_unit(settings: Settings) -> str:
-    """The flag that gives the run's length. --train-tokens may also cut another one short."""
-    unit = settings.one_of("train_iters", "train_samples") or settings.one_of("train_tokens")
-    return unit or settings.lack("--train-iters, --train-samples or --train-tokens is required")
+def resolve_budget(settings: Settings) -> Budget:
+    """--train-tokens may stand alone, or cut one of the other two short."""
+    if not (settings.one_of("train_iters", "train_samples") or settings["train_tokens"]):
+        settings.lack("--train-iters, --train-samples or --train-tokens is required")
+    return Budget(settings["train_iters"], settings["train_samples"], settings["train_tokens"])
 
 
-def resolve_training(settings: Settings, batch: BatchSchedule, unit: str) -> TrainingConfig:
-    iterations, samples = _length(settings, batch, unit)
-    return TrainingConfig(
+def resolve_training(settings: Settings, batch: BatchSchedule, budget: Budget) -> TrainingConfig:
+    training = TrainingConfig(
         batch=batch,
-        iterations=iterations,
-        samples=samples,
+        iterations=0,
+        samples=0,
         seed=settings["seed"],
         eval_interval=settings["eval_interval"],
         eval_iterations=settings["eval_iters"],
         init_from_hf=settings["init_from_hf"],
         max_skipped_steps=settings["max_skipped_steps"],
         replica_check_interval=settings["replica_check_interval"],
+        budget=budget,
+        batch_by_tokens=bool(settings["step_batch_size_schedule"]),
+        skipped_iterations=_skipped_iterations(settings),
+        multiple_validation_sets=settings["multiple_validation_sets"],
+        full_validation=settings["full_validation"],
+        skip_train=settings["skip_train"],
     )
+    training = from_progress(training, settings["seq_length"], iteration=0, samples=0, tokens=0)
+    if training.iterations == 0:
+        settings.fail(
+            f"--train-samples {budget.samples} is less than one batch of {batch.size_at(0)}"
+        )
+    # What Megatron asks its dataset for.
+    asked = budget.samples or (budget.iterations or 0) * batch.final_size
+    return replace(training, samples=max(asked, batch.samples_after(training.iterations)))
 
 
-def _length(settings: Settings, batch: BatchSchedule, unit: str) -> tuple[int, int]:
-    """The iterations, and the samples that Megatron asks its dataset for."""
-    limits, samples = [], 0
-    if unit == "train_iters":
-        limits.append(settings[unit])
-        samples = settings[unit] * batch.final_size
-    elif unit == "train_samples":
-        samples = settings[unit]
-        # Megatron finishes the last batch under a step schedule, and otherwise drops it.
-        finish = bool(settings["step_batch_size_schedule"])
-        limits.append(_reaching(batch, samples) if finish else _reaching(batch, samples + 1) - 1)
-    if settings["train_tokens"]:
-        limits.append(_reaching(batch, -(-settings["train_tokens"] // settings["seq_length"])))
-    if min(limits) == 0:
-        settings.fail(f"--train-samples {samples} is less than one batch of {batch.size_at(0)}")
-    return min(limits), max(samples, _consumed(batch, min(limits)))
-
-
-def _phases(batch: BatchSchedule) -> Iterator[tuple[int, int, int]]:
-    """The iteration and consumed samples at which each batch size starts, and that size."""
-    iteration = consumed = 0
-    for (_, size), (threshold, _) in pairwise(batch.steps):
-        yield iteration, consumed, size
-        count = max(0, -(-(threshold - consumed) // size))
-        iteration, consumed = iteration + count, consumed + count * size
-    yield iteration, consumed, batch.final_size
-
-
-def _reaching(batch: BatchSchedule, samples: int) -> int:
-    """The fewest iterations that consume at least `samples`."""
-    iteration, consumed, size = [phase for phase in _phases(batch) if phase[1] <= samples][-1]
-    return iteration - (consumed - samples) // size
-
-
-def _consumed(batch: BatchSchedule, iterations: int) -> int:
-    iteration, consumed, size = [phase for phase in _phases(batch) if phase[0] <= iterations][-1]
-    return consumed + (iterations - iteration) * size
+def _skipped_iterations(settings: Settings) -> tuple[tuple[int, int], ...]:
+    ranges = set()
+    for word in re.findall(r"[^\s,'\"\[\]]+", " ".join(settings["iterations_to_skip"] or ())):
+        try:
+            first, last = map(SIZE.read, word.split("-") if "-" in word else (word, word))
+        except ValueError:
+            first, last = 1, 0
+        if first > last:
+            settings.fail(
+                "--iterations-to-skip takes iterations, counted from 1, and ranges such as "
+                f"1200-1250, not {word[:40]!r}"
+            )
+        ranges.add((first, last))
+    return tuple(sorted(ranges))
 
 
 def resolve_rates(settings: Settings) -> LearningRateConfig:
@@ -183,4 +185,6 @@ def resolve_lengths(
             f"the warm-up ({warmup:.12g} samples) must be shorter than the decay length "
             f"({decay:.12g} samples), which includes it"
         )
-    return replace(rates, decay_samples=decay, warmup_samples=warmup, wsd_samples=wsd)
+    lengths = (f"{length}_{unit}" for length in ("lr_decay", "train") for unit in _UNITS)
+    unit = _UNITS[next(name for name in lengths if settings[name]).rpartition("_")[2]]
+    return replace(rates, decay_samples=decay, warmup_samples=warmup, wsd_samples=wsd, unit=unit)

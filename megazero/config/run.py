@@ -17,16 +17,34 @@ KernelBackend = Literal["auto", "triton", "torch", "apex"]
 
 
 @dataclass(frozen=True)
+class Budget:
+    """A run's length as its flags state it. The run ends at the first limit that it meets."""
+
+    iterations: int | None = None
+    samples: int | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class TrainingConfig:
     batch: BatchSchedule
-    iterations: int
-    samples: int  # How many the sample order is built for; at least what the iterations consume.
+    iterations: int  # The last one. A resume derives it again, from `budget`.
+    samples: int  # How many a new run's sample order is built for; at least what it consumes.
     seed: int = 1234
     eval_interval: int | None = None
     eval_iterations: int = 100
     init_from_hf: str | None = None
     max_skipped_steps: int = 10  # Non-finite steps in a row that no loss scale can mend.
     replica_check_interval: int = 1000  # 0: never.
+    budget: Budget = Budget()
+    batch_by_tokens: bool = False  # The batch schedule's thresholds were given in tokens.
+    skipped_iterations: tuple[tuple[int, int], ...] = ()  # The first and the last of each range.
+    multiple_validation_sets: bool = False
+    full_validation: bool = False
+    skip_train: bool = False
+
+    def skips(self, iteration: int) -> bool:
+        return any(first <= iteration <= last for first, last in self.skipped_iterations)
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,10 @@ class CheckpointConfig:
     override_schedule: bool = False
     exit_interval: int | None = None
     exit_minutes: float | None = None
+    step: int | None = None  # The iteration to load. None: the newest.
+    retain_interval: int | None = None
+    pretrained: str | None = None
+    exit_on_missing: bool = False
 
 
 @dataclass(frozen=True)

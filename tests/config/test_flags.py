@@ -96,6 +96,12 @@ EFFECTS = [
     ),
     ("--step-batch-size-schedule '0:2, 1.6K:4'", "training.batch.steps", ((0, 2), (100, 4))),
     ("--train-iters 7", "training.samples", 14),
+    ("--iterations-to-skip 9 3-5", "training.skipped_iterations", ((3, 5), (9, 9))),
+    ("--multiple-validation-sets", "training.multiple_validation_sets", True),
+    ("--full-validation", "training.full_validation", True),
+    ("--exit-on-missing-checkpoint", "checkpoint.exit_on_missing", True, "--load a"),
+    ("--pretrained-checkpoint a", "checkpoint.pretrained", "a"),
+    ("--save-retain-interval 6", "checkpoint.retain_interval", 6, "--save a --save-interval 2"),
     ("--train-samples 15", "training.iterations", 7),
     ("--train-tokens 65", "training.iterations", 3),
     ("--eval-interval 4", "training.eval_interval", 4),
@@ -213,7 +219,8 @@ def test_flag_changes_its_field_and_survives_saving(effect, folder, monkeypatch)
 
 def test_every_working_flag_has_its_effect_shown():
     shown = {effect[0].split()[0].replace("_", "-") for effect in EFFECTS}
-    assert set(map(dashed, WORKING)) <= shown | {"--dry-run", "--dry-run-rank"}
+    not_saved = {"--dry-run", "--dry-run-rank", "--skip-train", "--ckpt-step"}
+    assert set(map(dashed, WORKING)) <= shown | not_saved
 
 
 def test_dry_run_picks_a_rank_and_is_not_saved(tmp_path):
