@@ -24,12 +24,11 @@ from megazero.distributed.group import Group
 from megazero.distributed.launcher import launch
 from megazero.distributed.rendezvous import leave
 from megazero.tools import convert
-from megazero.training.data_loaders import DataLoaders
 from megazero.training.job import Job, prepare_job
-from megazero.training.resuming import Start
-from megazero.training.run_metadata import RunMetadata
+from megazero.training.resuming import Run, start_run
+from megazero.training.save_folder import SaveFolder
 from megazero.training.saving import Saver
-from megazero.training.trainer import Trainer, join_job
+from megazero.training.trainer import join_job
 
 RANKS = 2
 
@@ -54,23 +53,21 @@ def _measured(label: str, world: Group) -> Iterator[None]:
         print(f"| {label} | {seconds:.2f} | {cpu:.2f} | {peak:,.0f} | {extra:.0f} |", flush=True)
 
 
-def _trained(job: Job) -> Trainer:
+def _trained(job: Job) -> Run:
     """With all the memory that a run has after its first step, without the wait for one."""
-    trainer = Trainer(job.config, join_job(job.config))
+    run = start_run(job, join_job(job.config))
+    trainer = run.trainer
     trainer.engine.state.fill(lambda part: part.view.uniform_())
     for unit in trainer.engine.state.units:
         trainer.optimizer.add_state(unit)
         unit.steps += 1
-    return trainer
+    return run
 
 
 def _save(job: Job, root: Path) -> None:
-    trainer = _trained(job)
-    world, record = (
-        trainer.topology.world,
-        RunMetadata(job, DataLoaders(job.config, trainer.topology, job.eod).splits),
-    )
-    saver = Saver(record, Start(trainer, None, []), lambda _: None)
+    run = _trained(job)
+    trainer, world = run.trainer, run.trainer.topology.world
+    saver = Saver(run, SaveFolder(run, root), lambda _: None)
     with _measured("Save", world):
         saver.save()
     trainer.progress.iteration += 1
@@ -90,7 +87,7 @@ def _save(job: Job, root: Path) -> None:
 
 
 def _load(job: Job, root: Path) -> None:
-    trainer, folder = _trained(job), series.folder_of(root, 1)
+    trainer, folder = _trained(job).trainer, series.folder_of(root, 1)
     topology = trainer.topology
     for path in folder.glob("*.safetensors"):  # Out of the page cache.
         with path.open("rb") as file:

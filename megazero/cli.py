@@ -11,6 +11,8 @@ from megazero.errors import RunError, UsageError
 # Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
 _COMMANDS = {
     "pretrain": ("megazero.tools.pretrain", "train a model"),
+    "evaluate": ("megazero.tools.evaluate", "measure a checkpoint's loss on whole datasets"),
+    "samples": ("megazero.tools.samples", "show the text that an iteration reads"),
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
     "plan": ("megazero.tools.plan", "choose a layout for a model, a batch and a cluster"),
     "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),

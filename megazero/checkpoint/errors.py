@@ -30,3 +30,9 @@ def together(topology: Topology, activity: str, work: Callable[[], Result]) -> R
         if theirs is not None:
             raise kinds[theirs[0]](theirs[1]) from cause
     return result
+
+
+def on_first_rank(topology: Topology, activity: str, work: Callable[[], Result]) -> Result:
+    """The same, with only rank 0 at work. All get its result, which JSON must be able to hold."""
+    result = together(topology, activity, work if topology.world.rank == 0 else lambda: None)
+    return topology.world.broadcast_object(result)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,24 +35,24 @@ def find_megatrons(root: Path) -> Path | None:
     return None
 
 
-def candidates(root: Path) -> tuple[list[str], list[str]]:
+def candidates(root: Path, flag: str = "--load") -> tuple[list[str], list[str]]:
     """The checkpoints to try in turn, and any notices. `root` may itself be a checkpoint."""
     try:
         if root.exists() and not root.is_dir():
-            raise UsageError(f"--load {root} is a file; give the folder that --save named")
+            raise UsageError(f"{flag} {root} is a file; give the folder that --save named")
         names = storage.names_in(root)
         if megatrons := find_megatrons(root):
             raise UsageError(
-                f"--load {root} holds a checkpoint of Megatron-LM ({megatrons}), which megazero "
+                f"{flag} {root} holds a checkpoint of Megatron-LM ({megatrons}), which megazero "
                 "does not read; convert it to a Hugging Face model, and use --init-from-hf"
             )
     except OSError as error:
-        raise UsageError(f"cannot read --load {root}: {error.strerror}") from None
+        raise UsageError(f"cannot read {flag} {root}: {error.strerror}") from None
     iterations, notices = iterations_in(root), []
     if not iterations and POINTER not in names:
         if MANIFEST in names or any(map(SHARD.fullmatch, names)) or _NAME.fullmatch(root.name):
             return [str(root)], []
-        _refuse_other_formats(root, names)
+        _refuse_other_formats(root, names, flag)
     if POINTER in names:
         try:
             latest = int((root / POINTER).read_text())
@@ -62,6 +62,14 @@ def candidates(root: Path) -> tuple[list[str], list[str]]:
             if not iterations:
                 raise UsageError(f"{notices[0]}, and no checkpoint lies beside it") from None
     return [str(folder_of(root, iteration)) for iteration in iterations], notices
+
+
+def first_readable(folders: Iterable[str]) -> Checkpoint | None:
+    """The first whose manifest is sound. Its other files are not checked."""
+    for folder in folders:
+        with suppress(DamagedCheckpoint):
+            return Checkpoint(Path(folder))
+    return None
 
 
 def first_sound(
@@ -100,24 +108,51 @@ def open_weights(root: Path) -> Checkpoint:
     return checkpoint
 
 
-def retire(root: Path, newest: int, keep: int, belongs: Callable[[Checkpoint], bool]) -> list[Path]:
+def retire(
+    root: Path,
+    newest: int,
+    keep: int,
+    belongs: Callable[[Checkpoint], bool],
+    spared: Callable[[int], bool],
+) -> list[Path]:
     """Take all but `keep` checkpoints out of sight, and give them to the caller to delete.
 
-    Those after `newest` stay, and so does whatever cannot be seen to belong to this run.
+    Those after `newest` stay, as do the `spared` and whatever cannot be seen to belong to this run.
     """
-    older = []
+    ours = []
     for iteration in iterations_in(root):
         with suppress(UsageError):
             if iteration < newest and belongs(checkpoint := Checkpoint(folder_of(root, iteration))):
-                older.append(checkpoint.folder)
-    return [folder.rename(storage.unfinished(folder)) for folder in older[keep - 1 :]]
+                ours.append((iteration, checkpoint.folder))
+    surplus = (folder for iteration, folder in ours[keep - 1 :] if not spared(iteration))
+    return [folder.rename(storage.unfinished(folder)) for folder in surplus]
 
 
-def _refuse_other_formats(root: Path, names: set[str]) -> None:
+def set_aside(root: Path, iterations: Sequence[int], aside: Path, latest: int | None) -> None:
+    """Move checkpoints into `aside`, which --load can then name. `latest` is the newest to stay.
+
+    The pointer changes first and the oldest moves first. So after a kill at any moment, `root`
+    resumes from `latest`, or else from the checkpoint that it resumed from before.
+    """
+    pointer = root / POINTER
+    if iterations:
+        aside.mkdir(parents=True, exist_ok=True)
+        if pointer.is_file() and pointer.read_bytes().strip() != str(latest).encode():
+            storage.write_file(aside / POINTER, [pointer.read_bytes()])
+    if latest is None:
+        pointer.unlink(missing_ok=True)
+    else:
+        storage.replace_file(pointer, str(latest).encode())
+    for iteration in sorted(iterations):
+        folder_of(root, iteration).rename(folder_of(aside, iteration))
+    storage.sync_folder(root)
+
+
+def _refuse_other_formats(root: Path, names: set[str], flag: str) -> None:
     """Starting afresh beside somebody's weights is never what they meant."""
     if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):
-        raise UsageError(f"--load {root} holds a Hugging Face model; use --init-from-hf")
+        raise UsageError(f"{flag} {root} holds a Hugging Face model; use --init-from-hf")
     if "latest" in names and (root / "latest").is_file():
         raise UsageError(
-            f"--load {root} holds the checkpoints of an engine; load them with load_checkpoint"
+            f"{flag} {root} holds the checkpoints of an engine; load them with load_checkpoint"
         )

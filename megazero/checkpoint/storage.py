@@ -59,10 +59,16 @@ def is_unfinished(path: Path) -> bool:
     return path.name.endswith(_UNFINISHED)
 
 
-def publish(staged: Path, folder: Path) -> None:
-    """Give a complete checkpoint its name. One that has the name stays readable until then."""
+def publish(staged: Path, folder: Path, aside: Path | None = None) -> None:
+    """Give a complete checkpoint its name.
+
+    One that has the name stays readable until then. It is deleted, or else moved into `aside`.
+    """
     sync_folder(staged)
-    if folder.exists():
+    if folder.exists() and aside:
+        aside.mkdir(parents=True, exist_ok=True)
+        folder.rename(aside / folder.name)
+    elif folder.exists():
         folder.rename(_replaced(folder))
     staged.rename(folder)
     sync_folder(folder.parent)
@@ -86,6 +92,13 @@ def tidy(root: Path) -> None:
         _end_replacement(root / path.name[1:].removesuffix(_REPLACED))
     for path in root.glob(f".*{_UNFINISHED}"):
         remove(path)
+
+
+def free_bytes(root: Path) -> int | None:
+    """What `root` can take once it is tidied. None where the file system does not say."""
+    usage = shutil.disk_usage(root)
+    leftovers = (file for path in root.glob(f".*{_UNFINISHED}") for file in path.rglob("*"))
+    return usage.free + sum(file.lstat().st_size for file in leftovers) if usage.total else None
 
 
 def remove(path: Path) -> None:

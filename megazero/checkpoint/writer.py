@@ -52,6 +52,7 @@ class Save:
     """A checkpoint on its way to the disk. All ranks make it together, and `finish` it together.
 
     In the `background` a thread writes a copy, and the state may change as soon as this is made.
+    A checkpoint that has the name already is replaced, or moved into the folder `aside`.
     """
 
     def __init__(
@@ -61,8 +62,9 @@ class Save:
         pointer: tuple[str, str] | None = None,
         *,
         background: bool = False,
+        aside: Path | None = None,
     ) -> None:
-        self.folder, self._pointer = folder, pointer
+        self.folder, self._pointer, self._aside = folder, pointer, aside
         self._topology = topology = contents.state.placement.topology
         self._first, self._activity = topology.world.rank == 0, f"saving {folder}"
         contents.state.synchronize()
@@ -194,7 +196,7 @@ class Save:
                     "wrote; save to a file system that all machines share"
                 )
         storage.write_file(self._staged / MANIFEST, [manifest.encode()])
-        storage.publish(self._staged, self.folder)
+        storage.publish(self._staged, self.folder, self._aside)
         if self._pointer:
             storage.replace_file(self.folder.with_name(self._pointer[0]), self._pointer[1].encode())
 

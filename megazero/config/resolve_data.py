@@ -14,9 +14,11 @@ _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_fi
 
 def resolve_data(settings: Settings) -> DataConfig:
     source = settings.one_of("mock_data", "data_path", "train_data_path")
-    if source is None:
+    evaluating = settings["skip_train"]
+    if source is None and not evaluating:
         settings.lack("--data-path, --train-data-path or --mock-data is required")
-    if source != "train_data_path":
+    source = source or "valid_data_path"
+    if source in ("mock_data", "data_path"):
         for name in ("valid_data_path", "test_data_path"):
             settings.one_of(source, name)
     if source != "data_path":
@@ -28,7 +30,7 @@ def resolve_data(settings: Settings) -> DataConfig:
         mock=settings["mock_data"],
         blend=_blend(settings, "data_path"),
         split=_split(settings),
-        train_blend=_blend(settings, "train_data_path"),
+        train_blend=None if evaluating else _blend(settings, "train_data_path"),
         valid_blend=_blend(settings, "valid_data_path"),
         test_blend=_blend(settings, "test_data_path"),
         cache_path=settings["data_cache_path"],
@@ -38,6 +40,10 @@ def resolve_data(settings: Settings) -> DataConfig:
     )
     validates = data.split[1] if data.blend else data.mock or data.valid_blend
     lacking = "a validation share in --split" if data.blend else "--valid-data-path"
+    if evaluating:
+        if not validates:
+            settings.lack(f"there is nothing to evaluate without {lacking}")
+        return data
     for name in ("eval_interval", "multiple_validation_sets", "full_validation"):
         if settings[name] and not validates:
             settings.notices.append(f"{dashed(name)} has no effect without {lacking}")

@@ -7,6 +7,7 @@ by side from guesses, and any whose start differs from its predecessor's end run
 guesses die out within a few draws, and the first block is exact, so the result always is.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,49 +24,77 @@ _CELLS = 2**15  # Counts that advance together: few enough for the processor's c
 Floats = NDArray[np.float64]
 
 
-class BlendedSamples:
-    def __init__(
-        self,
-        parts: Sequence[Samples],
-        weights: Sequence[float],
-        size: int,
-        cache: IndexCache | None,
-    ) -> None:
-        self._parts, self._size = parts, size
-        self._weights = normalized(weights)
+class BlendOrder:
+    """Which dataset each of `size` positions draws from. A longer one starts the same."""
+
+    def __init__(self, weights: Sequence[float], size: int, cache: IndexCache | None) -> None:
+        self._size, self._weights = size, normalized(weights)
 
         def build() -> list[Integers]:
             return [_block_starts(self._weights, size).astype(np.int64).ravel()]
 
-        key = ("blend", self._weights.tolist(), size, _BLOCK)
-        (starts,) = cache.get(key, build) if cache else build()
-        self._starts = starts.reshape(-1, len(parts))
+        if len(weights) > 1:
+            key = ("blend", self._weights.tolist(), size, _BLOCK)
+            (self._starts,) = cache.get(key, build) if cache else build()
         self._replayed: tuple[int, list[tuple[int, int]]] = (-1, [])
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> NDArray[np.int64]:
-        part, number = self.locate(index)
-        # Rounding can ask a dataset for a sample or two more than it has.
-        return self._parts[part][number % len(self._parts[part])]
-
     def locate(self, index: int) -> tuple[int, int]:
         """The dataset that a position draws from, and how many it drew from it before."""
+        if len(self._weights) == 1:
+            return 0, range(self._size)[index]
         block, step = divmod(range(self._size)[index], _BLOCK)
         replayed = self._replayed  # One read, in case another thread replaces it.
         if replayed[0] != block:
             replayed = self._replayed = (block, self._replay(block))
         return replayed[1][step]
 
+    def counts(self, stop: int) -> list[int]:
+        """How many the positions before `stop` draw from each dataset."""
+        if len(self._weights) == 1 or stop == 0:
+            return [stop] * len(self._weights)
+        block, last = divmod(range(self._size)[stop - 1], _BLOCK)
+        counts = self._counts_before(block).tolist()
+        for part, _ in self._replay(block)[: last + 1]:
+            counts[part] += 1
+        return counts
+
+    def _counts_before(self, block: int) -> Integers:
+        return self._starts[block * len(self._weights) : (block + 1) * len(self._weights)]
+
     def _replay(self, block: int) -> list[tuple[int, int]]:
-        drawn = self._starts[block].astype(np.float64)
+        drawn = self._counts_before(block).astype(np.float64)
         draws = []
         for position in range(block * _BLOCK, (block + 1) * _BLOCK):
             part = int((self._weights * max(position, 1) - drawn).argmax())
             draws.append((part, int(drawn[part])))
             drawn[part] += 1
         return draws
+
+
+class BlendedSamples:
+    def __init__(self, parts: Sequence[Samples], order: BlendOrder, size: int) -> None:
+        self._parts, self._order, self._size = parts, order, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        part, number = self._order.locate(index)
+        # Rounding can ask a dataset for a sample or two more than it has.
+        return self._parts[part][number % len(self._parts[part])]
+
+
+def shares(weights: Sequence[float], size: int) -> list[int]:
+    """Megatron's size for each dataset's share of a blend."""
+    return [math.ceil(size * weight) for weight in normalized(weights).tolist()]
+
+
+def with_surplus(share: int) -> int:
+    """Megatron builds each dataset of a blend a little larger than its share."""
+    return math.ceil(share * (1 + 0.005))
 
 
 def normalized(weights: Sequence[float]) -> Floats:

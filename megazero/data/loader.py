@@ -11,6 +11,7 @@ import torch
 
 from megazero.config.data import DataConfig
 from megazero.data.samples import Samples
+from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.randomness import digest
 
@@ -26,11 +27,17 @@ def load_step(
     micro_batch_size: int,
     seed: int,
     eod: int | None,
+    pad: bool = False,
 ) -> list[MicroBatch]:
     """This rank's share of samples [first, first + count), dealt a micro-batch at a time.
 
-    Every rank gets equally many micro-batches. Rows with no sample left count for nothing.
+    Every rank gets equally many micro-batches. Rows with no sample left count for nothing. Only
+    with `pad` may `samples` end early, as they do in an evaluation's last batch.
     """
+    if first + count > len(samples) and not pad:
+        raise RunError(
+            f"the step needs samples up to {first + count}, and the data ends at {len(samples)}"
+        )
     stop = min(first + count, len(samples))
     batches = []
     for block in range(first, first + count, data_size * micro_batch_size):
@@ -47,7 +54,8 @@ def _micro_batch(
     rows = np.zeros((len(numbers), config.seq_length + 1), np.int64)
     loss_mask = np.zeros((len(numbers), config.seq_length), np.float32)
     for row, number in enumerate(range(numbers.start, min(numbers.stop, stop))):
-        rows[row], loss_mask[row] = samples[number], 1
+        sample = samples[number]
+        rows[row, : len(sample)], loss_mask[row, : len(sample) - 1] = sample, 1
     tokens, labels = rows[:, :-1].copy(), rows[:, 1:].copy()
     positions = np.tile(np.arange(config.seq_length), (len(numbers), 1))
     if config.eod_mask_loss:

@@ -1,6 +1,8 @@
 """Documents shuffled, joined and cut into samples, in exactly Megatron's order."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,59 +25,116 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
-        """`seq_length + 1` tokens: the inputs, and the last one's label."""
+        """At most `seq_length + 1` tokens: the inputs, and the last one's label."""
+
+
+class Excerpt(NamedTuple):
+    """The tokens that a sample takes from one document."""
+
+    document: int
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """One of Megatron's shuffled orders of a dataset. It spans whole epochs."""
+
+    seed: int
+    wanted: int | None  # At least this many samples. None: one epoch.
+    # From each of these positions on, the samples were shuffled again with that seed.
+    reshuffles: tuple[tuple[int, int], ...] = ()
+
+    def length(self, tokens: int, seq_length: int) -> int:
+        """Its samples, for a dataset of that many tokens."""
+        epochs, _ = _plan_epochs(tokens, self.wanted, seq_length)
+        return (epochs * tokens - 1) // seq_length
 
 
 class PackedSamples:
-    """At least `wanted` samples from the documents in `part`, or one epoch if that is None."""
+    """The samples of the documents in `part`, in that `order`."""
 
     def __init__(
         self,
         documents: Documents,
         part: range,
-        *,
-        wanted: int | None,
+        order: Order,
         seq_length: int,
-        seed: int,
         cache: IndexCache | None,
     ) -> None:
-        self._documents, self._seq_length = documents, seq_length
+        self.documents, self._seq_length = documents, seq_length
         tokens = count_tokens(documents, part)
-        epochs, split_at = _plan_epochs(tokens, wanted, seq_length)
+        epochs, split_at = _plan_epochs(tokens, order.wanted, seq_length)
 
         def build() -> list[Integers]:
             # The legacy generator, because its stream is Megatron's and is frozen for good.
-            random = np.random.RandomState(seed % 2**32)
-            order = np.tile(np.arange(part.start, part.stop, dtype=np.int32), epochs)
-            _shuffle(order, None if split_at is None else (epochs - 1) * len(part), random)
-            count = (epochs * tokens - 1) // seq_length
+            random = np.random.RandomState(order.seed % 2**32)
+            numbers = np.tile(np.arange(part.start, part.stop, dtype=np.int32), epochs)
+            _shuffle(numbers, None if split_at is None else (epochs - 1) * len(part), random)
+            count = order.length(tokens, seq_length)
             shuffled = np.arange(count, dtype=_counting_type(count))
             _shuffle(shuffled, split_at, random)
-            return [order, *_sample_starts(documents.lengths, order, count, seq_length), shuffled]
+            for position, seed in order.reshuffles:
+                apart = None if split_at is None else max(0, split_at - position)
+                _shuffle(shuffled[position:], apart, np.random.RandomState(seed % 2**32))
+            starts = _sample_starts(documents.lengths, numbers, count, seq_length)
+            return [numbers, *starts, shuffled]
 
-        key = ("packed", documents.fingerprint, part, epochs, split_at, seq_length, seed)
-        self._order, self._places, self._offsets, self._shuffled = (
-            cache.get(key, build) if cache else build()
+        key = ("packed", documents.fingerprint, part, epochs, split_at, seq_length, order.seed)
+        self._numbers, self._places, self._offsets, self._shuffled = (
+            cache.get((*key, *order.reshuffles), build) if cache else build()
         )
 
     def __len__(self) -> int:
         return len(self._shuffled)
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
+        return _read(self.documents, self.excerpts(index))
+
+    def excerpts(self, index: int) -> list[Excerpt]:
         number = self._shuffled[index]
         place, start = int(self._places[number]), int(self._offsets[number])
-        sample = np.empty(self._seq_length + 1, np.int64)
-        filled = 0
-        while filled < len(sample):
-            document = int(self._order[place])
-            count = min(int(self._documents.lengths[document]) - start, len(sample) - filled)
-            sample[filled : filled + count] = self._documents.read(document, start, count)
-            filled, place, start = filled + count, place + 1, 0
-        return sample
+        return _cut(self.documents, self._numbers, place, start, self._seq_length + 1)
+
+
+class SequentialSamples:
+    """All of `part`, unshuffled. Each token but the first is a label once, so the last is short."""
+
+    def __init__(self, documents: Documents, part: range, seq_length: int) -> None:
+        self._documents, self._part, self._seq_length = documents, part, seq_length
+        self._starts = np.zeros(len(part) + 1, np.int64)
+        np.cumsum(documents.lengths[part.start : part.stop], dtype=np.int64, out=self._starts[1:])
+
+    def __len__(self) -> int:
+        return -(-(int(self._starts[-1]) - 1) // self._seq_length)
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        first = range(len(self))[index] * self._seq_length
+        place = int(np.searchsorted(self._starts, first, side="right")) - 1
+        count = min(self._seq_length + 1, int(self._starts[-1]) - first)
+        start = first - int(self._starts[place])
+        return _read(self._documents, _cut(self._documents, self._part, place, start, count))
 
 
 def count_tokens(documents: Documents, part: range) -> int:
     return int(documents.lengths[part.start : part.stop].sum(dtype=np.int64))
+
+
+def _cut(
+    documents: Documents, numbers: Integers | range, place: int, start: int, count: int
+) -> list[Excerpt]:
+    """`count` tokens, from token `start` of document `numbers[place]` on through the next ones."""
+    excerpts = []
+    while count:
+        document = int(numbers[place])
+        if length := min(int(documents.lengths[document]) - start, count):
+            excerpts.append(Excerpt(document, start, length))
+        count, place, start = count - length, place + 1, 0
+    return excerpts
+
+
+def _read(documents: Documents, excerpts: Sequence[Excerpt]) -> NDArray[np.int64]:
+    return np.concatenate([documents.read(*excerpt) for excerpt in excerpts], dtype=np.int64)
 
 
 def _plan_epochs(tokens: int, wanted: int | None, seq_length: int) -> tuple[int, int | None]:

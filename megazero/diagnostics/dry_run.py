@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from megazero.config.run import RunConfig, RuntimeConfig
+from megazero.config.units import in_units
 from megazero.data.loader import load_step
 from megazero.diagnostics.meta_gpu import meta_gpu
 from megazero.distributed.comm_stats import Operation
 from megazero.distributed.fake import FakeTopology
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.kernels.selection.choice import Choice
-from megazero.metrics.summary import in_units
 from megazero.pipeline.batch import MicroBatch
 from megazero.training.job import Job
 from megazero.training.trainer import Trainer
@@ -43,6 +43,7 @@ def blank_step(config: RunConfig) -> list[MicroBatch]:
         micro_batch_size=config.layout.micro_batch_size,
         seed=0,
         eod=None,
+        pad=True,
     )
 
 

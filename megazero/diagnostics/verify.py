@@ -25,11 +25,10 @@ from megazero.errors import RunError, UsageError
 from megazero.optim.optimizer import StepResult
 from megazero.pipeline.batch import MicroBatch
 from megazero.training import tp_overlap
-from megazero.training.data_loaders import DataLoaders
 from megazero.training.job import Job
 from megazero.training.replicas import find_drift
-from megazero.training.resuming import start_run
-from megazero.training.run_metadata import RunMetadata
+from megazero.training.resuming import Run, start_run
+from megazero.training.save_folder import SaveFolder
 from megazero.training.saving import Saver
 from megazero.training.trainer import Trainer, join_job
 
@@ -114,10 +113,9 @@ def _job(config: RunConfig) -> Job:
     return Job(config, config.model.vocab_size - 1, (), {})
 
 
-def _train(trainer: Trainer, loaders: DataLoaders, count: int) -> list[Step]:
-    progress = trainer.progress
-    with loaders.training(progress.iteration, progress.consumed_samples) as batches:
-        return [observed_step(trainer, next(batches)) for _ in range(count)]
+def _train(run: Run, count: int) -> list[Step]:
+    with run.loaders.training(run.trainer.progress) as batches:
+        return [observed_step(run.trainer, next(batches)) for _ in range(count)]
 
 
 def _train_alone(config: RunConfig) -> list[Step]:
@@ -125,12 +123,7 @@ def _train_alone(config: RunConfig) -> list[Step]:
     size = config.training.batch.final_size
     plain = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
     config = replace(config, layout=plain, runtime=RuntimeConfig("torch"))
-    topology = _Alone()
-    trainer = Trainer(config, topology)
-    trainer.initialize_weights()
-    return _train(
-        trainer, DataLoaders(config, topology, _job(config).eod), config.training.iterations
-    )
+    return _train(start_run(_job(config), _Alone()), config.training.iterations)
 
 
 def _train_with_a_resume(
@@ -140,20 +133,19 @@ def _train_with_a_resume(
     folder = together(topology, f"writing to {scratch}", lambda: first and _new_folder(scratch))
     folder = world.broadcast_object(folder)
     job = _job(replace(config, checkpoint=replace(config.checkpoint, save=folder, load=folder)))
-    loaders = DataLoaders(job.config, topology, job.eod)
-    record, half = RunMetadata(job, loaders.splits), config.training.iterations // 2
+    half = config.training.iterations // 2
     try:
-        start = start_run(record, topology)
-        steps = _train(start.trainer, loaders, half)
-        saver = Saver(record, start, lambda _: None)
+        run = start_run(job, topology)
+        steps = _train(run, half)
+        saver = Saver(run, SaveFolder(run, Path(folder)), lambda _: None)
         saver.save(background=config.checkpoint.async_save)
         saver.finish()
-        resumed = start_run(record, topology).trainer
-        steps += _train(resumed, loaders, config.training.iterations - half)
+        resumed = start_run(job, topology)
+        steps += _train(resumed, config.training.iterations - half)
     finally:
         if first:
             shutil.rmtree(folder, ignore_errors=True)
-    return steps, resumed
+    return steps, resumed.trainer
 
 
 def _new_folder(scratch: Path) -> str:

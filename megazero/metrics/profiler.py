@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import profiler
 
-from megazero.metrics.summary import in_units
+from megazero.config.units import in_units
 from megazero.training.trainer import Trainer
 
 

@@ -4,33 +4,42 @@ import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
 from megazero.config.launchers import output_is_relayed
+from megazero.data.mixed_samples import DatasetUse
 from megazero.errors import UsageError
+from megazero.metrics.metrics_file import MetricsFile
 from megazero.metrics.profiler import Profiler
-from megazero.metrics.sinks import Iteration, LogLines, MetricsFile, Sink
+from megazero.metrics.sinks import Iteration, LogLines, Sink
 from megazero.metrics.summary import summarize
 from megazero.metrics.terminal import Terminal
 from megazero.metrics.time_split import Stopwatch
 from megazero.metrics.tracker import Tracker
 from megazero.metrics.wandb_sink import WeightsAndBiases
 from megazero.models.cost import flops_per_token
+from megazero.training.evaluation import Losses
 from megazero.training.trainer import StepReport, Trainer
 
 
 class Reporter:
     """Every rank has one and calls it together; on all but the last it has no sinks."""
 
-    def __init__(self, trainer: Trainer, settings: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Mapping[str, object],
+        datasets: Sequence[DatasetUse] = (),
+        metrics_backup: Path | None = None,
+    ) -> None:
         """`settings` are the run's resolved flags."""
         topology, logging = trainer.topology, trainer.config.logging
         world = topology.world
         self._trainer, self._first = trainer, trainer.progress.iteration + 1
-        self._summary = summarize(trainer)
+        self._summary = summarize(trainer, datasets)
         self._sinks: list[Sink] = []
         self._screen: Sink | None = None  # The sink that shows notices.
         self._stopwatch: Stopwatch | None = None
@@ -47,7 +56,7 @@ class Reporter:
         if world.rank == world.size - 1:
             try:
                 with topology.watchdog.busy("opening the logs"):
-                    notices += self._open(settings)
+                    notices += self._open(settings, metrics_backup)
             except UsageError as error:
                 problem = str(error)
         if problem := world.broadcast_object(problem, root=world.size - 1):
@@ -80,15 +89,15 @@ class Reporter:
         with self._profiler.around_step(), stopwatch.running() if stopwatch else nullcontext():
             yield
 
-    def step(self, report: StepReport, validation_loss: float | None) -> None:
-        logged = self._logs(report.iteration)
-        norms = (
-            _by_layer(self._trainer.optimizer.grad_norms()) if logged and self._layer_norms else {}
-        )
+    def step(self, report: StepReport, validation: Losses | None) -> None:
+        logged, computed = self._logs(report.iteration), not report.passed_over
+        wanted = logged and computed and self._layer_norms
+        norms = _by_layer(self._trainer.optimizer.grad_norms()) if wanted else {}
         if not self._sinks:
             return
         config, gpu, stopwatch = self._trainer.config, self._summary.gpu, self._stopwatch
-        tokens_per_second = report.batch_size * config.data.seq_length / report.seconds
+        tokens = report.batch_size * config.data.seq_length if computed else math.nan
+        tokens_per_second = tokens / report.seconds
         flops = flops_per_token(config.model, config.data.seq_length) * tokens_per_second
         teraflops = flops / config.layout.world_size / 1e12
         iteration = Iteration(
@@ -97,17 +106,19 @@ class Reporter:
             tokens_per_second=tokens_per_second,
             teraflops=teraflops,
             utilization=teraflops / gpu.teraflops if gpu else None,
-            validation_loss=validation_loss,
+            validation=validation,
             time_split=stopwatch.split(report.seconds) if stopwatch and logged else None,
             layer_grad_norms=norms,
         )
         self._each(lambda sink: sink.step(iteration))
 
-    def final_evaluation(self, iteration: int, split: str, loss: float) -> None:
-        self._each(lambda sink: sink.final_evaluation(iteration, split, loss))
+    def final_evaluation(self, valid: Losses | None, test: Losses | None) -> None:
+        iteration = self._trainer.progress.iteration
+        if valid or test:
+            self._each(lambda sink: sink.final_evaluation(iteration, valid, test))
 
-    def _open(self, settings: Mapping[str, object]) -> list[str]:
-        """Returns notices."""
+    def _open(self, settings: Mapping[str, object], metrics_backup: Path | None) -> list[str]:
+        """Returns notices. The metrics file is changed only once nothing else can be refused."""
         config, done = self._trainer.config, self._trainer.progress.iteration
         logging, notices = config.logging, []
         live = sys.stdout is not None and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
@@ -115,8 +126,10 @@ class Reporter:
             Terminal(config, done) if live and not output_is_relayed() else LogLines(config)
         )
         self._sinks.append(self._screen)
+        metrics = None
         if logging.metrics_file:
-            self._sinks.append(MetricsFile(Path(logging.metrics_file), done))
+            path = Path(logging.metrics_file)
+            metrics = MetricsFile(path, None if config.training.skip_train else done)
         if logging.tensorboard_dir:
             try:
                 from megazero.metrics.tensorboard_sink import TensorBoard
@@ -126,6 +139,9 @@ class Reporter:
                 )
             else:
                 self._sinks.append(TensorBoard(Path(logging.tensorboard_dir)))
+        if metrics:
+            metrics.open(metrics_backup, notices.append)
+            self._sinks.append(metrics)
         if logging.wandb_project:
             self._sinks.append(WeightsAndBiases(self._trainer, settings, self._log))
         return notices

@@ -1,7 +1,7 @@
 """What a run is about to do, in a few lines."""
 
-import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,8 @@ import torch
 from megazero.config.environment import variables_in_effect
 from megazero.config.gpus import Gpu, find_gpu
 from megazero.config.layout import LayoutConfig
+from megazero.config.units import in_units
+from megazero.data.mixed_samples import DatasetUse
 from megazero.training.trainer import Trainer
 
 _HOST = "host"
@@ -22,39 +24,45 @@ class Summary:
     rows: dict[str, str]
 
 
-def summarize(trainer: Trainer) -> Summary:
+def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     """Collective."""
     config, topology = trainer.config, trainer.topology
-    model, training, device = config.model, config.training, topology.device
-    specs = [sharded.spec for unit in trainer.engine.state.units for sharded in unit.sharded_params]
-    stages = topology.pipeline.all_gather_object({s.name: math.prod(s.shape) for s in specs})
-    parameters = sum({name: size for stage in stages for name, size in stage.items()}.values())
+    model, device = config.model, topology.device
+    parameters = trainer.parameter_count()
     ranks = topology.world.all_gather_object(_state_bytes(trainer))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    first, last = training.batch.size_at(0), training.batch.final_size
     rows = {
         "layout": f"{config.layout.world_size} x {name}: {_layout(config.layout)}",
         "parameters": (
             f"{parameters:,} in {model.num_layers} layers of width {model.hidden_size}, "
             f"{config.precision.dtype}"
         ),
-        "batch": (
-            f"{first if first == last else f'{first} to {last}'} samples of "
-            f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} a micro-batch, "
-            f"for {training.iterations:,} steps"
-        ),
+        "batch": _batch(trainer),
+        **{f"dataset {number}": _dataset(use) for number, use in enumerate(datasets, 1)},
         "memory": _memory(max(ranks, key=lambda held: sum(held.values()) - held.get(_HOST, 0))),
         "kernels": _kernels(trainer.kernel_choice.names) + ", compiled" * config.runtime.compile,
     }
+    if config.training.skip_train:
+        del rows["memory"]  # It counts gradients and optimizer state.
     if device.type == "cuda" and (variables := variables_in_effect()):
         rows["environment"] = variables
     return Summary(parameters, name, find_gpu(name), rows)
 
 
-def in_units(count: float) -> str:
-    """A number of bytes."""
-    power = min(4, int(math.log2(max(count, 1))) // 10)
-    return f"{count / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+def _batch(trainer: Trainer) -> str:
+    config, progress = trainer.config, trainer.progress
+    training = config.training
+    first, last = training.batch.size_at(progress.consumed_samples), training.batch.final_size
+    return (
+        f"{first if first == last else f'{first} to {last}'} samples of "
+        f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} a micro-batch"
+        + ("" if training.skip_train else f", for {training.iterations:,} steps")
+    )
+
+
+def _dataset(use: DatasetUse) -> str:
+    epochs = f"{use.epochs:,.2f}" if use.epochs >= 0.1 else f"{use.epochs:.2g}"
+    return f"{use.name}, {use.tokens:,} tokens, weight {use.weight:.4g}, {epochs} epochs"
 
 
 def _layout(layout: LayoutConfig) -> str:

@@ -12,8 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from megazero.config.run import RunConfig
+from megazero.config.units import in_units
 from megazero.metrics.sinks import Iteration, Sink, perplexity
-from megazero.metrics.summary import Summary, in_units
+from megazero.metrics.summary import Summary
+from megazero.training.evaluation import Losses
 
 _PACE_STEPS = 100  # The time left follows the pace of so many steps.
 
@@ -21,6 +23,7 @@ _PACE_STEPS = 100  # The time left follows the pace of so many steps.
 class Terminal(Sink):
     def __init__(self, config: RunConfig, iteration: int) -> None:
         self._total, self._done = config.training.iterations, iteration
+        self._trains = not config.training.skip_train
         self._latest: Iteration | None = None
         self._losses: list[float] = []
         self._ends: deque[float] = deque(maxlen=_PACE_STEPS)
@@ -41,7 +44,8 @@ class Terminal(Sink):
         for row in summary.rows.items():
             table.add_row(*row)
         self._console.print(table)
-        self._live.start()
+        if self._trains:
+            self._live.start()
         self._console.show_cursor()  # A rank that is killed could not bring it back.
 
     def notice(self, text: str) -> None:
@@ -50,7 +54,9 @@ class Terminal(Sink):
     def step(self, iteration: Iteration) -> None:
         report = iteration.report
         self._ends.append(time.monotonic())
-        self._latest, self._done = iteration, report.iteration
+        self._done = report.iteration
+        if not report.passed_over:
+            self._latest = iteration
         if not report.skipped:
             self._losses.append(report.loss)
         if iteration.logged and self._losses:
@@ -60,14 +66,22 @@ class Terminal(Sink):
                 f"learning rate {report.learning_rate:.2e}",
             )
             self._losses = []
-        if iteration.validation_loss is not None:
-            self.final_evaluation(report.iteration, "validation", iteration.validation_loss)
+        self._evaluation(report.iteration, "validation", iteration.validation)
 
-    def final_evaluation(self, iteration: int, split: str, loss: float) -> None:
-        self._record(iteration, f"{split} loss {loss:.4f}  perplexity {perplexity(loss):.2f}")
+    def final_evaluation(self, iteration: int, valid: Losses | None, test: Losses | None) -> None:
+        self._evaluation(iteration, "validation", valid)
+        self._evaluation(iteration, "test", test)
 
     def close(self, failed: bool) -> None:
         self._live.stop()
+
+    def _evaluation(self, iteration: int, split: str, losses: Losses | None) -> None:
+        if losses is None:
+            return
+        each = {f"  on {dataset}": loss for dataset, loss in losses.by_dataset.items()}
+        for where, loss in ({"": losses.overall} | each).items():
+            text = f"{split} loss {loss:.4f}  perplexity {perplexity(loss):.2f}{where}"
+            self._record(iteration, text)
 
     def _record(self, iteration: int, text: str) -> None:
         self._console.print(f"iteration {iteration:>{len(str(self._total))}}  {text}")

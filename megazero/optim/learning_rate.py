@@ -13,7 +13,7 @@ _DECAYS = {
 }
 
 
-def learning_rate(config: LearningRateConfig, samples: int, *, embedding: bool = False) -> float:
+def learning_rate(config: LearningRateConfig, samples: float, *, embedding: bool = False) -> float:
     peak, floor, warmup = config.peak, config.floor, config.warmup_samples
     if embedding and config.embedding_peak is not None:
         peak = config.embedding_peak

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from megazero.config.flag import dashed
 from megazero.config.gpus import GPUS
+from megazero.config.units import in_units
 from megazero.config.values import listing
-from megazero.metrics.summary import in_units
 from megazero.planning.cluster import USABLE_MEMORY
 from megazero.planning.memory import fullest_rank
 from megazero.planning.report import layout_flags

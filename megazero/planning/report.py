@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import WORKING
 from megazero.config.layout import LayoutConfig
+from megazero.config.units import in_units
 from megazero.config.values import listing
-from megazero.metrics.summary import in_units
 from megazero.models.cost import flops_per_token
 from megazero.planning.search import Estimate, Planner
 

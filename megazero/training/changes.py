@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megazero.config.run import RunConfig
 from megazero.errors import UsageError
-from megazero.training.run_metadata import RunMetadata
+from megazero.training.progress import (
+    SCHEDULE_LENGTHS,
+    resumed_config,
+    schedule_scale,
+    stored_progress,
+)
+from megazero.training.run_metadata import RunMetadata, as_stored, completed
+
+Ranges = list[range]
 
 # Section -> field -> what a user knows it by. The layout is absent: it may change freely.
 NAMES = {
@@ -68,27 +77,25 @@ NAMES = {
 }
 _DIGESTS = {
     "data": "the data (--data-path, its weights or --split) is not the checkpoint's",
-    "order": (
-        "the sample order, which follows from the data, --seed, --seq-length and the run's length, "
-        "is not the checkpoint's: some samples will be seen again, and others never"
-    ),
     "tokenizer": "the tokenizer (--tokenizer-type and its files) is not the checkpoint's",
 }
 # Long-context fine-tuning changes these on purpose; the weights keep their shapes and meanings.
 _TUNABLE = ("rotary_base", "rope_scaling", "norm_epsilon")
 
 
-def name_changes(record: RunMetadata, stored: dict[str, Any], source: str) -> list[str]:
+def name_changes(
+    metadata: RunMetadata, record: dict[str, Any], source: str, *, weights_only: bool
+) -> list[str]:
     """Notices of what may change. Raises for what may not."""
-    checkpointing, ours = record.job.config.checkpoint, record.config()
-    notices, refused = [], {}
-    for section, field, change in _differences(ours, record.completed(stored["config"])):
+    config = metadata.job.config
+    checkpointing, notices, refused = config.checkpoint, [], {}
+    for section, field, change in _differences(config, record):
         remedy = None
         if section == "model":
-            free = field.endswith("dropout") or (checkpointing.finetune and field in _TUNABLE)
-            if not (free or (field == "max_positions" and ours["model"]["positions"] != "learned")):
+            free = field.endswith("dropout") or (weights_only and field in _TUNABLE)
+            if not (free or (field == "max_positions" and config.model.positions != "learned")):
                 remedy = "The model must stay as it is: its flags are in settings.json there."
-        elif checkpointing.finetune:
+        elif weights_only:
             continue
         elif section == "learning_rate" and not checkpointing.override_schedule:
             remedy = "To follow the new schedule, add --override-opt_param-scheduler."
@@ -101,22 +108,71 @@ def name_changes(record: RunMetadata, stored: dict[str, Any], source: str) -> li
     if refused:
         differences = "\n  ".join([f"the settings differ from those of {source}:", *refused])
         raise UsageError("\n".join([differences, *dict.fromkeys(refused.values())]))
-    digests = record.digests(stored["progress"]["consumed_samples"])
-    compared = ["tokenizer"] if checkpointing.finetune else _DIGESTS
-    return notices + [_DIGESTS[key] for key in compared if digests[key] != stored["digests"][key]]
+    compared = ["tokenizer"] if weights_only else _DIGESTS
+    notices += [
+        _DIGESTS[key] for key in compared if metadata.digests[key] != record["digests"][key]
+    ]
+    ours, theirs = _skips(config, record, after=0)
+    if not weights_only and (late := _first_missing(ours, theirs)):
+        notices.append(
+            f"--iterations-to-skip {late} has no effect, as the checkpoint is past that "
+            "iteration; go back with --ckpt-step"
+        )
+    return notices
 
 
-def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) -> list[str]:
+    """How this command would have trained otherwise than the checkpoint's, after iteration `since`.
+
+    The run's length does not count. Nor does the batch size, which may follow the number of ranks.
+    """
+    config, stored = metadata.job.config, record["digests"]
+    exempt = ("iterations", "batch")
+    changes = [change for _, field, change in _differences(config, record) if field not in exempt]
+    data = "training_data" if "training_data" in stored else "data"
+    for key, name in ((data, "data"), ("tokenizer", "tokenizer")):
+        if metadata.digests[key] != stored[key]:
+            changes.append(_DIGESTS[name])
+    ours, theirs = _skips(config, record, after=since)
+    if iteration := _first_missing(ours, theirs) or _first_missing(theirs, ours):
+        changes.append(f"--iterations-to-skip differs at iteration {iteration}")
+    return changes
+
+
+def _differences(config: RunConfig, record: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    ours = as_stored(resumed_config(config, stored_progress(record)))
+    theirs = completed(record["config"], config)
+    same_lengths = schedule_scale(config, theirs) is not None
     constant = ours["learning_rate"]["style"] == theirs["learning_rate"]["style"] == "constant"
     for section, names in NAMES.items():
         for field, name in names.items():
             now, before = ours[section][field], theirs[section][field]
-            if now != before and not (constant and field == "decay_samples"):
-                yield (
-                    section,
-                    field,
-                    f"{name} is {_shown(now)}; the checkpoint has {_shown(before)}",
-                )
+            unchanged = field in SCHEDULE_LENGTHS and same_lengths
+            if now == before or unchanged or (constant and field == "decay_samples"):
+                continue
+            if field == "iterations" and not config.training.budget.iterations:
+                name = "the last iteration"
+            yield section, field, f"{name} is {_shown(now)}; the checkpoint has {_shown(before)}"
+
+
+def _skips(config: RunConfig, record: dict[str, Any], after: int) -> tuple[Ranges, Ranges]:
+    """Ours and the checkpoint's, among the iterations from `after` up to the checkpoint."""
+    stop = record["progress"]["iteration"] + 1
+    theirs = record["config"]["training"].get("skipped_iterations", ())
+    ours, theirs = (
+        [range(max(first, after + 1), min(last + 1, stop)) for first, last in ranges]
+        for ranges in (config.training.skipped_iterations, theirs)
+    )
+    return ours, theirs
+
+
+def _first_missing(these: Ranges, those: Ranges) -> int | None:
+    """The first iteration that `these` have and `those` lack."""
+    edges = sorted({*(span.start for span in these), *(span.stop for span in those)})
+    for edge in edges:
+        if any(edge in span for span in these) and not any(edge in span for span in those):
+            return edge
+    return None
 
 
 def _shown(value: Any) -> str:

@@ -1,69 +1,146 @@
 """A run's samples, as this rank's micro-batches."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from megazero.config.run import RunConfig
+from megazero.data import held_out
+from megazero.data.indexer import Indexer
 from megazero.data.loader import Prefetcher, load_step
+from megazero.data.mix import by_key
+from megazero.data.mixed_samples import MixedSamples
 from megazero.data.samples import Samples
-from megazero.data.splits import SplitSizes, build_splits
+from megazero.data.sources import Source, Sources, open_sources
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
+from megazero.pipeline.batch import MicroBatch
+from megazero.training.data_history import DataHistory, continued, samples_left, stored_history
+from megazero.training.progress import Progress
+
+_HEAVY_EPOCHS = 4  # Beyond this, repeated data is worth much less (Muennighoff et al., 2023).
+
+
+class HeldOut(NamedTuple):
+    """The samples that one loss is taken over."""
+
+    name: str | None  # Its dataset. None for a blend.
+    samples: Samples
+    size: int | None  # How many an evaluation reads. None: all.
+
+
+def open_everywhere(config: RunConfig, topology: Topology, eod: int | None) -> Sources:
+    """Collective."""
+    with topology.watchdog.busy("opening the datasets"):
+        sources = open_sources(config.data, config.model.vocab_size, eod)
+    fingerprints = topology.world.all_gather_object(sources.fingerprint)
+    if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
+        raise UsageError(
+            f"the data that {topology.grid.describe(odd[0])} reads differs from rank 0's; "
+            "give every machine the same copy"
+        )
+    return sources
 
 
 class DataLoaders:
-    def __init__(self, config: RunConfig, topology: Topology, eod: int | None) -> None:
+    """What the run reads from `progress` on. `record` is that of the checkpoint that it resumes."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        topology: Topology,
+        eod: int | None,
+        sources: Sources,
+        progress: Progress,
+        record: dict[str, Any] | None = None,
+    ) -> None:
         self._config, self._topology, self._eod = config, topology, eod
+        self._indexer = indexer = Indexer(config.data, sources)
         training = config.training
         self.evaluation_size = training.eval_iterations * training.batch.final_size
-        interval = training.eval_interval
-        evaluations = 1 + (training.iterations // interval if interval else 0)
-        sizes = SplitSizes(
-            training.samples, evaluations * self.evaluation_size, self.evaluation_size
-        )
+        self.history = DataHistory()
+        self.train: MixedSamples | None = None
         with topology.watchdog.busy("building the sample index"):
-            self.splits = build_splits(
-                config.data, sizes, seed=training.seed, vocab_size=config.model.vocab_size, eod=eod
-            )
-        fingerprints = topology.world.all_gather_object(self.splits.fingerprint)
-        if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
-            raise UsageError(
-                f"the data that {topology.grid.describe(odd[0])} reads differs from rank 0's; "
-                "give every machine the same copy"
-            )
+            if training.skip_train:
+                self.valid = self._whole("validation", sources.valid)
+                self.test = self._whole("test", sources.test)
+                return
+            if record:
+                self.history = stored_history(record, config, eod, indexer)
+            self.history = continued(self.history, config, progress, sources, indexer)
+            left = samples_left(config, progress)
+            self.train = MixedSamples(self.history.mixes[-1], by_key(sources.train), left, indexer)
+            self.valid = self._validation(sources.valid, progress)
+            self.test = self._blended("test", sources.test, self.evaluation_size)
 
-    def training(self, iteration: int, consumed_samples: int) -> Prefetcher:
-        """The remaining iterations' batches."""
+    @property
+    def notices(self) -> list[str]:
+        uses = self.train.uses if self.train and not self._config.data.mock else []
+        repeated = [
+            f"{use.name} will have been read {use.epochs:,.1f} times by the end of the run, and "
+            f"more than {_HEAVY_EPOCHS} epochs risk overfitting; give it less weight, or add data"
+            for use in uses
+            if use.epochs > _HEAVY_EPOCHS
+        ]
+        return list(dict.fromkeys([*self._indexer.notices, *repeated]))
+
+    def training(self, progress: Progress) -> Prefetcher:
+        """The remaining iterations' batches. Those to be skipped are empty: nothing is read."""
+        training, samples = self._config.training, self.train
+        assert samples is not None
+
+        def steps(done: int, first: int) -> Iterator[list[MicroBatch]]:
+            for iteration in range(done + 1, training.iterations + 1):
+                count = training.batch.size_at(first)
+                yield [] if training.skips(iteration) else self._load(samples, first, count)
+                first += count
+
+        return self._prefetch(steps(progress.iteration, progress.consumed_samples))
+
+    def evaluation(self, data: HeldOut, first: int) -> Prefetcher:
+        """One evaluation's batches. It ends early, each sample counted once, if the samples do."""
+        size, samples = self._config.training.batch.final_size, data.samples
+        first = 0 if data.size is None else first % len(samples)
+        starts = range(first, min(first + (data.size or len(samples)), len(samples)), size)
+        return self._prefetch(self._load(samples, start, size, pad=True) for start in starts)
+
+    def _validation(self, sources: list[Source], progress: Progress) -> list[HeldOut]:
         training = self._config.training
-
-        def spans(first: int) -> Iterator[range]:
-            for _ in range(iteration, training.iterations):
-                span = range(first, first + training.batch.size_at(first))
-                yield span
-                first = span.stop
-
-        return self._load(self.splits.train, spans(consumed_samples))
-
-    def evaluation(self, samples: Samples, first: int) -> Prefetcher:
-        """One evaluation's batches. It ends early, each sample counted once, if `samples` do."""
-        size, first = self._config.training.batch.final_size, first % len(samples)
-        starts = range(first, min(first + self.evaluation_size, len(samples)), size)
-        return self._load(samples, (range(start, start + size) for start in starts))
-
-    def _load(self, samples: Samples | None, spans: Iterable[range]) -> Prefetcher:
-        config, data = self._config, self._topology.data
-        steps = (
-            load_step(
-                samples,
-                config.data,
-                first=span.start,
-                count=len(span),
-                data_rank=data.rank,
-                data_size=data.size,
-                micro_batch_size=config.layout.micro_batch_size,
-                seed=config.training.seed,
-                eod=self._eod,
-            )
-            for span in spans
-            if samples is not None
+        if training.full_validation:
+            return self._whole("validation", sources)
+        last, interval = max(training.iterations, progress.iteration), training.eval_interval
+        evaluations = 1 + (last // interval - progress.iteration // interval if interval else 0)
+        size = self.evaluation_size and (
+            progress.validation_samples + evaluations * self.evaluation_size
         )
+        if not training.multiple_validation_sets:
+            return self._blended("validation", sources, size)
+        sets = held_out.apart("validation", sources, size, training.seed, self._indexer)
+        return [HeldOut(name, samples, self.evaluation_size) for name, samples in sets.items()]
+
+    def _blended(self, split: str, sources: list[Source], size: int) -> list[HeldOut]:
+        samples = held_out.blended(split, sources, size, self._config.training.seed, self._indexer)
+        return [] if samples is None else [HeldOut(None, samples, self.evaluation_size)]
+
+    def _whole(self, split: str, sources: list[Source]) -> list[HeldOut]:
+        sets = held_out.whole(split, sources, self._indexer)
+        return [HeldOut(name, samples, None) for name, samples in sets.items()]
+
+    def _prefetch(self, steps: Iterable[list[MicroBatch]]) -> Prefetcher:
         return Prefetcher(steps, self._topology.device)
+
+    def _load(
+        self, samples: Samples, first: int, count: int, *, pad: bool = False
+    ) -> list[MicroBatch]:
+        config, data = self._config, self._topology.data
+        return load_step(
+            samples,
+            config.data,
+            first=first,
+            count=count,
+            data_rank=data.rank,
+            data_size=data.size,
+            micro_batch_size=config.layout.micro_batch_size,
+            seed=config.training.seed,
+            eod=self._eod,
+            pad=pad,
+        )

@@ -34,6 +34,8 @@ class Health:
                 f"stopped at iteration {report.iteration}, as copies of a weight have drifted "
                 f"apart (--replica-check-interval): {drift}; suspect the hardware"
             )
+        if report.passed_over:
+            return self._passed_over(report.iteration)
         if not report.skipped:
             progress.bad_steps = 0
             return None
@@ -49,6 +51,20 @@ class Health:
             f"stopped at iteration {report.iteration}, after {progress.bad_steps} skipped steps "
             f"in a row (--max-skipped-steps): {cause}"
         )
+
+    def forward_is_finite(self, batches: Sequence[MicroBatch]) -> bool:
+        """Collective. Whether the present weights give `batches` a loss."""
+        totals = self._trainer.engine.evaluate(batches)
+        self._trainer.topology.world.all_reduce(totals)
+        return all(map(math.isfinite, totals.tolist()))
+
+    def _passed_over(self, iteration: int) -> str | None:
+        """One notice a range."""
+        ranges = self._trainer.config.training.skipped_iterations
+        if last := max((last for first, last in ranges if first == iteration), default=None):
+            which = f"iterations {iteration} to {last}" if last > iteration else f"iteration {last}"
+            return f"skipping {which}, by --iterations-to-skip"
+        return None
 
     def _bad_gradient(self) -> str:
         norms = self._trainer.optimizer.grad_norms()

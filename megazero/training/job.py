@@ -13,13 +13,14 @@ from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
-from megazero.data.splits import check_sources
+from megazero.data.sources import check_sources
 from megazero.data.tokenizers import load_tokenizer
 from megazero.errors import UsageError
 from megazero.training.hub_record import pin_from_checkpoint, used_pins
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
-_SHARED_PATHS = ("save", "load", "init_from_hf")  # All ranks have one, or none does.
+# All ranks have one, or none does.
+_SHARED_PATHS = ("save", "load", "pretrained_checkpoint", "init_from_hf")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Job:
         for name, value in self.settings.items():
             if not any(word in WORKING[name].kind.metavar for word in _LOCAL_KINDS):
                 common[dashed(name)] = str(value)
+        common["--skip-train"] = str(self.config.training.skip_train)
         for name, pin in self.pins.items():
             common[f"the Hub's revision of {name}"] = pin.revision
         return common
@@ -45,7 +47,12 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
     ignored = unset_harmful_variables()
     settings = gather_settings(argv, {})
     settings.attempt(_pin_resumed_models)
-    parsed = resolve_run(settings, world_size)
+    if settings.attempt(lambda own: own["skip_train"]):
+        from megazero.training.evaluation_flags import resolve_evaluation  # It loads torch.
+
+        parsed = resolve_evaluation(argv, settings, world_size)
+    else:
+        parsed = resolve_run(settings, world_size)
     config = parsed.config
     check_sources(config.data)
     tokenizer = load_tokenizer(config.tokenizer)

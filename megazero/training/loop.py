@@ -1,108 +1,141 @@
 """The training loop, as each rank runs it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
-
-import torch
+from pathlib import Path
 
 from megazero.config import hub
-from megazero.data.samples import Samples
 from megazero.distributed.agreement import require_agreement
 from megazero.distributed.rendezvous import leave
+from megazero.errors import UsageError
 from megazero.metrics.reporter import Reporter
-from megazero.training.data_loaders import DataLoaders
+from megazero.pipeline.batch import MicroBatch
+from megazero.training.evaluation import Interrupted, Losses, evaluate
 from megazero.training.garbage import scheduled_collections
 from megazero.training.health import Health, Unhealthy
 from megazero.training.job import Job
-from megazero.training.resuming import start_run
-from megazero.training.run_metadata import RunMetadata
+from megazero.training.resuming import Run, start_run
+from megazero.training.save_folder import SaveFolder, locked, unused_name
 from megazero.training.saving import Saver
 from megazero.training.stopping import Stopping
-from megazero.training.trainer import Trainer, join_job
+from megazero.training.trainer import StepReport, join_job
 
 
 def train(job: Job) -> None:
-    config = job.config
+    """With --skip-train, it only evaluates."""
+    config, save = job.config, job.config.checkpoint.save
     hub.pins |= job.pins
     topology = join_job(config)
     require_agreement(topology, job.common_settings())
     stopping = Stopping(config.checkpoint, topology.watchdog)
-    loaders = DataLoaders(config, topology, job.eod)
-    record = RunMetadata(job, loaders.splits)
-    start = start_run(record, topology)
-    trainer = start.trainer
-
-    with Reporter(trainer, job.settings) as reporter:
-        notices = job.notices, loaders.splits.notices, trainer.kernel_choice.notices, start.notices
-        for notice in chain(*notices):
-            reporter.notice(notice)
-        saver = Saver(record, start, reporter.notice)
-        topology.watchdog.catch_termination()
-        try:
-            stopped = _iterate(trainer, loaders, reporter, saver, stopping)
-        except Unhealthy:
-            saver.finish()  # A save in the background holds an earlier state.
-            raise
-        saver.save()
-        if stopped:
-            reporter.notice(stopped)
-        else:
-            _evaluate_at_end(trainer, loaders, reporter)
-        saver.finish()
-
-        trainer.engine.state.synchronize()
-        topology.world.barrier()
-        leave()  # Before the reporter closes: no rank is to wait for W&B's last upload.
+    with locked(save, topology) as lock_notices:
+        run = start_run(job, topology)
+        trainer, loaders = run.trainer, run.loaders
+        if config.training.skip_train and not loaders.valid:
+            raise UsageError("; ".join(["there is nothing to evaluate", *loaders.notices]))
+        folder = SaveFolder(run, Path(save)) if save else None
+        datasets = loaders.train.uses if loaders.train else []
+        # The last that may refuse the command, and the first that changes a file.
+        with Reporter(trainer, job.settings, datasets, _metrics_backup(run, folder)) as reporter:
+            kernel_notices = trainer.kernel_choice.notices
+            for text in chain(
+                job.notices, lock_notices, kernel_notices, run.notices, loaders.notices
+            ):
+                reporter.notice(text)
+            if config.training.skip_train:
+                valid, test = (evaluate(trainer, loaders, s) for s in (loaders.valid, loaders.test))
+                reporter.final_evaluation(valid, test)
+            else:
+                _Loop(run, reporter, Saver(run, folder, reporter.notice), stopping).run()
+            trainer.engine.state.synchronize()
+            topology.world.barrier()
+            leave()  # Before the reporter closes: no rank is to wait for W&B's last upload.
 
 
-def _iterate(
-    trainer: Trainer, loaders: DataLoaders, reporter: Reporter, saver: Saver, stopping: Stopping
-) -> str | None:
-    """Train to the last iteration, or else say what stopped the run."""
-    progress, health = trainer.progress, Health(trainer)
-    training = trainer.config.training
-    with (
-        loaders.training(progress.iteration, progress.consumed_samples) as steps,
-        scheduled_collections() as collect_garbage,
-    ):
-        for batches in steps:
-            trainer.topology.watchdog.step = progress.iteration + 1
-            with reporter.measuring():
-                report = trainer.step(batches, lambda: stopping.flags(saver.writing))
-            due = training.eval_interval and report.iteration % training.eval_interval == 0
-            # A signal leaves no time to evaluate: the launcher's kill follows it.
-            loss = _validate(trainer, loaders, skip=report.flags.terminated) if due else None
-            reporter.step(report, loss)
-            if problem := health.check(report, batches):
-                reporter.notice(problem)
-            saver.after_step(report.flags.writing)
-            if stopped := stopping.verdict(report, training.iterations):
-                return stopped
-            collect_garbage(report.iteration)
-    return None
+def _metrics_backup(run: Run, folder: SaveFolder | None) -> Path | None:
+    """Where to keep the metrics file, should this start drop lines from it.
 
-
-def _evaluate_at_end(trainer: Trainer, loaders: DataLoaders, reporter: Reporter) -> None:
-    iteration = trainer.progress.iteration
-    if (loss := _validate(trainer, loaders)) is not None:
-        reporter.final_evaluation(iteration, "validation", loss)
-    if loaders.splits.test is not None:
-        reporter.final_evaluation(
-            iteration, "test", _evaluate(trainer, loaders, loaders.splits.test, 0)
-        )
-
-
-def _validate(trainer: Trainer, loaders: DataLoaders, *, skip: bool = False) -> float | None:
-    """Each validation goes on where the last one stopped."""
-    if loaders.splits.valid is None:
+    A plain resume drops only the iterations that a crash has lost, and computes them again.
+    """
+    name = run.trainer.config.logging.metrics_file
+    if name is None:
         return None
-    first = trainer.progress.validation_samples
-    trainer.progress.validation_samples += loaders.evaluation_size
-    return None if skip else _evaluate(trainer, loaders, loaders.splits.valid, first)
+    path = Path(name)
+    if folder and folder.displaced:
+        return folder.aside / path.name
+    if run.resumed and not run.branched and not run.start.named:
+        return None
+    return path.with_name(unused_name(path.parent, f"{path.name}."))
 
 
-def _evaluate(trainer: Trainer, loaders: DataLoaders, samples: Samples, first: int) -> float:
-    with loaders.evaluation(samples, first) as steps:
-        totals = torch.stack([trainer.engine.evaluate(batches) for batches in steps]).sum(0)
-    trainer.topology.world.all_reduce(totals)
-    loss, tokens = totals.tolist()
-    return loss / max(tokens, 1)
+class _Loop:
+    def __init__(self, run: Run, reporter: Reporter, saver: Saver, stopping: Stopping) -> None:
+        self._trainer, self._loaders = run.trainer, run.loaders
+        self._reporter, self._saver, self._stopping = reporter, saver, stopping
+        self._health = Health(run.trainer)
+        self._last_batches: Sequence[MicroBatch] = ()
+
+    def run(self) -> None:
+        self._trainer.topology.watchdog.catch_termination()
+        try:
+            stopped = self._iterate()
+        except Unhealthy:
+            self._saver.finish()  # A save in the background holds an earlier state.
+            raise
+        self._saver.save()
+        if stopped := stopped or self._evaluate_at_end():
+            self._reporter.notice(stopped)
+        last = self._last_batches
+        self._saver.finish(lambda: bool(last) and self._health.forward_is_finite(last))
+
+    def _iterate(self) -> str | None:
+        """Train to the last iteration, or else say what stopped the run."""
+        progress, training = self._trainer.progress, self._trainer.config.training
+        with self._loaders.training(progress) as steps, scheduled_collections() as collect_garbage:
+            for batches in steps:
+                report, losses = self._step(batches), None
+                if training.eval_interval and report.iteration % training.eval_interval == 0:
+                    try:
+                        losses = self._validate(report.flags.terminated)
+                    except Interrupted:
+                        report = replace(report, flags=report.flags._replace(terminated=True))
+                self._reporter.step(report, losses)
+                if problem := self._health.check(report, batches):
+                    self._reporter.notice(problem)
+                self._saver.after_step(report)
+                if stopped := self._stopping.verdict(report, training.iterations):
+                    return stopped
+                collect_garbage(report.iteration)
+        return None
+
+    def _step(self, batches: Sequence[MicroBatch]) -> StepReport:
+        trainer, iteration = self._trainer, self._trainer.progress.iteration + 1
+        trainer.topology.watchdog.step = iteration
+        with self._reporter.measuring():
+            if trainer.config.training.skips(iteration):
+                return trainer.pass_over(lambda: self._stopping.flags(self._saver.writing))
+            self._last_batches = batches
+            return trainer.step(batches, lambda: self._stopping.flags(self._saver.writing))
+
+    def _validate(self, stopping: bool = False) -> Losses | None:
+        """Each validation goes on where the last one stopped, or would have."""
+        progress, loaders = self._trainer.progress, self._loaders
+        first = progress.validation_samples
+        progress.validation_samples += loaders.evaluation_size if loaders.valid else 0
+        if stopping:  # A signal leaves no time to evaluate: the launcher's kill follows it.
+            raise Interrupted
+        return evaluate(self._trainer, loaders, loaders.valid, first, self._must_stop)
+
+    def _evaluate_at_end(self) -> str | None:
+        """Says what stopped it, if anything did."""
+        try:
+            valid = self._validate()
+            test = evaluate(self._trainer, self._loaders, self._loaders.test, 0, self._must_stop)
+        except Interrupted:
+            return "training is complete, but a signal stopped the final evaluation"
+        self._reporter.final_evaluation(valid, test)
+        return None
+
+    def _must_stop(self) -> bool:
+        return self._stopping.flags(self._saver.writing).terminated

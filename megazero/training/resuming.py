@@ -1,79 +1,137 @@
-"""How a run starts: from the newest sound checkpoint under --load, or afresh."""
+"""Sets a run up: afresh, from a checkpoint's weights, or where a checkpoint left off."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from megazero.checkpoint import series
-from megazero.checkpoint.errors import together
+from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
-from megazero.config.run import RunConfig
+from megazero.data.sources import Sources
 from megazero.distributed.topology import Topology
-from megazero.errors import UsageError
-from megazero.training.changes import name_changes
-from megazero.training.run_metadata import RunMetadata, stored_record
-from megazero.training.trainer import Progress, Trainer
+from megazero.training.changes import name_changes, training_changes
+from megazero.training.data_loaders import DataLoaders, open_everywhere
+from megazero.training.job import Job
+from megazero.training.progress import Progress, resumed_config, resumed_progress
+from megazero.training.run_metadata import RunMetadata, run_id_of, stored_record, stored_settings
+from megazero.training.starting import Start, choose_start, is_same
+from megazero.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Start:
+class Run:
     trainer: Trainer
-    resumed_from: Path | None
+    loaders: DataLoaders
+    metadata: RunMetadata
+    start: Start
     notices: list[str]
+    source: Path | None  # The checkpoint that was loaded.
+    resumed: bool = False  # With its progress, and not only its weights.
+    branched: bool = False  # Resumed, but as a run of its own.
 
 
-def start_run(record: RunMetadata, topology: Topology) -> Start:
-    """Collective."""
-    config = record.job.config
-    checkpointing = config.checkpoint
-    checkpoint, notices = _find(config, topology)
-    if checkpoint is not None:
-        notices += name_changes(record, stored_record(checkpoint), str(checkpoint.folder))
-    if checkpoint is None or checkpointing.finetune:
-        trainer = Trainer(config, topology)
-        trainer.progress.run_id = topology.world.broadcast_object(secrets.token_hex(8))
-        if checkpoint is None:
-            with topology.watchdog.busy("setting the initial weights"):
-                trainer.initialize_weights()
-        else:
-            load_state(checkpoint, trainer.engine.state)
-            notices.append(f"--finetune: starting at iteration 0, from {checkpoint.folder}")
-        return Start(trainer, None, notices)
-
-    stored = checkpoint.metadata
-    trainer = Trainer(config, topology, stored["kernels"])
-    optimizer_state = trainer.optimizer.rule.state if checkpointing.load_optimizer else None
-    load_state(checkpoint, trainer.engine.state, optimizer_state)
-    trainer.progress = Progress(**stored["progress"])
-    scaling = config.precision.loss_scale, stored["config"]["precision"]["loss_scale"]
-    if scaling[0] and scaling[0].dynamic and scaling[1]:
-        for name, value in stored["loss_scale"].items():
-            setattr(trainer.scaler, name, value)
-    lacking = "" if checkpointing.load_optimizer else ", without the optimizer's state"
-    notices.append(
-        f"resumed at iteration {trainer.progress.iteration} from {checkpoint.folder}{lacking}"
-    )
-    return Start(trainer, checkpoint.folder, notices)
-
-
-def _find(config: RunConfig, topology: Topology) -> tuple[Checkpoint | None, list[str]]:
-    checkpointing, world = config.checkpoint, topology.world
-    if checkpointing.load is None:
-        return None, []
-    root = Path(checkpointing.load)
+def start_run(job: Job, topology: Topology) -> Run:
+    """Collective. It changes no file but the index cache's, so it may still refuse."""
+    config = job.config
+    sources = open_everywhere(config, topology, job.eod)
+    metadata = RunMetadata(job, sources)
     # One rank looks, so that a slow file system cannot show two ranks two pasts.
-    listed = together(
-        topology, f"listing {root}", lambda: series.candidates(root) if world.rank == 0 else None
-    )
-    folders, notices = world.broadcast_object(listed)
-    if folders:
-        optimizer = checkpointing.load_optimizer and not checkpointing.finetune
-        found = series.first_sound(
-            folders, lambda folder: open_checkpoint(folder, topology, optimizer=optimizer), notices
+    start = Start(
+        **on_first_rank(
+            topology, "looking for a checkpoint", lambda: asdict(choose_start(metadata))
         )
-        return found, notices
-    source = config.training.init_from_hf
-    if checkpointing.finetune and source is None:
-        raise UsageError(f"--finetune needs weights, and --load {root} holds no checkpoint")
-    weights = f"the weights of {source}" if source else "fresh weights"
-    return None, [f"--load {root} holds no checkpoint: starting from scratch, with {weights}"]
+    )
+    notices, checkpoint = list(start.notices), None
+    weights_only = start.finetune or config.training.skip_train
+    # --no-load-optim was meant for the starting point, and not for the run's own checkpoints.
+    optimizer = not weights_only and (config.checkpoint.load_optimizer or start.requeued)
+    if start.folders:
+        checkpoint = _open(start, topology, notices, optimizer=optimizer)
+        record, folder = stored_record(checkpoint), str(checkpoint.folder)
+        notices += name_changes(metadata, record, folder, weights_only=weights_only)
+    if checkpoint is None or weights_only:
+        return _new_run(metadata, sources, topology, start, checkpoint, notices)
+    return _resumed_run(metadata, sources, topology, start, checkpoint, notices, optimizer)
+
+
+def _open(start: Start, topology: Topology, notices: list[str], *, optimizer: bool) -> Checkpoint:
+    def verified(folder: Path) -> Checkpoint:
+        checkpoint = open_checkpoint(folder, topology, optimizer=optimizer)
+        if run_id_of(checkpoint) != start.run_id:
+            raise DamagedCheckpoint(f"{folder} belongs to another run")
+        return checkpoint
+
+    return series.first_sound(start.folders, verified, notices)
+
+
+def _new_run(
+    metadata: RunMetadata,
+    sources: Sources,
+    topology: Topology,
+    start: Start,
+    checkpoint: Checkpoint | None,
+    notices: list[str],
+) -> Run:
+    config, progress = metadata.job.config, Progress(run_id=_new_run_id(topology))
+    loaders = DataLoaders(config, topology, metadata.job.eod, sources, progress)
+    trainer = Trainer(config, topology)
+    trainer.progress = progress
+    if checkpoint is None:
+        with topology.watchdog.busy("setting the initial weights"):
+            trainer.initialize_weights()
+        return Run(trainer, loaders, metadata, start, notices, None)
+    load_state(checkpoint, trainer.engine.state)
+    if config.training.skip_train:
+        progress.iteration = checkpoint.metadata["progress"]["iteration"]
+        notices.append(f"evaluating {checkpoint.folder}")
+    else:
+        notices.append(f"starting at iteration 0, from the weights of {checkpoint.folder}")
+    return Run(trainer, loaders, metadata, start, notices, checkpoint.folder)
+
+
+def _resumed_run(
+    metadata: RunMetadata,
+    sources: Sources,
+    topology: Topology,
+    start: Start,
+    checkpoint: Checkpoint,
+    notices: list[str],
+    optimizer: bool,
+) -> Run:
+    record = checkpoint.metadata
+    progress = resumed_progress(metadata.job.config, record)
+    config = resumed_config(metadata.job.config, progress)
+    loaders = DataLoaders(config, topology, metadata.job.eod, sources, progress, record)
+    trainer = Trainer(config, topology, record["kernels"])
+    trainer.progress = progress
+    load_state(
+        checkpoint, trainer.engine.state, trainer.optimizer.rule.state if optimizer else None
+    )
+    scaling = config.precision.loss_scale
+    if scaling and scaling.dynamic and record["config"]["precision"]["loss_scale"]:
+        for name, value in record["loss_scale"].items():
+            setattr(trainer.scaler, name, value)
+    lacking = "" if optimizer else ", without the optimizer's state"
+    notices.append(f"resumed at iteration {progress.iteration} from {checkpoint.folder}{lacking}")
+    branched = on_first_rank(
+        topology, f"reading {checkpoint.folder}", lambda: _is_branch(metadata, start, checkpoint)
+    )
+    if branched:
+        progress.run_id = _new_run_id(topology)
+        if config.logging.wandb_project:
+            notices.append("this is a branch of that run, so it gets a W&B run of its own")
+    return Run(trainer, loaders, metadata, start, notices, checkpoint.folder, True, branched)
+
+
+def _is_branch(metadata: RunMetadata, start: Start, checkpoint: Checkpoint) -> bool:
+    """A run that only moves to another folder, as in a chain of jobs, stays the same run."""
+    config, record = metadata.job.config, checkpoint.metadata
+    if is_same(checkpoint.folder.parent, config.checkpoint.save):
+        return False
+    renamed = stored_settings(checkpoint).get("wandb_exp_name") != config.logging.wandb_name
+    changed = training_changes(metadata, record, since=record["progress"]["iteration"])
+    return start.named or renamed or bool(changed)
+
+
+def _new_run_id(topology: Topology) -> str:
+    return topology.world.broadcast_object(secrets.token_hex(8))

@@ -11,27 +11,32 @@ from typing import Any
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.data import TokenizerConfig
 from megazero.config.model import ModelConfig, RopeScaling
-from megazero.data.splits import Splits
+from megazero.config.run import RunConfig
+from megazero.data.sources import Sources
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.errors import UsageError
+from megazero.training.data_history import DataHistory
 from megazero.training.hub_record import hub_files, hub_metadata
 from megazero.training.job import Job
-from megazero.training.trainer import Progress, Trainer
+from megazero.training.progress import Progress
+from megazero.training.trainer import Trainer
 
 _KIND = "pretrain"
 _TOKENIZER = "tokenizer"  # The folder.
 _SECTIONS = ("model", "data", "training", "learning_rate", "optimizer", "precision", "layout")
-_PROBES = 8
+_SETTINGS = "settings.json"
 
 
 class RunMetadata:
     """This run's side of it."""
 
-    def __init__(self, job: Job, splits: Splits) -> None:
-        self.job, self._splits = job, splits
+    def __init__(self, job: Job, sources: Sources) -> None:
+        self.job, self._sources = job, sources
         self._hub_files = hub_files(job.config)  # Now: they may lie in a checkpoint that is pruned.
 
-    def metadata(self, trainer: Trainer) -> dict[str, Any]:
+    def metadata(
+        self, trainer: Trainer, history: DataHistory, origin: dict[str, Any] | None
+    ) -> dict[str, Any]:
         scaler = trainer.scaler
         return {
             "kind": _KIND,
@@ -40,33 +45,23 @@ class RunMetadata:
             "kernels": trainer.kernel_choice.names,
             "tokenizer": asdict(self._tokenizer[0]),
             "hub": hub_metadata(self.job.config),
-            "config": self.config(),
-            "digests": self.digests(trainer.progress.consumed_samples),
+            "config": as_stored(trainer.config),
+            "digests": self.digests,
+            "data_history": asdict(history),
+            "origin": origin,
         }
 
     def files(self) -> dict[str, bytes]:
         settings = json.dumps(dict(self.job.settings), indent=2) + "\n"
-        return {"settings.json": settings.encode(), **self._tokenizer[1], **self._hub_files}
+        return {_SETTINGS: settings.encode(), **self._tokenizer[1], **self._hub_files}
 
-    def config(self) -> dict[str, Any]:
-        """As it comes back from JSON."""
-        return _plain({name: getattr(self.job.config, name) for name in _SECTIONS})
-
-    def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A stored `config`, with the settings that are newer than it at their defaults."""
-        config = self.job.config
-        return {name: _completed(stored.get(name, {}), getattr(config, name)) for name in _SECTIONS}
-
-    def digests(self, consumed_samples: int) -> dict[str, str]:
-        """Of what no flag's value shows. A few of the samples so far stand for their order."""
-        train = self._splits.train
-        assert train is not None
-        places = {consumed_samples * probe // _PROBES for probe in range(_PROBES)}
-        probes = [train[at].tolist() for at in sorted(places) if at < len(train)]
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of what no flag's value shows."""
         tokenizer = [content for _, content in sorted(self._tokenizer[1].items())]
         return {
-            "data": self._splits.fingerprint,
-            "order": hashlib.sha256(repr(probes).encode()).hexdigest()[:32],
+            "data": self._sources.fingerprint,
+            "training_data": Sources(self._sources.train, [], []).fingerprint,
             "tokenizer": hashlib.sha256(b"".join(tokenizer)).hexdigest()[:32],
         }
 
@@ -76,6 +71,16 @@ class RunMetadata:
             config = load_tokenizer(self.job.config.tokenizer).save(Path(folder))
             files = {f"{_TOKENIZER}/{p.name}": p.read_bytes() for p in Path(folder).iterdir()}
         return config, files
+
+
+def as_stored(config: RunConfig) -> dict[str, Any]:
+    """As it comes back from JSON."""
+    return _plain({name: getattr(config, name) for name in _SECTIONS})
+
+
+def completed(stored: dict[str, Any], like: RunConfig) -> dict[str, Any]:
+    """A stored config, with the settings that are newer than it at their defaults."""
+    return {name: _completed(stored.get(name, {}), getattr(like, name)) for name in _SECTIONS}
 
 
 def _plain(value: Any) -> Any:
@@ -91,6 +96,10 @@ def _completed(stored: Any, like: Any) -> Any:
 
 def from_pretraining(checkpoint: Checkpoint) -> bool:
     return isinstance(checkpoint.metadata, dict) and checkpoint.metadata.get("kind") == _KIND
+
+
+def run_id_of(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.metadata["progress"]["run_id"] if from_pretraining(checkpoint) else None
 
 
 def stored_record(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -122,8 +131,21 @@ def stored_model(checkpoint: Checkpoint) -> ModelConfig:
     return ModelConfig(**model | {"rope_scaling": scaling and RopeScaling(**scaling)})
 
 
+def stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The flags of the command that saved it."""
+    return json.loads(checkpoint.verified_path(_SETTINGS).read_bytes())
+
+
+def stored_tokenizer_config(checkpoint: Checkpoint) -> TokenizerConfig:
+    """With the paths of the checkpoint's own copies: only files that its manifest vouches for."""
+    stored = stored_record(checkpoint)["tokenizer"]
+    files = {
+        kind: str(checkpoint.path(f"{_TOKENIZER}/{stored[kind]}").absolute())
+        for kind in ("model", "vocab_file", "merge_file")
+        if stored.get(kind)
+    }
+    return TokenizerConfig(**stored | files)
+
+
 def stored_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    config = TokenizerConfig(**stored_record(checkpoint)["tokenizer"])
-    for name in filter(None, (config.model, config.vocab_file, config.merge_file)):
-        checkpoint.path(f"{_TOKENIZER}/{name}")  # Only files that the manifest vouches for.
-    return load_tokenizer(config, checkpoint.folder / _TOKENIZER)
+    return load_tokenizer(stored_tokenizer_config(checkpoint))

@@ -1,115 +1,114 @@
-"""When a run saves, and what becomes of its older checkpoints."""
+"""When a run saves, and what becomes of its older checkpoints.
+
+A checkpoint is known to be good once a later step has had a finite loss and gradient. Older ones
+are pruned only then, so a run whose numbers go bad keeps its last good checkpoint.
+"""
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from megazero.checkpoint import series, storage
-from megazero.checkpoint.errors import together
-from megazero.checkpoint.reader import Checkpoint
+from megazero.checkpoint.errors import on_first_rank
 from megazero.checkpoint.writer import Contents, Save
-from megazero.errors import UsageError
-from megazero.training.resuming import Start
-from megazero.training.run_metadata import RunMetadata, from_pretraining
+from megazero.training.resuming import Run
+from megazero.training.run_metadata import run_id_of
+from megazero.training.save_folder import SaveFolder
+from megazero.training.trainer import StepReport
 
 
 class Saver:
-    """Every method is collective, and does nothing without --save."""
+    """Every method is collective, and does nothing without a `folder`."""
 
-    def __init__(self, record: RunMetadata, start: Start, notice: Callable[[str], None]) -> None:
-        self._record, self._trainer, self._notice = record, start.trainer, notice
-        self._wishes = start.trainer.config.checkpoint
-        self._first = start.trainer.topology.world.rank == 0
+    def __init__(self, run: Run, folder: SaveFolder | None, notice: Callable[[str], None]) -> None:
+        self._run, self._folder, self._notice = run, folder, notice
+        self._trainer, self._config = run.trainer, run.trainer.config.checkpoint
+        self._first = run.trainer.topology.world.rank == 0
         self._pending: Save | None = None
-        self._deleting: threading.Thread | None = None
-        self._saved: int | None = None  # The newest iteration that is saved, or on its way.
-        if self._wishes.save is None:
-            return
-        self._root = Path(self._wishes.save)
-        here = start.resumed_from and start.resumed_from.resolve().parent == self._root.resolve()
-        topology = self._trainer.topology
-        found = together(topology, f"preparing {self._root}", self._prepare)
-        here, found = topology.world.broadcast_object([bool(here), found])
-        if here:
-            self._saved = self._trainer.progress.iteration
-        if found and found[0] != self._saved:
-            notice(
-                f"--save {self._root} already holds checkpoints, up to iteration {found[0]}, which "
-                "this run does not continue: it will replace those of the iterations that it saves"
-            )
+        self._deleting: list[threading.Thread] = []
+        self._saved = folder.resumed if folder else None  # The newest: complete, or on its way.
+        self._unproven: int | None = None  # The newest complete one, until it is known to be good.
+        self._last_good_step = 0
+        for text in folder.take_over() if folder else ():
+            notice(text)
 
     @property
     def writing(self) -> bool:
         """Whether this rank is still writing in the background. Not collective."""
         return self._pending is not None and self._pending.writing
 
-    def after_step(self, any_writing: bool) -> None:
-        if not any_writing:
+    def after_step(self, report: StepReport) -> None:
+        if not report.skipped:
+            self._last_good_step = report.iteration
+        if not report.flags.writing:
             self._commit()
-        interval = self._wishes.save_interval
-        if interval and self._trainer.progress.iteration % interval == 0:
-            self.save(background=self._wishes.async_save)
+        interval = self._config.save_interval
+        if interval and report.iteration % interval == 0:
+            self.save(background=self._config.async_save)
 
     def save(self, *, background: bool = False) -> None:
         """Save the present iteration, unless that has been done."""
         self._commit()
-        trainer, iteration = self._trainer, self._trainer.progress.iteration
-        if self._wishes.save is None or iteration == self._saved:
+        run, folder, iteration = self._run, self._folder, self._trainer.progress.iteration
+        if folder is None or iteration == self._saved:
             return
-        contents = Contents(trainer.engine.state)
+        contents = Contents(run.trainer.engine.state)
         if self._first:
-            contents = Contents(
-                contents.state, self._record.metadata(trainer), files=self._record.files()
-            )
-        folder, pointer = series.folder_of(self._root, iteration), (series.POINTER, str(iteration))
-        self._pending = Save(contents, folder, pointer, background=background)
+            metadata = run.metadata.metadata(run.trainer, run.loaders.history, run.start.origin)
+            contents = Contents(contents.state, metadata, files=run.metadata.files())
+        self._pending = Save(
+            contents,
+            series.folder_of(folder.root, iteration),
+            (series.POINTER, str(iteration)),
+            background=background,
+            aside=folder.aside,
+        )
         self._saved = iteration
         if not background:
             self._commit()
 
-    def finish(self) -> None:
-        """Complete whatever is under way."""
+    def finish(self, is_good: Callable[[], bool] = lambda: False) -> None:
+        """Complete what is under way. No step follows, so `is_good` judges the present weights."""
         self._commit()
-        if self._deleting is not None:
-            with self._trainer.topology.watchdog.busy("deleting old checkpoints"):
-                self._deleting.join()
-
-    def _prepare(self) -> list[int]:
-        """Find out now, and not hours later, whether saving will work."""
-        if not self._first:
-            return []
-        self._record.files()
-        try:
-            if megatrons := series.find_megatrons(self._root):
-                raise UsageError(
-                    f"--save {self._root} holds a checkpoint of Megatron-LM ({megatrons}), whose "
-                    "names this run would take; save to another folder"
-                )
-            self._root.mkdir(parents=True, exist_ok=True)
-            storage.write_file(storage.unfinished(self._root / "trial"), [])
-            storage.tidy(self._root)
-        except OSError as error:
-            raise UsageError(f"cannot write to --save {self._root}: {error.strerror}") from None
-        return series.iterations_in(self._root)
+        if self._unproven is not None and not self._trainer.progress.bad_steps and is_good():
+            self._prune()
+        with self._trainer.topology.watchdog.busy("deleting old checkpoints"):
+            for thread in self._deleting:
+                thread.join()
 
     def _commit(self) -> None:
         save, self._pending = self._pending, None
-        if save is None:
-            return
-        save.finish()
-        self._notice(f"saved iteration {self._saved} to {save.folder}")
-        if self._wishes.keep:
-            together(self._trainer.topology, f"pruning {self._root}", self._prune)
+        if save is not None:
+            assert self._folder is not None
+            save.finish()
+            if self._saved in self._folder.staying:
+                self._notice(
+                    f"the {save.folder.name} of another run is now in {self._folder.aside}"
+                )
+            self._notice(f"saved iteration {self._saved} to {save.folder}")
+            self._unproven = self._saved if self._config.keep else None
+        if self._unproven is not None and self._last_good_step > self._unproven:
+            self._prune()
 
     def _prune(self) -> None:
-        if not self._first:
-            return
-        assert self._saved is not None and self._wishes.keep
-        retired = series.retire(self._root, self._saved, self._wishes.keep, self._is_ours)
-        # Deleting terabytes takes a while, and nothing depends on it.
-        self._deleting = threading.Thread(target=lambda: list(map(storage.remove, retired)))
-        self._deleting.start()
+        folder, newest, keep = self._folder, self._unproven, self._config.keep
+        assert folder is not None and newest is not None and keep
+        self._unproven, run_id = None, self._trainer.progress.run_id
 
-    def _is_ours(self, checkpoint: Checkpoint) -> bool:
-        run_id = self._trainer.progress.run_id
-        return from_pretraining(checkpoint) and checkpoint.metadata["progress"]["run_id"] == run_id
+        def retire() -> None:
+            retired = series.retire(
+                folder.root, newest, keep, lambda old: run_id_of(old) == run_id, self._is_spared
+            )
+            # Deleting terabytes takes a while, and nothing depends on it.
+            thread = threading.Thread(target=lambda: list(map(storage.remove, retired)))
+            self._deleting = [*filter(threading.Thread.is_alive, self._deleting), thread]
+            thread.start()
+
+        on_first_rank(self._trainer.topology, f"pruning {folder.root}", retire)
+
+    def _is_spared(self, iteration: int) -> bool:
+        """The checkpoint that the command names, and the multiples of --save-retain-interval."""
+        origin, interval = self._run.start.origin or {}, self._config.retain_interval
+        named = origin.get("run_id"), origin.get("iteration")
+        return named == (self._trainer.progress.run_id, iteration) or (
+            interval is not None and iteration % interval == 0
+        )

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -25,19 +25,8 @@ from megazero.pipeline.engine import PipelineEngine
 from megazero.sharding.initialization import initialize
 from megazero.sharding.parameter import ShardedParam
 from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
+from megazero.training.progress import Progress
 from megazero.training.tp_overlap import choose_rounds, default_rounds
-
-
-@dataclass
-class Progress:
-    """With the weights, the optimizer and the loss scale, all that a run remembers."""
-
-    iteration: int = 0
-    consumed_samples: int = 0
-    trained_samples: int = 0  # Those of steps that were not skipped: the learning rate's clock.
-    validation_samples: int = 0
-    run_id: str = ""  # The same on all ranks, and after every resume.
-    bad_steps: int = 0  # Skipped in a row, for a reason that no loss scale can mend.
 
 
 class Flags(NamedTuple):
@@ -61,6 +50,7 @@ class StepReport:
     seconds: float
     peak_memory_bytes: int  # The highest over the ranks.
     flags: Flags = Flags()
+    passed_over: bool = False  # By --iterations-to-skip: nothing was computed.
 
     @property
     def skipped(self) -> bool:
@@ -133,6 +123,16 @@ class Trainer:
         self.scaler = LossScaler(config.precision.loss_scale)
         self.progress = Progress()
 
+    def parameter_count(self) -> int:
+        """Collective. Of the whole model."""
+        specs = (
+            sharded.spec for unit in self.engine.state.units for sharded in unit.sharded_params
+        )
+        stages = self.topology.pipeline.all_gather_object(
+            {s.name: math.prod(s.shape) for s in specs}
+        )
+        return sum({name: size for stage in stages for name, size in stage.items()}.values())
+
     def initialize_weights(self) -> None:
         training = self.config.training
         if training.init_from_hf:
@@ -144,42 +144,55 @@ class Trainer:
 
     def step(self, batches: Sequence[MicroBatch], flags: Callable[[], Flags] = Flags) -> StepReport:
         """Train on this rank's micro-batches of the next global batch."""
-        started, progress, world = time.perf_counter(), self.progress, self.topology.world
-        rate, loss_scale = self._learning_rate(), self.scaler.scale
+        started, loss_scale = time.perf_counter(), self.scaler.scale
         loss_share = self.engine.compute_gradients(batches, loss_scale)
-        # Whatever the ranks must tell each other rides along with the norm.
-        stats = loss_share.new_zeros(world.size + len(Flags._fields))
-        stats[world.rank].fill_(peak_memory_bytes(self.topology.device))
-        for place, raised in enumerate(flags(), world.size):
-            if raised:
-                stats[place].fill_(1)
-        result = self.optimizer.step(
-            self._settings, loss_scale, torch.cat([loss_share[None], stats])
-        )
-        loss, *reduced = result.sums
-
-        batch_size = self.config.training.batch.size_at(progress.consumed_samples)
-        progress.iteration += 1
-        progress.consumed_samples += batch_size
-        progress.trained_samples += 0 if result.skipped else batch_size
+        # Stop requests and peak memory are sent in the gradient norm's all-reduce.
+        sums = torch.cat([loss_share[None], self._stats(flags())])
+        result = self.optimizer.step(self._settings, loss_scale, sums)
+        loss, *stats = result.sums
+        report = self._end_step(started, loss, result.grad_norm, stats)
         if math.isfinite(loss):  # No loss scale mends a forward that overflowed.
             self.scaler.update(result.skipped)
+        return report
+
+    def pass_over(self, flags: Callable[[], Flags] = Flags) -> StepReport:
+        """Consume the next global batch, without reading it."""
+        started, stats = time.perf_counter(), self._stats(flags())
+        self.topology.world.all_reduce(stats)
+        report = self._end_step(started, math.nan, math.nan, stats.tolist())
+        return replace(report, passed_over=True)
+
+    def _stats(self, flags: Flags) -> torch.Tensor:
+        """To be summed over the world: each rank's peak memory, then the flags."""
+        world, device = self.topology.world, self.topology.device
+        stats = torch.zeros(world.size + len(flags), dtype=torch.float64, device=device)
+        stats[world.rank].fill_(peak_memory_bytes(device))
+        for place, raised in enumerate(flags, world.size):
+            if raised:
+                stats[place].fill_(1)
+        return stats
+
+    def _end_step(
+        self, started: float, loss: float, grad_norm: float, stats: Sequence[float]
+    ) -> StepReport:
+        progress, ranks, rate = self.progress, self.topology.world.size, self._learning_rate()
+        batch_size = progress.advance(self.config, trained=math.isfinite(grad_norm))
         return StepReport(
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,
             batch_size=batch_size,
             loss=loss,
-            grad_norm=result.grad_norm,
+            grad_norm=grad_norm,
             learning_rate=rate,
             next_learning_rate=self._learning_rate(),
-            loss_scale=loss_scale,
+            loss_scale=self.scaler.scale,
             seconds=time.perf_counter() - started,
-            peak_memory_bytes=int(max(reduced[: world.size])),
-            flags=Flags(*map(bool, reduced[world.size :])),
+            peak_memory_bytes=int(max(stats[:ranks])),
+            flags=Flags(*map(bool, stats[ranks:])),
         )
 
     def _learning_rate(self, embedding: bool = False) -> float:
-        samples = self.progress.trained_samples
+        samples = self.progress.schedule_samples
         return learning_rate(self.config.learning_rate, samples, embedding=embedding)
 
     def _settings(self, sharded: ShardedParam) -> Hyperparameters | None:

@@ -3,12 +3,17 @@
 import json
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from megazero import cli
+from megazero.data import held_out
 from megazero.data.indexed import write_documents
-from megazero.data.splits import SplitSizes, build_splits
+from megazero.data.indexer import Indexer
+from megazero.data.mix import by_key, plan_mix
+from megazero.data.mixed_samples import MixedSamples
+from megazero.data.sources import open_sources
 
 VOCAB, EOD = 101, 100
 NULL = ("--tokenizer-type", "NullTokenizer", "--vocab-size", VOCAB)
@@ -36,9 +41,22 @@ def read_dataset(prefix):
     return [document.tolist() for document in np.split(tokens, lengths.cumsum()[:-1])]
 
 
-def splits_of(config, train=20, valid=0, test=0, seed=1234, vocab_size=VOCAB):
-    sizes = SplitSizes(train, valid, test)
-    return build_splits(config, sizes, seed=seed, vocab_size=vocab_size, eod=EOD)
+def splits_of(config, train=20, valid=0, test=0, seed=1234, vocab_size=VOCAB, eod=EOD):
+    """A new run's. Of one dataset, `train` has the whole order, as Megatron's has."""
+    sources = open_sources(config, vocab_size, eod)
+    indexer, samples = Indexer(config, sources), None
+    if train:
+        mix = plan_mix(None, sources.train, range(train), seed, indexer)
+        if [source.weight for source in sources.train] == [None]:
+            train = mix.streams[0].lengths[0]
+        samples = MixedSamples(mix, by_key(sources.train), range(train), indexer)
+    return SimpleNamespace(
+        train=samples,
+        valid=held_out.blended("validation", sources.valid, valid, seed, indexer),
+        test=held_out.blended("test", sources.test, test, seed, indexer),
+        fingerprint=sources.fingerprint,
+        notices=tuple(dict.fromkeys(indexer.notices)),
+    )
 
 
 def rows(samples, count=None):

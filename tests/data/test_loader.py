@@ -10,14 +10,14 @@ import torch
 
 from megazero.config.data import DataConfig
 from megazero.data.loader import Prefetcher, load_step
-from megazero.errors import UsageError
+from megazero.errors import RunError, UsageError
 
 CPU = torch.device("cpu")
 SAMPLES = [np.arange(number, number + 5) for number in range(1, 40)]  # Sample n starts at n + 1.
 
 
-def load(first, count, rank=0, ranks=1, micro=2, samples=SAMPLES, seed=7):
-    layout = {"data_rank": rank, "data_size": ranks, "micro_batch_size": micro}
+def load(first, count, rank=0, ranks=1, micro=2, samples=SAMPLES, seed=7, pad=False):
+    layout = {"data_rank": rank, "data_size": ranks, "micro_batch_size": micro, "pad": pad}
     return load_step(samples, DataConfig(4), first=first, count=count, seed=seed, eod=0, **layout)
 
 
@@ -47,10 +47,15 @@ def test_a_step_has_the_same_samples_and_seeds_in_every_layout(ranks, micro):
 
 @pytest.mark.parametrize(("count", "samples"), [(7, SAMPLES), (8, SAMPLES[:7])])
 def test_a_ragged_end_is_padded_and_each_sample_counts_once(count, samples):
-    shares = [load(0, count, rank, 2, samples=samples) for rank in range(2)]
+    shares = [load(0, count, rank, 2, samples=samples, pad=True) for rank in range(2)]
     assert [[batch.tokens.shape for batch in share] for share in shares] == [[(2, 4)] * 2] * 2
     assert sorted(number for number, _ in counted(shares[0] + shares[1])) == list(range(7))
     assert sum(batch.loss_mask.sum() for batch in shares[0] + shares[1]) == 7 * 4
+
+
+def test_a_training_read_past_the_end_is_an_error():
+    with pytest.raises(RunError, match="up to 8, and the data ends at 7"):
+        load(0, 8, samples=SAMPLES[:7])
 
 
 def test_the_prefetcher_gives_every_step_in_order():

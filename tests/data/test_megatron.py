@@ -9,7 +9,7 @@ import torch
 
 from megazero.config.data import Blend, DataConfig
 from megazero.data import samples as samples_module
-from megazero.data.blend import BlendedSamples, normalized
+from megazero.data.blend import BlendOrder, normalized
 from megazero.data.indexed import IndexedDocuments
 from megazero.data.loader import load_step
 from tests.data.helpers import EOD, VOCAB, random_documents, rows, splits_of, write_dataset
@@ -56,7 +56,8 @@ def assert_same_samples(config, sizes, seed=1234, limit=400):
     for mine, reference in zip((ours.train, ours.valid, ours.test), theirs, strict=True):
         assert (mine is None) == (reference is None)
         if mine is not None:
-            assert len(mine) == len(reference)
+            # Megatron rounds each share of a blend up, and no run reads the surplus.
+            assert len(mine) == len(reference) or len(reference) > len(mine) == sizes[0]
             for index in np.unique(np.linspace(0, len(mine) - 1, limit).astype(int)):
                 item = reference[index]
                 assert mine[index].dtype == np.int64
@@ -146,10 +147,11 @@ def test_long_blends_draw_in_megatrons_order(weights):
     size = 200_003
     parts, numbers = np.zeros(size, np.int16), np.zeros(size, np.int64)
     helpers.build_blending_indices(parts, numbers, normalized(weights), len(weights), size, False)
-    blend = BlendedSamples([None] * len(weights), weights, size, None)
+    blend = BlendOrder(weights, size, None)
     for first in range(0, size, 10_000):
         indices = range(first, min(first + 300, size))
         assert [blend.locate(i) for i in indices] == [(parts[i], numbers[i]) for i in indices]
+        assert blend.counts(first) == np.bincount(parts[:first], minlength=len(weights)).tolist()
 
 
 def test_mock_data_is_megatrons():

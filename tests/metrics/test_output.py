@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from megazero.metrics.summary import in_units, summarize
+from megazero.config.units import in_units
+from megazero.metrics.summary import summarize
 from tests.metrics.runs import TINY, lines_with, metrics, print_to, run, write_counting
 from tests.ranks import run_ranks
 from tests.training.harness import GPT, make_trainer, own_batches, weights

@@ -9,7 +9,7 @@ from megazero.diagnostics.verify import observed_step
 from megazero.kernels.matmul import accumulate_wgrad
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec
-from megazero.training.data_loaders import DataLoaders
+from megazero.training.data_loaders import DataLoaders, open_everywhere
 from tests.ranks import run_ranks
 from tests.training.harness import (
     GPT,
@@ -40,7 +40,9 @@ def train_on_documents(*runs):
     for flags in runs:
         trainer = make_trainer(flags)
         # Mock documents count upwards, so with so few tokens a sample holds several end tokens.
-        with DataLoaders(trainer.config, trainer.topology, eod=6).training(0, 0) as steps:
+        sources = open_everywhere(trainer.config, trainer.topology, eod=6)
+        loaders = DataLoaders(trainer.config, trainer.topology, 6, sources, trainer.progress)
+        with loaders.training(trainer.progress) as steps:
             batches = [next(steps), next(steps)]
         assert batches[0][0].document_starts.any()
         results.append([observed_step(trainer, step) for step in batches])

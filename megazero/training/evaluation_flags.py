@@ -1,0 +1,88 @@
+"""The flags of an evaluation. Those that the command leaves out are the checkpoint's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megazero.checkpoint import series
+from megazero.checkpoint.reader import Checkpoint
+from megazero.config.flags import ARCHITECTURE
+from megazero.config.parse import ParsedRun, gather_settings, resolve_run
+from megazero.config.resolve_checkpoint import resolve_checkpoint
+from megazero.config.settings import Settings
+from megazero.config.values import refusal
+from megazero.errors import UsageError
+from megazero.training.run_metadata import (
+    stored_model,
+    stored_record,
+    stored_settings,
+    stored_tokenizer_config,
+)
+from megazero.training.starting import refuse_missing, requested
+
+_DATASETS = ("mock_data", "data_path", "train_data_path", "valid_data_path", "test_data_path")
+_TOKENIZER = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
+_TOKENIZER_TYPES = {
+    "gpt2-bpe": "GPT2BPETokenizer",
+    "sentencepiece": "SentencePieceTokenizer",
+    "huggingface": "HuggingFaceTokenizer",
+    "null": "NullTokenizer",
+}
+# What decides the loss. The layout, the logs and the checkpoint folders are never taken over.
+_INHERITED = (
+    *(flag.name for flag in ARCHITECTURE.flags),
+    *("attention_dropout", "hidden_dropout", "seq_length", "micro_batch_size", "bf16", "fp16"),
+    *("split", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
+)
+_UNUSED = {"lr": 0, "train_iters": 1, "micro_batch_size": 1}  # Required of every run.
+
+
+def resolve_evaluation(argv: Sequence[str], given: Settings, world_size: int | None) -> ParsedRun:
+    """`given` holds `argv`'s flags alone."""
+    checkpoint = _find(given)
+    defaults = _UNUSED | (_flags_of(checkpoint, given) if checkpoint else {})
+    settings = gather_settings(argv, defaults)
+    parsed = resolve_run(settings, world_size)
+    config, notices = parsed.config, parsed.notices
+    if config.checkpoint.save:
+        notices += ("--save has no effect on an evaluation",)
+    model, scaling = config.model, checkpoint and stored_model(checkpoint).rope_scaling
+    if scaling and model.rope_scaling:  # An imported model's has settings that no flag has.
+        model = replace(model, rope_scaling=replace(scaling, factor=model.rope_scaling.factor))
+    config = replace(config, model=model, checkpoint=replace(config.checkpoint, save=None))
+    return ParsedRun(config, notices, parsed.settings)
+
+
+def _find(given: Settings) -> Checkpoint | None:
+    """None for a Hugging Face model."""
+    checkpointing = given.attempt(resolve_checkpoint)
+    if checkpointing is None or given.problems:
+        raise refusal(given.problems)
+    request = requested(checkpointing)
+    if request and request.folders:
+        return series.first_sound(request.folders, _with_sound_settings, [])
+    if request:
+        refuse_missing(checkpointing, request)
+    if given["init_from_hf"]:
+        return None
+    lack = f"--load {request.path} holds no checkpoint" if request else "--load is required"
+    raise UsageError(f"{lack}; give the folder that --save named, or --init-from-hf")
+
+
+def _with_sound_settings(folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint(folder)
+    stored_record(checkpoint)
+    stored_settings(checkpoint)
+    return checkpoint
+
+
+def _flags_of(checkpoint: Checkpoint, given: Settings) -> dict[str, Any]:
+    stored = stored_settings(checkpoint)
+    names = _INHERITED if any(map(given.given, _DATASETS)) else (*_INHERITED, *_DATASETS)
+    flags = {name: stored[name] for name in names if name in stored}
+    if not any(map(given.given, _TOKENIZER)):  # Its own copy: the original may have moved.
+        own = stored_tokenizer_config(checkpoint)
+        files = _TOKENIZER_TYPES[own.kind], own.model, own.vocab_file, own.merge_file
+        flags |= {name: value for name, value in zip(_TOKENIZER, files, strict=True) if value}
+    return flags
