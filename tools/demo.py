@@ -13,6 +13,7 @@ from pydoc_data.topics import topics
 
 from megazero.config.command_line import CommandParser, typed
 from megazero.config.values import integer
+from megazero.distributed.signals import Interrupted, listen
 from megazero.errors import RunError, UsageError
 
 _RUN = """
@@ -39,6 +40,8 @@ def main(argv: Sequence[str]) -> int:
     metrics, saved = folder / "metrics.jsonl", folder / "checkpoints"
     files = *prepare_text(folder), "--metrics-file", metrics, "--save", saved
     run_command("pretrain", *_RUN.split(), *_layout(), "--train-iters", flags.train_iters, *files)
+    if listen().received:  # The run has saved, and said so.
+        return 0
     losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
     print(f"\nThe loss fell from {losses[0]:.2f} to {losses[-1]:.2f}. All files are in {folder}.")
     run_command("generate", "--load", saved, "--prompt", "def ", "--max-new-tokens", 60)
@@ -90,10 +93,18 @@ def _layout() -> list[str]:
 
 def run_command(*words: object) -> None:
     """Show a command, and run it just as a user would."""
-    command = list(map(str, words))
+    command, signals = list(map(str, words)), listen()
+    if signals.received:
+        raise Interrupted(f"the demo was stopped by {signals.received.name}", signals.received)
     lines = textwrap.wrap(
         f"$ megazero {shlex.join(command)}", 96, break_on_hyphens=False, break_long_words=False
     )
     print("\n" + " \\\n    ".join(lines), flush=True)
-    if status := subprocess.call([sys.executable, "-m", "megazero", *command]):
+    with subprocess.Popen([sys.executable, "-m", "megazero", *command]) as child:
+        # The command decides what a signal means, and may take a while to save.
+        signals.on_signal, signals.counts_interrupts = child.send_signal, False
+        status = child.wait()
+    if status and signals.received:
+        raise Interrupted(f"the demo was stopped by {signals.received.name}", signals.received)
+    if status:
         raise RunError(f"the demo's `{command[0]}` ended with status {status}")

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
 from megazero.distributed.watchdog.monitor import end_process
 from megazero.distributed.watchdog.processes import machine
-from megazero.distributed.watchdog.report import ranks
-from megazero.distributed.watchdog.stall_check import LONG_WAIT_SECONDS, PATIENCE_SECONDS, log
+from megazero.distributed.watchdog.report import log, ranks
+from megazero.distributed.watchdog.stall_check import LONG_WAIT_SECONDS, PATIENCE_SECONDS
 
 
 class Attempt:

@@ -3,7 +3,7 @@
 import faulthandler
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -13,12 +13,15 @@ import torch.distributed as dist
 
 from megazero.distributed.attempt import meet
 from megazero.distributed.devices import check_devices, claim_device, select_device
+from megazero.distributed.orphans import end_with_launcher
 from megazero.distributed.watchdog.diagnosis import START_UP_SECONDS
 from megazero.distributed.watchdog.watchdog import Watchdog, server_of
 
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 # The watchdog ends a stall. A backend would end a wait for a busy rank too, and name nobody.
 BACKEND_TIMEOUT = timedelta(days=7)
+# `leave` calls each with the timeout in seconds: the local launcher takes over from the watchdog.
+leave_hooks: list[Callable[[float], None]] = []
 
 
 @contextmanager
@@ -50,6 +53,7 @@ def init_distributed(dist_backend: str | None = None, *, timeout: timedelta | No
     A process that has joined already only gets its watchdog, as does one that no launcher started.
     A stall ends the job after `timeout`: ten minutes, unless an earlier call set it.
     """
+    end_with_launcher()
     device = select_device()
     # Otherwise NCCL takes each algorithm's buffers on first use, when PyTorch may hold all memory.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
@@ -133,6 +137,8 @@ def _timeout_of_callers_group() -> timedelta:
 def leave() -> None:
     """End a job that went well. All ranks call it."""
     if watchdog := Watchdog.running():
+        for hook in leave_hooks:
+            hook(watchdog.timeout or _DEFAULT_TIMEOUT.total_seconds())
         watchdog.leave()
     if dist.is_initialized():
         # The watchdog has gone, and even NCCL's teardown must not hang in silence.

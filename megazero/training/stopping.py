@@ -1,36 +1,94 @@
 """Why a run stops before its last iteration."""
 
+import os
+import signal
+import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from megazero.config.run import CheckpointConfig
+from megazero.distributed.signals import ECHO_SECONDS, Interrupted
+from megazero.distributed.watchdog.report import log
+from megazero.distributed.watchdog.stall_check import PATIENCE_SECONDS
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError
 from megazero.training.trainer import Flags, StepReport
 
+# A folder through which a batch script and its run talk, as no signal passes torchrun unharmed.
+# The script makes `stop` in it, and a run that the same command would carry on makes `unfinished`.
+_CONTROL_DIR = "MEGAZERO_CONTROL_DIR"
+
 
 class Stopping:
-    """A rank raises a flag, the step's sum carries it, and all ranks stop at that step."""
+    """A rank raises a flag, the step's all-reduce carries it, and all ranks stop at that step.
+
+    Until `Watchdog.catch_termination` there is nothing to save, and a signal ends the job at once.
+    """
 
     def __init__(self, config: CheckpointConfig, watchdog: Watchdog) -> None:
         self._config, self._watchdog = config, watchdog
         self._started = time.monotonic()
+        self.notice: Callable[[str], None] = log  # Called on the last rank, from another thread.
+        self._control: Path | None = None
+        if os.environ.get(_CONTROL_DIR) and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._control = Path(os.environ[_CONTROL_DIR])
+            (self._control / "unfinished").unlink(missing_ok=True)  # Of a failed attempt.
+        watchdog.listen_for_signals()
+        self._answer = threading.Thread(target=self._acknowledge, name="megazero-stop", daemon=True)
+        self._answer.start()
 
     def flags(self, writing: bool) -> Flags:
+        if self._control and (file := self._control / "stop").exists():
+            self._watchdog.stop.request(f"the file {file}")
         minutes = self._config.exit_minutes
         out_of_time = minutes is not None and time.monotonic() - self._started > 60 * minutes
         return Flags(self._watchdog.termination_requested, out_of_time, writing)
 
     def verdict(self, report: StepReport, last_iteration: int) -> str | None:
         """What to tell the user, if the run stops here."""
-        config, stopped = self._config, f"stopped at iteration {report.iteration}"
+        config, unfinished = self._config, report.iteration < last_iteration
         if report.flags.terminated:
-            if config.save is None:
-                raise RunError(f"{stopped} by SIGTERM; without --save, nothing is kept")
-            return f"{stopped} by SIGTERM"
-        if report.iteration == last_iteration:
+            self._answer.join(PATIENCE_SECONDS)  # The cause comes with a heartbeat.
+            cause = self._watchdog.stop.cause or "a signal"
+        elif unfinished and report.flags.out_of_time:
+            cause = f"--exit-duration-in-mins {config.exit_minutes:g}"
+        elif unfinished and config.exit_interval and report.iteration % config.exit_interval == 0:
+            cause = f"--exit-interval {config.exit_interval}"
+        else:
             return None
-        if report.flags.out_of_time:
-            return f"{stopped} by --exit-duration-in-mins {config.exit_minutes:g}"
-        if config.exit_interval and report.iteration % config.exit_interval == 0:
-            return f"{stopped} by --exit-interval {config.exit_interval}"
-        return None
+        stopped = f"stopped at iteration {report.iteration} by {cause}"
+        if report.flags.terminated and config.save is None:
+            lost = f"{stopped}; without --save, nothing is kept"
+            raise Interrupted(lost, signal.SIGINT) if cause == "SIGINT" else RunError(lost)
+        if unfinished and self._control and _resumes_itself(config):
+            with suppress(FileNotFoundError):  # The folder may be on the script's node only.
+                (self._control / "unfinished").write_text(f"{stopped}\n")
+        return stopped
+
+    def _acknowledge(self) -> None:
+        """Say so at once: the step, and the save, may take minutes."""
+        watchdog = self._watchdog
+        cause = watchdog.await_stop()
+        if cause == "SIGINT":
+            time.sleep(ECHO_SECONDS)  # Any Ctrl-C that follows the notice is a second one.
+        if not watchdog.is_last_rank:
+            return
+        if watchdog.has_left:
+            plan = "the run has ended, and is closing its logs"
+        elif self._config.save is None:
+            plan = "stopping after this step"
+        else:
+            plan = "saving after this step, then stopping"
+        again = " (Ctrl-C again quits at once)" if cause == "SIGINT" else ""
+        self.notice(f"asked to stop by {cause}: {plan}{again}")
+
+
+def _resumes_itself(config: CheckpointConfig) -> bool:
+    """Otherwise a requeued job would train the same iterations again, for ever."""
+    if config.save is None or config.load is None:
+        return False
+    return config.finetune or Path(config.load).resolve().is_relative_to(
+        Path(config.save).resolve()
+    )

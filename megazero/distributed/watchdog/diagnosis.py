@@ -127,7 +127,7 @@ class Evidence:
                 # A rank that skips Python's exit looks dead, while its last operation ends.
                 yield Finding(rank, text, 0 if alarmed else 1 - waited)
             elif effect or rank in cut_short:
-                how = " after SIGTERM" if last.terminated else ""
+                how = f" after {last.terminated}" if last.terminated else ""
                 yield Finding(rank, f"has exited{how}{at_step(last.step)}{effect}")
 
     def _silences(self) -> Iterator[Finding]:

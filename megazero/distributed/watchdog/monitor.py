@@ -18,7 +18,7 @@ import torch.distributed as dist
 from megazero.distributed.watchdog.flight_recorder import FlightRecorder
 from megazero.distributed.watchdog.gpu_probe import GpuProbe, Runtime
 from megazero.distributed.watchdog.observer import Observer
-from megazero.distributed.watchdog.report import at_step, details, operation
+from megazero.distributed.watchdog.report import at_step, details, log, operation
 from megazero.distributed.watchdog.stall_check import (
     LONG_WAIT_SECONDS,
     PATIENCE_SECONDS,
@@ -26,9 +26,9 @@ from megazero.distributed.watchdog.stall_check import (
     Stalled,
     StoreClosed,
     Terms,
-    log,
 )
 from megazero.distributed.watchdog.status import Status
+from megazero.distributed.watchdog.stop_request import StopRequest
 
 STALLED_STATUS = 3  # The exit status of a rank that the watchdog ends.
 
@@ -36,13 +36,15 @@ STALLED_STATUS = 3  # The exit status of a rank that the watchdog ends.
 class Monitor(threading.Thread):
     """Not a daemon: Python waits for it at exit, so it can tell the others that this rank left."""
 
-    def __init__(self, store: dist.Store, server: dist.Store, terms: Terms) -> None:
+    def __init__(
+        self, store: dist.Store, server: dist.Store, terms: Terms, stop: StopRequest
+    ) -> None:
         """`store` holds only this attempt's keys, and `server` is it without its prefixes."""
         super().__init__(name="megazero-watchdog", daemon=False)
         self.terms = terms
         self.recorder = FlightRecorder(self._hold)
         self.observer = Observer(self.recorder)
-        self.is_terminated: Callable[[], bool] = lambda: False
+        self._stop_request = stop
         self._server: dist.Store | None = server  # Rank 0's reference keeps it serving.
         self._address, self._rank_0_serves = "its file", False
         if isinstance(server, dist.TCPStore):
@@ -51,7 +53,7 @@ class Monitor(threading.Thread):
             # A connection serves one call at a time, and c10d's may wait for a peer for good.
             store = store.clone()  # type: ignore[attr-defined]
         self._checks = StallChecks(
-            dist.PrefixStore("watchdog", store), terms, self.recorder, self.observer
+            dist.PrefixStore("watchdog", store), terms, self.recorder, self.observer, stop
         )
         self._period = min(0.25 + terms.size / 1024, 1.0)
         self._world: Callable[[], object] | None = None
@@ -109,11 +111,15 @@ class Monitor(threading.Thread):
         self._wake.put(None)
         self.join()
 
-    def leave_on_signal(self) -> None:
+    def check_for_deaths(self) -> None:
         """torchrun's SIGTERM may mean that a rank has died: then this names it, and ends."""
+        self._wake.put(None)
         if self._checks.dead():
             self._await_check()
-        self.leave()
+
+    def linger(self) -> None:
+        """Wait until the other ranks can have heard this one's news."""
+        time.sleep(3 * self._period)
 
     def run(self) -> None:
         self._store_thread.start()
@@ -129,7 +135,7 @@ class Monitor(threading.Thread):
         self._server = None
 
     def _tick(self, left: bool) -> None:
-        status = replace(self.observer.look(last=left), terminated=self.is_terminated())
+        status = replace(self.observer.look(last=left), terminated=self._stop_request.own)
         self._status = replace(status, left=left, excused=self._excused)
         self._fresh.set()
         if left:

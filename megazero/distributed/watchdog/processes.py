@@ -32,6 +32,14 @@ def process_state(pid: int) -> ProcessState | None:
     return "gone" if letter in b"ZX" else "stopped" if letter in b"Tt" else "running"
 
 
+def parent_of(pid: int) -> int:
+    """0 where /proc does not tell."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
+    except OSError:
+        return 0
+
+
 def delay_aborts() -> None:
     """Let the process outlive a call to abort() by six seconds.
 

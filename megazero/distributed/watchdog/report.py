@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import groupby
 
 from megazero.distributed.watchdog.status import Status, Wait
 
 _MOST_STATES = 16
 _MOST_STACKS = 8
+
+
+def log(text: str) -> None:
+    """Straight to the descriptor: a stuck thread may hold the lock of sys.stderr."""
+    with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+        stderr.write(f"megazero: {text}\n")
 
 
 def ranks(numbers: Iterable[int]) -> str:

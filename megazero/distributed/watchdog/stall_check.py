@@ -18,12 +18,14 @@ from megazero.distributed.watchdog.diagnosis import STARVATION_SECONDS, Evidence
 from megazero.distributed.watchdog.flight_recorder import FlightRecorder
 from megazero.distributed.watchdog.observer import Observer
 from megazero.distributed.watchdog.processes import machine, process_state
-from megazero.distributed.watchdog.report import details
+from megazero.distributed.watchdog.report import details, log
 from megazero.distributed.watchdog.status import ProcessState, Status
+from megazero.distributed.watchdog.stop_request import StopRequest
 
 PATIENCE_SECONDS = 4.0  # For a starved rank to answer.
 LONG_WAIT_SECONDS = 60.0  # Said aloud, however long the timeout.
 _FAREWELL_SECONDS = 2.0
+_NO_STOP = b"-"
 
 
 @dataclass
@@ -63,21 +65,21 @@ class StoreClosed(Exception):
     """Rank 0 has ended in good order, and the store ends with it."""
 
 
-def log(text: str) -> None:
-    """Straight to the descriptor: a stuck thread may hold the lock of sys.stderr."""
-    with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
-        stderr.write(f"megazero: {text}\n")
-
-
 class StallChecks:
     """Any call may block for good, if the store's host is cut off."""
 
     def __init__(
-        self, store: Any, terms: Terms, recorder: FlightRecorder, observer: Observer
+        self,
+        store: Any,
+        terms: Terms,
+        recorder: FlightRecorder,
+        observer: Observer,
+        stop: StopRequest,
     ) -> None:
         self.clean_rounds = 0  # Stall checks that this rank answered, and that found no stall.
         self._store = store  # A dist.Store, whose stubs know neither bytes nor `append`.
         self._terms, self._recorder, self._observer = terms, recorder, observer
+        self._stop = stop
         self._machine = machine()
         self._pids: dict[int, int] = {}  # Of the other ranks on this machine.
         self._joined: set[int] = set()
@@ -91,6 +93,7 @@ class StallChecks:
         self._pending: set[object] = set()  # Suspicions that the open stall check covers.
         self._settled: set[object] = set()
         self._store.compare_set("round", "", _encode(self._round))
+        self._store.compare_set("stop", "", _NO_STOP)
         self._store.append(f"machine/{self._machine}", f"{terms.rank}:{os.getpid()} ")
 
     @property
@@ -113,9 +116,13 @@ class StallChecks:
 
     def exchange(self, status: Status) -> None:
         """One heartbeat."""
-        round_, roster = self._store.multi_get(["round", f"machine/{self._machine}"])
+        round_, stop, roster = self._store.multi_get(["round", "stop", f"machine/{self._machine}"])
         pairs = (map(int, entry.split(b":")) for entry in roster.split())
         self._pids = {rank: pid for rank, pid in pairs if rank != self._terms.rank}
+        if stop != _NO_STOP:
+            self._stop.hear(os.fsdecode(stop))
+        elif status.terminated and not self.dead():  # After a death, there is a diagnosis instead.
+            self._store.set("stop", os.fsencode(status.terminated))
         self._follow(round_, status.clock)
         self._publish(status)
         self._listen(status.clock)

@@ -42,7 +42,7 @@ class Status:
     reached: dict[str, int] = field(default_factory=dict)  # By channel.
     digests: dict[str, tuple[int, int]] = field(default_factory=dict)  # With the number.
     error: str | None = None  # What an operation has raised.
-    terminated: bool = False
+    terminated: str | None = None  # What has asked this rank to stop.
     left: bool = False
     excused: bool = False  # It failed, and its launcher says why.
     # What it has seen of others.

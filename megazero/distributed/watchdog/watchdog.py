@@ -1,5 +1,6 @@
 """Ends a job in which a rank has frozen, died or gone its own way, and says which."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +10,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from megazero.distributed.signals import Listener, discard_output, exit_status, listen
 from megazero.distributed.watchdog.diagnosis import SET_UP
 from megazero.distributed.watchdog.flight_recorder import WARM_UP, Account
 from megazero.distributed.watchdog.monitor import Monitor
+from megazero.distributed.watchdog.report import log
 from megazero.distributed.watchdog.stall_check import Terms
+from megazero.distributed.watchdog.stop_request import StopRequest
 
 _Result = TypeVar("_Result")
 
@@ -21,7 +25,11 @@ class Watchdog:
     """A process has one, for as long as its process group lasts. Alone, it watches its GPU."""
 
     def __init__(self) -> None:
-        self.termination_requested = False
+        self.stop = StopRequest()
+        self.has_left = False
+        self._signals: Listener | None = None
+        self._starting_up = True
+        self._start_up_lock = threading.Lock()
         self._step: int | None = None
         self._monitor: _OwnedMonitor | None = None
         self._groups = 0
@@ -39,9 +47,8 @@ class Watchdog:
     def start(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "Watchdog":
         """`store` must hold no keys of an earlier watchdog."""
         watchdog = cls()
-        monitor = _OwnedMonitor(store, server_of(store), Terms(rank, size, timeout))
+        monitor = _OwnedMonitor(store, server_of(store), Terms(rank, size, timeout), watchdog.stop)
         watchdog._monitor, monitor.owner = monitor, watchdog
-        monitor.is_terminated = lambda: watchdog.termination_requested
         monitor.start()
         on_main_thread = threading.current_thread() is threading.main_thread()
         if size > 1 and on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -52,6 +59,20 @@ class Watchdog:
     def is_attached(self) -> bool:
         """Whether it watches a process group."""
         return self._monitor is not None and self._monitor.is_attached
+
+    @property
+    def is_last_rank(self) -> bool:
+        return self._monitor is None or self._monitor.terms.rank == self._monitor.terms.size - 1
+
+    @property
+    def timeout(self) -> float | None:
+        return self._monitor.terms.timeout if self._monitor else None
+
+    @property
+    def termination_requested(self) -> bool:
+        """Whether this rank has been asked to stop."""
+        # The listener's thread may not have run yet.
+        return bool(self.stop.own or (self._signals and self._signals.received))
 
     @property
     def step(self) -> int | None:
@@ -86,9 +107,38 @@ class Watchdog:
         finally:
             labels.remove(label)
 
+    def listen_for_signals(self) -> None:
+        """From now on a signal to stop sets `termination_requested`. Call it on the main thread."""
+        self._signals = listen()
+        self._signals.on_signal = lambda number: self.stop.request(number.name)
+
     def catch_termination(self) -> None:
-        """From now on SIGTERM sets `termination_requested`. Call it on the main thread."""
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "termination_requested", True))
+        """The same, and the start-up is over: the caller will act on the request."""
+        self.listen_for_signals()
+        with self._start_up_lock:
+            self._starting_up = False
+
+    def await_stop(self) -> str:
+        """Block until any rank is asked to stop, and give the cause.
+
+        A signal during the start-up ends the process instead.
+        """
+        cause = self.stop.wait()
+        with self._start_up_lock:
+            if self._monitor and self.stop.own:
+                self._monitor.check_for_deaths()
+            if self._starting_up and cause in signal.Signals.__members__:
+                self._abandon_start_up(signal.Signals[cause])
+        return cause
+
+    def _abandon_start_up(self, number: signal.Signals) -> None:
+        if self.is_last_rank:
+            log(f"stopped by {number.name} before the first step, with nothing to save")
+        discard_output(2)  # The main thread's operations fail as the other ranks go.
+        if self._monitor and self._monitor.terms.size > 1:
+            self._monitor.linger()
+            self.leave(excused=True)
+        os._exit(exit_status(number))
 
     def attach(self, device: torch.device, timeout: float | None = None) -> None:
         """Watch `device`, and last as long as the present process group, if there is one."""
@@ -126,6 +176,7 @@ class Watchdog:
 
     def leave(self, *, excused: bool = False) -> None:
         """Stop watching. No diagnosis is printed for a rank that is `excused`."""
+        self.has_left = True
         if self._monitor:
             self._monitor.leave(excused)
 
@@ -141,8 +192,9 @@ def _end_by_signal(number: int, _: object) -> None:
     """The signal's usual effect, once the watchdog has had its say."""
     signal.signal(number, signal.SIG_DFL)
     if (watchdog := Watchdog.running()) and watchdog._monitor:
-        watchdog.termination_requested = True
-        watchdog._monitor.leave_on_signal()
+        watchdog.stop.own = signal.Signals(number).name
+        watchdog._monitor.check_for_deaths()
+        watchdog._monitor.leave()
     signal.raise_signal(number)
 
 
