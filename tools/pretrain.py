@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from megazero.config.command_line import launched_world_size
 from megazero.config.reference import pretrain_help
+from megazero.distributed.orphans import end_with_launcher
 
 
 def main(argv: Sequence[str]) -> int:
     if "-h" in argv or "--help" in argv:
         print(pretrain_help())
         return 0
+    end_with_launcher()  # Before the slow imports: an orphan cannot tell who started it.
     from megazero.training.job import prepare_job
 
     launched = launched_world_size()
@@ -22,10 +24,13 @@ def main(argv: Sequence[str]) -> int:
             report_dry_run(job, rank)
         return 0
     from megazero.distributed.launcher import launch
+    from megazero.metrics.wandb_client import last_seconds
     from megazero.training.loop import train
 
     config = job.config
     if launched or config.layout.world_size == 1:
         train(job)
         return 0
-    return launch(config.layout.world_size, train, job, backend=config.runtime.distributed_backend)
+    ranks, backend = config.layout.world_size, config.runtime.distributed_backend
+    upload = last_seconds() if config.logging.wandb_project else 0
+    return launch(ranks, train, job, backend=backend, upload_seconds=upload)

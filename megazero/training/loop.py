@@ -43,6 +43,7 @@ def train(job: Job) -> None:
                 job.notices, lock_notices, kernel_notices, run.notices, loaders.notices
             ):
                 reporter.notice(text)
+            stopping.notice = reporter.notice
             if config.training.skip_train:
                 valid, test = (evaluate(trainer, loaders, s) for s in (loaders.valid, loaders.test))
                 reporter.final_evaluation(valid, test)
