@@ -9,7 +9,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from megazero import cli
-from megazero.config.command_line import CommandParser
+from megazero.config.command_line import CommandParser, destination
 from megazero.config.huggingface import hf_from_model
 from megazero.errors import RunError, UsageError
 
@@ -20,9 +20,13 @@ def main(argv: Sequence[str]) -> int:
     parser = CommandParser("megazero export", "Write a checkpoint as a Hugging Face model.")
     add = parser.add_argument
     add(
-        "--load", required=True, type=Path, metavar="DIR", help="a --save folder, or one checkpoint"
+        "--load",
+        required=True,
+        type=destination,
+        metavar="DIR",
+        help="a --save folder, or one checkpoint",
     )
-    add("--to", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    add("--to", required=True, type=destination, metavar="DIR", help="a new or empty folder")
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from megazero.config.command_line import CommandParser, launched_world_size, typed
 from megazero.config.environment import unset_harmful_variables
-from megazero.config.values import SIZE
+from megazero.config.limits import RANKS
 from megazero.errors import UsageError
+from megazero.training.capacity import check_local_ranks
 
 
 def main(argv: Sequence[str]) -> int:
@@ -14,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
         "Show versions, devices, the environment and limits, and try each kernel backend. With "
         "several ranks, also time each group of a layout and look for a slow rank.",
     )
-    add, size = parser.add_argument, typed(SIZE)
+    add, size = parser.add_argument, typed(RANKS)
     add("--nproc", type=size, metavar="N", help="local ranks to start, without a launcher")
     add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
@@ -26,6 +27,8 @@ def main(argv: Sequence[str]) -> int:
             f"--nproc {flags.nproc} contradicts the launcher, which has started {launched} ranks; "
             "leave it out"
         )
+    if not launched and flags.nproc:
+        check_local_ranks(flags.nproc)
     from megazero.diagnostics.doctor import examine
     from megazero.distributed.launcher import launch
 

@@ -10,14 +10,20 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from megazero import cli
-from megazero.config.command_line import CommandParser, typed
+from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.environment import unset_harmful_variables
-from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
+from megazero.config.flag import dashed
+from megazero.config.values import COUNT, NON_NEGATIVE, Kind, at_most, integer
 from megazero.errors import UsageError
 
 
 def main(argv: Sequence[str]) -> int:
-    print(_generate(_parser().parse_args(argv)))
+    parser = _parser()
+    flags = parser.parse_args(argv)
+    for name in ("top_k", "seed") if flags.temperature == 0 else ():
+        if vars(flags)[name] != parser.get_default(name):
+            print(f"megazero: {dashed(name)} has no effect with --temperature 0", file=sys.stderr)
+    print(_generate(flags))
     return 0
 
 
@@ -25,7 +31,11 @@ def _parser() -> CommandParser:
     parser = CommandParser("megazero generate", "Print a prompt and the model's continuation.")
     add = parser.add_argument
     add(
-        "--load", required=True, type=Path, metavar="DIR", help="a --save folder, or one checkpoint"
+        "--load",
+        required=True,
+        type=destination,
+        metavar="DIR",
+        help="a --save folder, or one checkpoint",
     )
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
 
@@ -33,7 +43,12 @@ def _parser() -> CommandParser:
         meaning += f" (default: {default})"
         add(flag, type=typed(kind), default=default, metavar="N", help=meaning)
 
-    number("--max-new-tokens", COUNT, 100, "stop here, if the document does not end sooner")
+    number(
+        "--max-new-tokens",
+        at_most(10**9, COUNT),
+        100,
+        "stop here, if the document does not end sooner",
+    )
     number("--temperature", NON_NEGATIVE, 1.0, "divides the logits; 0 takes the likeliest token")
     number("--top-k", COUNT, 0, "draw from this many of the likeliest tokens; 0 is all")
     number("--seed", integer(0, 2**63 - 1), 1234, "decides the draws")

@@ -9,24 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from megazero import cli
-from megazero.config.command_line import CommandParser, typed
+from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.flag import dashed
 from megazero.config.gpus import GPUS, find_gpu
-from megazero.config.values import NON_NEGATIVE, POSITIVE, SIZE, Kind, integer, listing
+from megazero.config.limits import MAX_RANKS, RANKS
+from megazero.config.values import NON_NEGATIVE, Kind, at_most, integer, listing, number
 from megazero.errors import UsageError
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 
+_FIGURE = number("a number from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9)
+_MICROSECONDS = at_most(10**9, NON_NEGATIVE)
 _FIGURES = {
-    "gpus_per_node": (SIZE, f"default: {Cluster.gpus_per_node}"),
-    "memory_gib": (POSITIVE, "a GPU's memory"),
-    "teraflops": (POSITIVE, "sustained by large matrix products, in the run's precision"),
-    "memory_speed": (POSITIVE, "GB/s, reads and writes together"),
-    "peer_speed": (POSITIVE, "GB/s that a GPU sends to the others of its node"),
-    "network_speed": (POSITIVE, "GB/s that a GPU sends to other nodes"),
-    "host_speed": (POSITIVE, "GB/s between a GPU and host memory, each way"),
-    "latency_us": (NON_NEGATIVE, f"of one message (default: {Cluster.latency_us:g})"),
-    "overhead_us": (NON_NEGATIVE, f"of calling one operator (default: {Cluster.overhead_us:g})"),
+    "gpus_per_node": (RANKS, f"default: {Cluster.gpus_per_node}"),
+    "memory_gib": (_FIGURE, "a GPU's memory"),
+    "teraflops": (_FIGURE, "sustained by large matrix products, in the run's precision"),
+    "memory_speed": (_FIGURE, "GB/s, reads and writes together"),
+    "peer_speed": (_FIGURE, "GB/s that a GPU sends to the others of its node"),
+    "network_speed": (_FIGURE, "GB/s that a GPU sends to other nodes"),
+    "host_speed": (_FIGURE, "GB/s between a GPU and host memory, each way"),
+    "latency_us": (_MICROSECONDS, f"of one message (default: {Cluster.latency_us:g})"),
+    "overhead_us": (_MICROSECONDS, f"of calling one operator (default: {Cluster.overhead_us:g})"),
 }
 _PCIE_SPEED = 25.0
 
@@ -69,17 +72,17 @@ def _parser() -> CommandParser:
     )
     add = parser.add_argument
 
-    def number(flag: str, kind: Kind, **options: Any) -> None:
+    def numeric(flag: str, kind: Kind, **options: Any) -> None:
         add(flag, type=typed(kind), metavar=kind.metavar, **options)
 
-    number("--gpus", integer(1, 2**20), required=True, help="how many the run has")
+    numeric("--gpus", integer(1, MAX_RANKS), required=True, help="how many the run has")
     add("--gpu", metavar="NAME", help=f"{_names()}; the figures below replace its own")
     add("--cpu", action="store_true", help="the ranks are CPU processes, with the figures below")
     for name, (kind, meaning) in _FIGURES.items():
-        number(dashed(name), kind, help=meaning)
-    number("--top", integer(1, 20), default=5, help="how many layouts to show (default: 5)")
-    add("--output", type=Path, metavar="FILE", help="write the best as a --topology file")
-    add("--svg", type=Path, metavar="FILE", help="draw its pipeline schedule")
+        numeric(dashed(name), kind, help=meaning)
+    numeric("--top", integer(1, 20), default=5, help="how many layouts to show (default: 5)")
+    add("--output", type=destination, metavar="FILE", help="write the best as a --topology file")
+    add("--svg", type=destination, metavar="FILE", help="draw its pipeline schedule")
     return parser
 
 

@@ -13,10 +13,11 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from megazero import cli
-from megazero.config.command_line import CommandParser, typed
+from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.flag import dashed
+from megazero.config.limits import VOCABULARY
 from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_flags
-from megazero.config.values import SIZE
+from megazero.config.values import SIZE, at_most, expand
 from megazero.data.corpus import Corpus
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
 from megazero.data.encoding import encode_corpus
@@ -33,6 +34,7 @@ _HINTS: dict[str, tuple[bool, str]] = {
     "--lang": (True, "sentences are not split"),
 }
 _SHOWN_PROBLEMS = 10
+_MOST_WORKERS = 1024
 
 
 def main(argv: Sequence[str]) -> int:
@@ -67,12 +69,23 @@ def _parser() -> CommandParser:
     add("--tokenizer-model", help="a SentencePiece file, or a Hugging Face name, folder or file")
     add("--vocab-file", help="GPT-2's vocab.json")
     add("--merge-file", help="GPT-2's merges.txt")
-    add("--vocab-size", type=typed(SIZE), metavar="N", help="NullTokenizer's size")
+    add("--vocab-size", type=typed(VOCABULARY), metavar="N", help="NullTokenizer's size")
 
     add = parser.add_argument_group("output").add_argument
-    add("--output-prefix", required=True, metavar="P", help="write P_<key>_document.bin and .idx")
+    add(
+        "--output-prefix",
+        required=True,
+        type=_prefix,
+        metavar="P",
+        help="write P_<key>_document.bin and .idx",
+    )
     add("--append-eod", action="store_true", help="end each document with the end token")
-    add("--workers", type=typed(SIZE), metavar="N", help="processes (default: one for each core)")
+    add(
+        "--workers",
+        type=typed(at_most(_MOST_WORKERS, SIZE)),
+        metavar="N",
+        help="processes (default: one for each core)",
+    )
     add(
         "--log-interval",
         type=typed(SIZE),
@@ -85,6 +98,11 @@ def _parser() -> CommandParser:
     for flag, (has_value, _) in _HINTS.items():
         add(flag, dest=flag, action="store" if has_value else "count", help=argparse.SUPPRESS)
     return parser
+
+
+def _prefix(text: str) -> str:
+    destination(text)  # Its Path would lack a closing slash, which decides the files' names.
+    return expand(text)
 
 
 def _tokenizer(flags: argparse.Namespace) -> Tokenizer:

@@ -5,11 +5,10 @@ import io
 import random
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import sentencepiece
 
-from megazero.config.command_line import CommandParser, typed
+from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus, read_batches
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
@@ -30,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
         )
     corpus = corpus_from_flags(flags)
     try:
-        with staged(Path(flags.output)) as file:  # First, so that a wrong path costs no training.
+        with staged(flags.output) as file:  # First, so that a wrong path costs no training.
             lines = _sample(_lines(corpus), flags.max_lines)
             if not lines:
                 raise UsageError(f"--input {' '.join(flags.input)} has no text")
@@ -45,7 +44,13 @@ def _parser() -> CommandParser:
     parser = CommandParser("megazero train-tokenizer", "Train a SentencePiece tokenizer.")
     add_corpus_flags(parser)
     add = parser.add_argument_group("tokenizer").add_argument
-    add("--output", required=True, metavar="FILE", help="the model to write, for --tokenizer-model")
+    add(
+        "--output",
+        required=True,
+        type=destination,
+        metavar="FILE",
+        help="the model to write, for --tokenizer-model",
+    )
     add("--vocab-size", type=typed(SIZE), default=32000, metavar="N", help="default: %(default)s")
     add("--model-type", choices=("bpe", "unigram"), default="bpe", help="default: %(default)s")
     add(

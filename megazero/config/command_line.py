@@ -3,10 +3,12 @@
 import argparse
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from megazero.config.launchers import adopt_task
-from megazero.config.values import Kind
+from megazero.config.paths import local_path
+from megazero.config.values import Kind, shortened
 from megazero.errors import UsageError
 
 
@@ -30,6 +32,14 @@ def typed(kind: Kind) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return read
+
+
+def destination(text: str) -> Path:
+    """As argparse's `type=`: a path to write to, or to load a checkpoint from."""
+    try:
+        return local_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(shortened(str(error))) from None
 
 
 def launched_world_size() -> int | None:

@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from typing import get_args
 
+from megazero.config import limits
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
 from megazero.config.layout import ScheduleName
@@ -48,22 +49,22 @@ SOURCES = FlagGroup("Files and launch", (
     Flag("config", path("FILE"), "YAML, JSON or TOML with flags as keys. Repeatable; later files and the command line win.", saved=False),
     Flag("topology", path("FILE"), "The same, for layout flags only. Wins over --config.", saved=False),
     Flag("deepspeed_config", path("FILE"), "DeepSpeed JSON, for whatever no flag sets.", saved=False),
-    Flag("nproc", SIZE, "Start this many local ranks. Default: the fewest that the layout needs.", saved=False),
+    Flag("nproc", limits.RANKS, "Start this many local ranks. Default: the fewest that the layout needs.", saved=False),
     Flag("dry_run", SWITCH, "Start no rank: run one rank's step on tensors without values, and report its memory and collectives.", saved=False),
     Flag("dry_run_rank", COUNT, "That rank, of a world that --nproc or --data-parallel-size gives.", 0, needs=("dry_run", True), saved=False),
 ))
 
 ARCHITECTURE = FlagGroup("Architecture", (
-    Flag("num_layers", SIZE, "Transformer blocks. Required.", aliases=("encoder_num_layers",)),
-    Flag("hidden_size", SIZE, "Width of the residual stream. Required."),
-    Flag("num_attention_heads", SIZE, "Query heads. Required."),
-    Flag("ffn_hidden_size", SIZE, "Width of the MLP. Default: 4 x hidden, or with --swiglu 8/3 x hidden, rounded down to a multiple of 64."),
-    Flag("kv_channels", SIZE, "Size of one head. Default: hidden / heads."),
+    Flag("num_layers", limits.LAYERS, "Transformer blocks. Required.", aliases=("encoder_num_layers",)),
+    Flag("hidden_size", limits.WIDTH, "Width of the residual stream. Required."),
+    Flag("num_attention_heads", limits.WIDTH, "Query heads. Required."),
+    Flag("ffn_hidden_size", limits.MLP_WIDTH, "Width of the MLP. Default: 4 x hidden, or with --swiglu 8/3 x hidden, rounded down to a multiple of 64."),
+    Flag("kv_channels", limits.WIDTH, "Size of one head. Default: hidden / heads."),
     Flag("group_query_attention", SWITCH, "Share each key/value head among several query heads."),
-    Flag("num_query_groups", SIZE, "Key/value heads.", 1, needs=("group_query_attention", True)),
-    Flag("num_key_value_heads", SIZE, "The two flags above in one.", implies=("group_query_attention", True), saved=False),
+    Flag("num_query_groups", limits.WIDTH, "Key/value heads.", 1, needs=("group_query_attention", True)),
+    Flag("num_key_value_heads", limits.WIDTH, "The two flags above in one.", implies=("group_query_attention", True), saved=False),
     Flag("max_position_embeddings", SIZE, "The longest sequence that the model takes. Default: --seq-length."),
-    Flag("vocab_size", SIZE, "Vocabulary before padding. Default: the tokenizer's."),
+    Flag("vocab_size", limits.VOCABULARY, "Vocabulary before padding. Default: the tokenizer's."),
     Flag("position_embedding_type", choice("learned_absolute", "rope", "none"), "How positions are encoded.", "learned_absolute"),
     Flag("use_rotary_position_embeddings", SWITCH, "Older spelling.", implies=_ROPE, saved=False),
     Flag("no_position_embedding", SWITCH, "No learned positions; rotary ones stay.", saved=False),
@@ -73,7 +74,7 @@ ARCHITECTURE = FlagGroup("Architecture", (
     Flag("use_rope_scaling", SWITCH, "Llama 3's stretch of the long wavelengths.", needs=_ROPE),
     Flag("rope_scaling_factor", POSITIVE, "How far they are stretched.", 8.0, needs=("use_rope_scaling", True)),
     Flag("normalization", choice("LayerNorm", "RMSNorm"), "The kind of every norm.", "LayerNorm"),
-    Flag("norm_epsilon", POSITIVE, "Added to a norm's variance.", 1e-5, aliases=("layernorm_epsilon",)),
+    Flag("norm_epsilon", limits.DIVISOR, "Added to a norm's variance.", 1e-5, aliases=("layernorm_epsilon",)),
     Flag("apply_layernorm_1p", SWITCH, "Store a norm's gain around zero and apply 1 + weight."),
     Flag("qk_layernorm", SWITCH, "Normalise each head's queries and keys."),
     Flag("swiglu", SWITCH, "A gated SiLU MLP instead of GELU."),
@@ -85,27 +86,31 @@ ARCHITECTURE = FlagGroup("Architecture", (
 
 INITIALISATION = FlagGroup("Initialisation and dropout", (
     Flag("init_from_hf", path("NAME_OR_DIR"), "Take the architecture and weights from a GPT-2 or Llama model. A checkpoint under --load wins."),
-    Flag("init_method_std", POSITIVE, "Standard deviation of the initial weights.", 0.02),
+    Flag("init_method_std", limits.DIVISOR, "Standard deviation of the initial weights.", 0.02),
     Flag("seed", integer(0, 2**32 - 1), "Decides the initial weights, dropout and the sample order.", 1234),
     Flag("attention_dropout", PROBABILITY, "Dropout on attention probabilities.", 0.1),
     Flag("hidden_dropout", PROBABILITY, "Dropout on the embeddings and on each branch's output.", 0.1),
 ))
 
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
-    Flag("tensor_model_parallel_size", SIZE, "Ranks that share each layer.", 1, aliases=("tp",)),
-    Flag("pipeline_model_parallel_size", SIZE, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
-    Flag("data_parallel_size", SIZE, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
+    Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
+    Flag("pipeline_model_parallel_size", limits.RANKS, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
+    Flag("data_parallel_size", limits.RANKS, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
     Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", "tp-dp-pp"),
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
-    Flag("micro_batch_size", SIZE, "Samples in one forward pass of a replica. Required."),
+    Flag("micro_batch_size", limits.BATCH, "Samples in one forward pass of a replica. Required."),
     Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),
     Flag("tp_comm_overlap", SWITCH, "Always cut the matmuls into pieces that hide tensor-parallel collectives. Default: where that is timed as faster."),
     Flag("pipeline_schedule", choice(*get_args(ScheduleName)), "Order of forward and backward passes. Interleaved has 2 chunks a rank unless a flag below says otherwise.", "1f1b"),
     Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks a rank.", implies=_INTERLEAVED, needs=_INTERLEAVED),
     Flag("num_layers_per_virtual_pipeline_stage", SIZE, "Layers a chunk.", implies=_INTERLEAVED, needs=_INTERLEAVED, saved=False),
+    Flag("enable_zbh1_pipeline", SWITCH, "Megatron-DeepSpeed's spelling.", implies=("pipeline_schedule", "zero-bubble"), saved=False),
+    Flag("account_for_embedding_in_pipeline_split", SWITCH, "Count the embedding as a layer, so that there may be one more chunk than blocks."),
+    Flag("account_for_loss_in_pipeline_split", SWITCH, "The same, for the output layer and the loss."),
     Flag("zero_stage", integer(0, 3), "Shard optimizer state (1), also gradients (2), also parameters (3).", 0),
     Flag("use_distributed_optimizer", SWITCH, "Makes --zero-stage default to 1.", saved=False),
-    Flag("zero_shard_size", SIZE, "Shard over this many data-parallel ranks and replicate across the rest. Default: all."),
+    Flag("zero_shard_size", limits.RANKS, "Shard over this many data-parallel ranks and replicate across the rest. Default: all."),
+    Flag("num_distributed_optimizer_instances", limits.RANKS, "Megatron's spelling: --zero-shard-size is the data-parallel size over this.", saved=False),
     Flag("offload_optimizer", SWITCH, "Keep optimizer state in host memory (stages 1 to 3).", aliases=("optimizer_cpu_offload",)),
     Flag("offload_param", SWITCH, "Keep parameter shards in host memory (stage 3)."),
     Flag("overlap", SWITCH, "Run communication beside compute.", True, negation="no_overlap"),
@@ -115,18 +120,18 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("recompute_activations", SWITCH, "Older spelling.", implies=("recompute_granularity", "selective"), saved=False),
     Flag("checkpoint_activations", SWITCH, "Older spelling.", implies=_FULL, saved=False),
     Flag("activations_checkpoint_method", _METHOD, "Older spelling of --recompute-method.", implies=_FULL, needs=_FULL, saved=False),
-    Flag("make_vocab_size_divisible_by", SIZE, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
+    Flag("make_vocab_size_divisible_by", limits.WIDTH, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
 ))
 
 DURATION = FlagGroup("Batch and duration", (
-    Flag("seq_length", SIZE, "Tokens a sample. Required.", aliases=("encoder_seq_length",)),
-    Flag("global_batch_size", SIZE, "Samples an iteration. Default: micro-batch x data-parallel size."),
-    Flag("rampup_batch_size", words("START INCREMENT SAMPLES"), "Grow the batch evenly to --global-batch-size over that many samples."),
-    Flag("step_batch_size_schedule", words("TOKENS:BATCH ..."), "Batch sizes by tokens consumed, such as 0:768 250B:1536."),
-    Flag("train_iters", SIZE, "Length of the run in iterations. One of the three lengths is required."),
+    Flag("seq_length", limits.SEQUENCE, "Tokens a sample. Required.", aliases=("encoder_seq_length",)),
+    Flag("global_batch_size", limits.BATCH, "Samples an iteration. Default: micro-batch x data-parallel size."),
+    Flag("rampup_batch_size", words("START INCREMENT SAMPLES", longest=200), "Grow the batch evenly to --global-batch-size over that many samples."),
+    Flag("step_batch_size_schedule", words("TOKENS:BATCH ...", longest=100_000), "Batch sizes by tokens consumed, such as 0:768 250B:1536."),
+    Flag("train_iters", limits.ITERATIONS, "Length of the run in iterations. One of the three lengths is required."),
     Flag("train_samples", SIZE, "Length in samples."),
     Flag("train_tokens", SIZE, "Length in tokens. Beside another length, the run ends at the first."),
-    Flag("iterations_to_skip", words("N|FIRST-LAST ..."), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
+    Flag("iterations_to_skip", words("N|FIRST-LAST ...", longest=100_000), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
     Flag("eval_interval", SIZE, "Validate after every this many iterations."),
     Flag("eval_iters", COUNT, "Global batches an evaluation.", 100),
     Flag("multiple_validation_sets", SWITCH, "Validate on each dataset apart, for --eval-iters batches each, and report each loss."),
@@ -136,17 +141,17 @@ DURATION = FlagGroup("Batch and duration", (
 
 OPTIMIZER = FlagGroup("Optimizer", (
     Flag("optimizer", choice("adam", "sgd"), "adam is AdamW.", "adam"),
-    Flag("weight_decay", NON_NEGATIVE, "For every parameter of two or more dimensions.", 0.01),
+    Flag("weight_decay", limits.FACTOR, "For every parameter of two or more dimensions.", 0.01),
     Flag("adam_beta1", PROBABILITY, "Decay of the mean gradient.", 0.9, needs=_ADAM),
     Flag("adam_beta2", PROBABILITY, "Decay of the mean squared gradient.", 0.999, needs=_ADAM),
-    Flag("adam_eps", POSITIVE, "Added to Adam's denominator.", 1e-8, needs=_ADAM),
+    Flag("adam_eps", limits.DIVISOR, "Added to Adam's denominator.", 1e-8, needs=_ADAM),
     Flag("sgd_momentum", PROBABILITY, "Momentum.", 0.9, needs=("optimizer", "sgd")),
     Flag("clip_grad", NON_NEGATIVE, "Limit on the global gradient norm; 0 is none.", 1.0),
 ))
 
 LEARNING_RATE = FlagGroup("Learning rate", (
-    Flag("lr", NON_NEGATIVE, "Peak learning rate. Required."),
-    Flag("min_lr", NON_NEGATIVE, "Where the decay ends.", 0.0),
+    Flag("lr", limits.FACTOR, "Peak learning rate. Required."),
+    Flag("min_lr", limits.FACTOR, "Where the decay ends.", 0.0),
     Flag("lr_decay_style", choice("constant", "linear", "cosine", "inverse-square-root", "WSD"), "Shape of the decay.", "linear"),
     Flag("lr_decay_iters", SIZE, "Length of warm-up and decay together. Default: the whole run."),
     Flag("lr_decay_samples", SIZE, "The same, in samples."),
@@ -155,20 +160,20 @@ LEARNING_RATE = FlagGroup("Learning rate", (
     Flag("lr_warmup_samples", COUNT, "The same, in samples."),
     Flag("lr_warmup_tokens", COUNT, "The same, in tokens."),
     Flag("lr_warmup_fraction", FRACTION, "The same, as a share of the decay length."),
-    Flag("lr_warmup_init", NON_NEGATIVE, "Where the warm-up starts.", 0.0),
+    Flag("lr_warmup_init", limits.FACTOR, "Where the warm-up starts.", 0.0),
     Flag("lr_wsd_decay_iters", SIZE, "Length of the final decay.", needs=_WSD),
     Flag("lr_wsd_decay_samples", SIZE, "The same, in samples.", needs=_WSD),
     Flag("lr_wsd_decay_style", choice("exponential", "linear", "cosine", "minus_sqrt"), "Shape of the final decay.", "exponential", needs=_WSD),
-    Flag("decoupled_lr", NON_NEGATIVE, "Peak for the embeddings and the output layer. Default: --lr."),
-    Flag("decoupled_min_lr", NON_NEGATIVE, "Their floor. Default: --min-lr.", needs=("decoupled_lr", True)),
+    Flag("decoupled_lr", limits.FACTOR, "Peak for the embeddings and the output layer. Default: --lr."),
+    Flag("decoupled_min_lr", limits.FACTOR, "Their floor. Default: --min-lr.", needs=("decoupled_lr", True)),
 ))
 
 PRECISION = FlagGroup("Precision", (
     Flag("bf16", SWITCH, "Compute in bfloat16. Master weights and gradients stay in fp32."),
     Flag("fp16", SWITCH, "Compute in float16, with loss scaling."),
-    Flag("loss_scale", NON_NEGATIVE, "A fixed loss scale; 0 is a dynamic one.", 0.0, needs=_FP16),
-    Flag("initial_loss_scale", POSITIVE, "Where the dynamic scale starts.", 2.0**32, needs=_FP16),
-    Flag("min_loss_scale", POSITIVE, "Its floor.", 1.0, needs=_FP16),
+    Flag("loss_scale", limits.SCALE_OR_ZERO, "A fixed loss scale; 0 is a dynamic one.", 0.0, needs=_FP16),
+    Flag("initial_loss_scale", limits.SCALE, "Where the dynamic scale starts.", 2.0**32, needs=_FP16),
+    Flag("min_loss_scale", limits.SCALE, "Its floor.", 1.0, needs=_FP16),
     Flag("loss_scale_window", SIZE, "Good steps in a row that double it.", 1000, needs=_FP16),
     Flag("hysteresis", COUNT, "Overflows before it halves.", 2, needs=_FP16),
     Flag("consecutive_hysteresis", SWITCH, "Count only overflows in a row, as DeepSpeed's key does.", needs=_FP16),
@@ -176,7 +181,7 @@ PRECISION = FlagGroup("Precision", (
 
 DATA = FlagGroup("Data", (
     Flag("data_path", _BLEND, "Datasets, without .bin or .idx, each after its weight or all without."),
-    Flag("split", words("TRAIN,VALID,TEST"), "Shares of --data-path.", ["969,30,1"]),
+    Flag("split", words("TRAIN,VALID,TEST", longest=200), "Shares of --data-path.", ["969,30,1"]),
     Flag("train_data_path", _BLEND, "Training data, instead of --data-path and --split."),
     Flag("valid_data_path", _BLEND, "Validation data beside it."),
     Flag("test_data_path", _BLEND, "Test data beside it."),
@@ -193,7 +198,7 @@ DATA = FlagGroup("Data", (
 
 CHECKPOINTS = FlagGroup("Checkpoints", (
     Flag("save", path("DIR"), "Write checkpoints here."),
-    Flag("save_interval", SIZE, "Save after every this many iterations.", needs=_SAVE),
+    Flag("save_interval", SIZE, "Save after every this many iterations.", aliases=("persistent_save_interval",), needs=_SAVE),
     Flag("keep_checkpoints", SIZE, "Prune all but the newest N, once the newest is known to be good. Default: keep all.", needs=_SAVE),
     Flag("save_retain_interval", SIZE, "Keep the multiples of this iteration for good, and prune the others. --keep-checkpoints then defaults to 1.", needs=_SAVE),
     Flag("async_save", SWITCH, "Train on while a checkpoint is written.", needs=_SAVE),
@@ -228,7 +233,7 @@ RUNTIME = FlagGroup("Runtime", (
     Flag("compile", SWITCH, "Compile the blocks with torch.compile.", negation="no_compile"),
     Flag("deterministic_mode", SWITCH, "Run only code that repeats bit for bit."),
     Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU. With no GPU, nccl becomes gloo, with a notice."),
-    Flag("distributed_timeout_minutes", POSITIVE, "End a stalled job, with a diagnosis, after this long.", 10.0),
+    Flag("distributed_timeout_minutes", limits.TIMEOUT_MINUTES, "End a stalled job, with a diagnosis, after this long.", 10.0),
     Flag("max_skipped_steps", SIZE, "Stop after this many non-finite steps in a row that no loss scale can mend.", 10),
     Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000, aliases=("check_weight_hash_across_dp_replicas_interval",)),
 ))

@@ -48,6 +48,7 @@ class LayoutConfig:
     tp_comm_overlap: bool = False  # Cut the matmuls even where whole ones are timed as faster.
     schedule: ScheduleName = "1f1b"
     chunks: int = 1  # Model chunks a pipeline rank; above 1 only when interleaved.
+    extra_layers: int = 0  # The embedding and the loss, where they may fill a stage alone.
     vocab_multiple: int = 128  # Each rank pads its vocabulary rows to a multiple of this.
     zero: ZeroConfig = ZeroConfig()
     recompute: RecomputeConfig = RecomputeConfig()

@@ -35,6 +35,9 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     )
     seq_length = layout.tensor * -(-24 // layout.tensor)
     model = _small_model(config.model, config.layout.tensor, layout, seq_length)
+    # Stages that hold only the embedding or the loss stay so.
+    if (blockless := config.layout.pipeline * config.layout.chunks - config.model.num_layers) > 0:
+        model = replace(model, num_layers=max(1, layout.pipeline * layout.chunks - blockless))
     batch = layout.micro_batch_size * layout.data * (layout.pipeline + 1)
     scale = config.precision.loss_scale
     return replace(

@@ -1,9 +1,13 @@
 """A command line and its files, resolved into a RunConfig."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
+from megazero.config.destinations import check_paths, check_wandb
+from megazero.config.limits import exceeded_limits
+from megazero.config.notices import idle_flags
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
@@ -18,9 +22,10 @@ from megazero.config.resolve_schedule import (
 )
 from megazero.config.run import LoggingConfig, RunConfig, RuntimeConfig
 from megazero.config.settings import Settings
-from megazero.config.sources import from_command_line, from_file, from_mapping
+from megazero.config.sources import Source, from_command_line, from_file, from_mapping
 from megazero.config.validation import check_layout
-from megazero.config.values import refusal
+from megazero.config.values import refusal, shortened
+from megazero.errors import UsageError
 
 _DYNAMIC_SCALE = (
     "initial_loss_scale",
@@ -54,6 +59,24 @@ def parse_run(
 
 
 def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
+    config = _resolve(settings, world_size)
+    notices = dict.fromkeys(settings.notices)
+    for source in settings.saved_runs if notices else ():
+        for notice in _notices_of(source, config.layout.world_size):
+            notices.pop(notice, None)
+    return ParsedRun(config, tuple(map(shortened, notices)), settings.saved())
+
+
+def _notices_of(saved_run: Source, world_size: int) -> list[str]:
+    """What a run's saved settings draw on their own. That run has shown them already."""
+    alone = Settings()
+    alone.overlay(saved_run)
+    with suppress(UsageError):
+        _resolve(alone, world_size)
+    return alone.notices
+
+
+def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     attempt = settings.attempt
     attempt(apply_deepspeed, world_size or 0)
     world = attempt(resolve_world, world_size or 0)
@@ -76,14 +99,20 @@ def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
         "logging": attempt(_logging),
         "runtime": attempt(_runtime),
     }
-    if model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
+    attempt(check_paths)
+    attempt(check_wandb)
+    # The search for a layout that works takes long on sizes beyond the limits.
+    if exceeded := list(exceeded_limits(world, model, batch, training)):
+        settings.problems += exceeded
+    elif model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
         settings.problems += check_layout(
             model, layout, seq_length=length, batch=batch, world_size=world
         )
     if settings.problems:
         raise refusal(settings.problems)
     config = RunConfig(**parts)  # type: ignore[arg-type]  # A part is None only beside a problem.
-    return ParsedRun(config, tuple(dict.fromkeys(settings.notices)), settings.saved())
+    settings.notices += idle_flags(settings, config)
+    return config
 
 
 def gather_settings(argv: Sequence[str], defaults: Mapping[str, object]) -> Settings:

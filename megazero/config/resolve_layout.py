@@ -2,9 +2,12 @@
 
 import re
 
+from megazero.config.flag import spelled
 from megazero.config.layout import LayoutConfig, RecomputeConfig, ZeroConfig
 from megazero.config.model import ModelConfig
 from megazero.config.settings import Settings
+from megazero.config.validation import divisors
+from megazero.config.values import listing
 
 
 def resolve_world(settings: Settings, launched: int) -> int:
@@ -15,7 +18,8 @@ def resolve_world(settings: Settings, launched: int) -> int:
             f"--nproc {nproc} contradicts the launcher, which has started {launched} ranks; "
             "leave it out"
         )
-    data = settings["data_parallel_size"] or settings["zero_shard_size"] or 1
+    least = settings["zero_shard_size"] or settings["num_distributed_optimizer_instances"] or 1
+    data = settings["data_parallel_size"] or least
     return launched or nproc or _model_ranks(settings) * data
 
 
@@ -33,7 +37,8 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
     if settings["tensor_model_parallel_size"] == 1:
         settings.ignore("sequence_parallel", "with --tensor-model-parallel-size 1")
         settings.ignore("tp_comm_overlap", "with --tensor-model-parallel-size 1")
-    chunks = _chunks(settings, model.num_layers)
+    extra = sum(settings[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
+    chunks = _chunks(settings, model.num_layers + extra)
     axes = re.split(r"[-_,\s]+", settings["order"].lower())
     return LayoutConfig(
         tensor=settings["tensor_model_parallel_size"],
@@ -45,8 +50,9 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
         tp_comm_overlap=settings["tp_comm_overlap"],
         schedule=settings["pipeline_schedule"],
         chunks=chunks,
+        extra_layers=extra,
         vocab_multiple=settings["make_vocab_size_divisible_by"],
-        zero=_zero(settings),
+        zero=_zero(settings, data_size),
         recompute=_recompute(settings),
     )
 
@@ -75,7 +81,8 @@ def _chunks(settings: Settings, num_layers: int) -> int:
     return 1
 
 
-def _zero(settings: Settings) -> ZeroConfig:
+def _zero(settings: Settings, data_size: int) -> ZeroConfig:
+    _apply_instances(settings, data_size)
     if settings["use_distributed_optimizer"] and settings["zero_stage"] == 0:
         if settings.given("zero_stage"):
             settings.ignore("use_distributed_optimizer", "beside --zero-stage 0")
@@ -88,6 +95,25 @@ def _zero(settings: Settings) -> ZeroConfig:
         offload_param=settings["offload_param"],
         overlap=settings["overlap"],
     )
+
+
+def _apply_instances(settings: Settings, data_size: int) -> None:
+    name = "num_distributed_optimizer_instances"
+    instances = settings[name] or 1
+    if instances == 1:
+        return
+    if settings["zero_shard_size"]:
+        settings.ignore(name, "beside --zero-shard-size")
+    elif settings.given("zero_stage") and settings["zero_stage"] == 0:
+        settings.ignore(name, "beside --zero-stage 0")
+    elif data_size % instances:
+        settings.fail(
+            f"{spelled((name, instances))} does not divide the data-parallel size {data_size}; "
+            f"use {listing(divisors(data_size), 'or')}"
+        )
+    else:
+        stage = settings["zero_stage"] or 1
+        settings.settle({"zero_stage": stage, "zero_shard_size": data_size // instances})
 
 
 def _recompute(settings: Settings) -> RecomputeConfig:

@@ -20,6 +20,7 @@ class Settings:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.notices: list[str] = []
+        self.saved_runs: list[Source] = []  # The sources that are a run's own settings.
         self._values: dict[str, Any] = {}
         self._given: set[str] = set()
         self._invalid: set[str] = set()
@@ -39,6 +40,7 @@ class Settings:
         self._incomplete |= source.unreadable
         self.problems += source.problems
         self.notices += source.notices
+        self.saved_runs += [source] if source.saved_by_a_run else []
 
     def _withdraw_implication(self, name: str) -> None:
         """A flag that is turned off takes with it what it had turned on."""

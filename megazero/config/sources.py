@@ -8,11 +8,15 @@ from typing import Any
 from megazero.config.files import read_mapping
 from megazero.config.flag import Flag, dashed, key_of, spelled
 from megazero.config.flags import BY_SPELLING, LAYOUT, WORKING
-from megazero.config.foreign_flags import REFUSED
-from megazero.config.values import suggestion
+from megazero.config.foreign_flags import HINTS, REFUSED
+from megazero.config.values import MAX_PROBLEMS, suggestion
 from megazero.errors import UsageError
 
 _FILE_FLAGS = ("config", "topology")
+_FAMILIES = {flag.name[:-1]: flag for flag in (*HINTS, *REFUSED) if flag.name.endswith("*")}
+_FAMILY = re.compile(f"(?:no_|disable_)?({'|'.join(sorted(_FAMILIES, key=len, reverse=True))})")
+# A run's saved settings state all of these, and no file that a person wrote does.
+_ALWAYS_SAVED = {"order", "kernel_backend", "max_skipped_steps", "log_layer_grad_norms", "overlap"}
 # Also a flag behind an escaped space, or with a word processor's dash: a hint would swallow it.
 _FLAG = re.compile(r"\s*(--|[-\N{EN DASH}\N{EM DASH}][A-Za-z])")
 
@@ -25,6 +29,10 @@ class Source:
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     unreadable: bool = False
+
+    @property
+    def saved_by_a_run(self) -> bool:
+        return self.values.keys() >= _ALWAYS_SAVED
 
     def add(self, flag: Flag, key: str, raw: object, label: str) -> None:
         """Take `raw` for `flag`, which was spelled `key` and is `label` in messages."""
@@ -97,6 +105,10 @@ def from_mapping(
     source = Source()
     seen: dict[str, str] = {}
     for spelling, raw in mapping.items():
+        if len(source.problems) == MAX_PROBLEMS:
+            source.problems.append(f"{origin} was not read beyond these {MAX_PROBLEMS} problems")
+            source.unreadable = True
+            break
         key, label = key_of(spelling), f"{origin}: {spelling}"
         flag = _find(key)
         if flag is None:
@@ -134,10 +146,15 @@ def _grouped(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def _find(key: str) -> Flag | None:
-    families = (f for f in REFUSED if f.name.endswith("*") and key.startswith(f.name[:-1]))
-    return BY_SPELLING.get(key) or next(families, None)
+    # Megatron spells each switch that it turns off both --no-X and --disable-X.
+    twin = BY_SPELLING.get(re.sub("^disable_", "no_", key))
+    if flag := BY_SPELLING.get(key) or (twin if twin and twin.status != "works" else None):
+        return flag
+    family = _FAMILY.match(key)
+    return _FAMILIES[family[1]] if family else None
 
 
 def _likeliest(key: str, spell: Callable[[str], str]) -> str:
-    usable = (spelling for spelling, flag in BY_SPELLING.items() if flag.status != "refused")
+    known = BY_SPELLING.items()
+    usable = (name for name, flag in known if flag.status != "refused" and "*" not in name)
     return suggestion(key.lower(), usable, spell)

@@ -114,15 +114,17 @@ def _tensor_problems(model: ModelConfig, layout: LayoutConfig, seq_length: int) 
 
 def _pipeline_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str]:
     layers, pipeline = model.num_layers, f"{_PIPELINE} {layout.pipeline}"
+    counted = f"--num-layers {layers}"
+    if layout.extra_layers:
+        counted += f", plus {layout.extra_layers} for the embedding or the loss,"
+        layers += layout.extra_layers
     if layers < layout.pipeline:
-        yield f"--num-layers {layers} is less than {pipeline}; use at most {layers} stages"
+        yield f"{counted} is less than {pipeline}; use at most {layers} stages"
     elif layers < layout.pipeline * layout.chunks:
         most = layers // layout.pipeline
         advice = f"at most {most} chunks" if most > 1 else "--pipeline-schedule 1f1b"
-        yield (
-            f"--num-layers {layers} is less than {pipeline} x {layout.chunks} interleaved chunks; "
-            f"use {advice}"
-        )
+        chunks = f"{layout.chunks} interleaved chunks"
+        yield f"{counted} is less than {pipeline} x {chunks}; use {advice}"
     if layout.chunks > 1 and (layout.schedule != "interleaved" or layout.pipeline == 1):
         yield (
             f"{layout.chunks} chunks a stage need --pipeline-schedule interleaved and more than "
@@ -173,13 +175,13 @@ def _candidates(
 ) -> Iterator[LayoutConfig]:
     """Each grid on this world, with the other settings bent no further than it takes."""
     zero, batch_unit = layout.zero, math.gcd(*(size for _, size in batch.steps))
-    interleaved = layout.schedule == "interleaved"
+    interleaved, layers = layout.schedule == "interleaved", model.num_layers + layout.extra_layers
     for data in divisors(math.gcd(world, batch_unit)):
         micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)
         shards = zero.shard_size and max(s for s in divisors(data) if s <= zero.shard_size)
         for tensor in divisors(math.gcd(world // data, model.num_heads)):
             pipeline = world // data // tensor
-            fits = pipeline == layout.pipeline > 1 and model.num_layers >= pipeline * layout.chunks
+            fits = pipeline == layout.pipeline > 1 and layers >= pipeline * layout.chunks
             chunks = layout.chunks if fits and interleaved else 1
             for sequence_parallel in {layout.sequence_parallel and tensor > 1, False}:
                 yield replace(

@@ -12,9 +12,21 @@ from typing import Any
 
 from megazero.errors import UsageError
 
-_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+MAX_PROBLEMS = 20  # A file with so many is read no further: each suggestion is a search.
+_LARGEST_INTEGER = 2**63 - 1
+_LONGEST_PATH = 4096  # Linux's PATH_MAX.
+_MOST_WORDS = 50_000
+_LONGEST_NAME = 100
+_LONGEST_MESSAGE = 1000
+
+_NUMBER = re.compile(r"[+-]?(\d++(_\d++)*+\.?\d*+|\.\d++)(e[+-]?\d{1,3})?", re.I | re.ASCII)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
+
+
+class _OverLimit(ValueError):
+    """A value of the right kind is too large. The text is what it must be instead."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,9 @@ class Kind:
         """The value, or a ValueError whose text follows the setting's name in a message."""
         try:
             return self.convert(raw)
-        except ValueError:
-            raise ValueError(f"must be {self.expected}, not {reprlib.repr(raw)}") from None
+        except ValueError as error:
+            expected = error if isinstance(error, _OverLimit) else self.expected
+            raise ValueError(f"must be {expected}, not {reprlib.repr(raw)}") from None
 
 
 def decimal(raw: object) -> Decimal:
@@ -42,7 +55,9 @@ def decimal(raw: object) -> Decimal:
 def integer(minimum: int = 0, maximum: int | None = None) -> Kind:
     def convert(raw: object) -> int:
         value = decimal(raw)
-        if not minimum <= value <= (maximum or 2**63 - 1) or value != int(value):
+        if maximum is None and value > _LARGEST_INTEGER:
+            raise _OverLimit(f"at most {_LARGEST_INTEGER:,}")
+        if not minimum <= value <= (maximum or value) or value != int(value):
             raise ValueError(value)
         return int(value)
 
@@ -58,6 +73,18 @@ def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
         return value
 
     return Kind("X", expected, convert)
+
+
+def at_most(limit: float, kind: Kind) -> Kind:
+    """A kind of number with a limit, which only a value above it is told of."""
+    shown = f"{limit:,}" if isinstance(limit, int) else f"{limit:g}"
+
+    def convert(raw: object) -> Any:
+        if decimal(raw) > limit:
+            raise _OverLimit(f"at most {shown}")
+        return kind.convert(raw)
+
+    return replace(kind, convert=convert)
 
 
 def choice(*options: str) -> Kind:
@@ -89,15 +116,29 @@ def or_empty(kind: Kind) -> Kind:
     return replace(kind, convert=lambda raw: None if raw == "" else kind.convert(raw))
 
 
-def words(metavar: str, *, whole: Callable[[str], bool] = lambda _: False) -> Kind:
-    """A list, or one string, which is cut at its spaces unless it makes sense `whole`."""
+def words(
+    metavar: str, *, longest: int = 2**22, whole: Callable[[str], bool] = lambda _: False
+) -> Kind:
+    """A list, or one string, which is cut at its spaces unless it makes sense `whole`.
+
+    `longest` is in characters, of all words together.
+    """
 
     def convert(raw: object) -> list[str]:
         if not isinstance(raw, list | tuple):
-            raw = [raw] if whole(_path(_text(raw))) else _text(raw).split()
+            stated = _text(raw)
+            raw = [raw] if len(stated) < _LONGEST_PATH and whole(expand(stated)) else stated.split()
         if not raw:
             raise ValueError(raw)
-        return [_path(_text(item)) for item in raw]
+        if len(raw) > _MOST_WORDS:
+            raise _OverLimit(f"at most {_MOST_WORDS:,} values")
+        items, length = [], 0
+        for item in map(_text, raw):
+            items.append(expand(item) if len(item) < _LONGEST_PATH else item)
+            length += len(items[-1])
+            if length > longest:
+                raise _OverLimit(f"at most {longest:,} characters")
+        return items
 
     return Kind(metavar, "one value or a flat list of values", convert, many=True)
 
@@ -111,8 +152,16 @@ def _text(raw: object) -> str:
 
 
 def _path(name: str) -> str:
-    # No shell has seen a file's values. Path() would drop a "./", which a hub name lacks.
-    return os.path.expanduser(os.path.expandvars(name))  # noqa: PTH111
+    if len(name) >= _LONGEST_PATH:
+        raise _OverLimit(f"shorter than {_LONGEST_PATH:,} characters")
+    return expand(name)
+
+
+def expand(name: str) -> str:
+    """`~` and variables that are set, as no shell has seen a file's values."""
+    # os.path.expandvars takes quadratic time. Path() would drop a "./", which a hub name lacks.
+    name = _VARIABLE.sub(lambda found: os.environ.get(found[1] or found[2], found[0]), name)
+    return os.path.expanduser(name)  # noqa: PTH111
 
 
 def _boolean(raw: object) -> bool:
@@ -139,15 +188,23 @@ def listing(items: Iterable[object], conjunction: str) -> str:
 
 def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """The end of a message about the unknown `word`: its likeliest meaning, if it has one."""
+    if len(word) > _LONGEST_NAME:
+        return ""
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1, cutoff=0.75)
     close = close or sorted((name for name in names if name.startswith(word)), key=len)
     return f"; did you mean {spell(close[0])}?" if close and word else ""
 
 
+def shortened(message: str) -> str:
+    """Without its middle, if a value in it has made it too long to read."""
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"
+
+
 def refusal(problems: Iterable[str]) -> UsageError:
     """One error for all of `problems`."""
-    distinct = list(dict.fromkeys(problems))
+    distinct = list(dict.fromkeys(map(shortened, problems)))
     if len(distinct) == 1:
         return UsageError(distinct[0])
     return UsageError("\n  - ".join([f"{len(distinct)} problems with the settings:", *distinct]))

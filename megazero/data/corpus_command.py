@@ -10,10 +10,11 @@ from rich import progress
 from rich.console import Console
 
 from megazero.config.command_line import typed
-from megazero.config.values import SIZE
+from megazero.config.values import SIZE, at_most
 from megazero.data.corpus import MAX_DOCUMENT_SIZE, Corpus, find_files
 
 _LOG_SECONDS = 10
+_RECORD_SUFFIXES = {".jsonl", ".json", ".parquet"}
 
 
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +46,7 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-document-size",
-        type=typed(SIZE),
+        type=typed(at_most(2**40, SIZE)),
         default=MAX_DOCUMENT_SIZE,
         metavar="N",
         help="refuse a document or line of more characters (default: %(default)s)",
@@ -54,8 +55,13 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def corpus_from_flags(flags: argparse.Namespace) -> Corpus:
+    files = find_files(flags.input)
+    named_records = all(_RECORD_SUFFIXES.intersection(path.suffixes) for path in files)
+    records = flags.input_format != "text" if flags.input_format else named_records
+    if records and flags.text_document != "line":
+        print("megazero: --text-document has no effect on JSON Lines or Parquet", file=sys.stderr)
     return Corpus(
-        files=find_files(flags.input),
+        files=files,
         keys=tuple(dict.fromkeys(flags.json_keys)),
         format=flags.input_format,
         text_document=flags.text_document,

@@ -13,6 +13,7 @@ from megazero.checkpoint.errors import DamagedCheckpoint, together
 from megazero.checkpoint.manifest import MANIFEST
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.checkpoint.writer import Contents, save_checkpoint
+from megazero.config.paths import local_path
 from megazero.engine.client_state import decode, encode
 from megazero.engine.flatten import buffers_of
 from megazero.engine.sharded_model import ShardedModel
@@ -56,6 +57,7 @@ class Checkpoints:
         exclude_frozen: bool,
     ) -> None:
         self._begin(Fence.SAVE_CHECKPOINT, tag)
+        root = self._local(root, "save_dir")
         self.model.check_parameters()
         self.model.coordinator.keep_direct_edits()
         tensors = buffers_of(self.model.module)
@@ -66,15 +68,16 @@ class Checkpoints:
         contents = Contents(
             self.model.state, metadata, tensors, leave_out=frozen if exclude_frozen else ()
         )
-        save_checkpoint(contents, Path(root) / tag, (LATEST, tag) if latest else None)
+        save_checkpoint(contents, root / tag, (LATEST, tag) if latest else None)
 
     def load(
         self, root: str | PathLike[str], tag: str | None, wanted: Wanted
     ) -> tuple[str, dict[str, Any]] | None:
         self._begin(Fence.LOAD_CHECKPOINT, tag)
+        root = self._local(root, "load_dir")
         topology = self.engine.topology
         with_state = wanted.optimizer and self.optimizer_state is not None
-        checkpoint = self._open(Path(root), tag, with_state)
+        checkpoint = self._open(root, tag, with_state)
         if checkpoint is None:
             self.log(f"{root} has no checkpoint yet, so nothing was loaded")
             return None
@@ -95,6 +98,17 @@ class Checkpoints:
             raise UsageError(f"the ranks name different tags: {tags[0]!r} and {other}; use one")
         if tag is not None:
             _check_tag(tag)
+
+    def _local(self, root: str | PathLike[str], argument: str) -> Path:
+        """Collective: a variable may be unset on one machine only."""
+
+        def resolve() -> Path:
+            try:
+                return local_path(root)
+            except ValueError as error:
+                raise UsageError(f"{argument} {error}") from None
+
+        return together(self.engine.topology, f"looking for {root}", resolve)
 
     def _describe(self, client_state: Mapping[str, Any], tensors: dict[str, Tensor]) -> Any:
         engine, scheduler = self.engine, self.engine.lr_scheduler

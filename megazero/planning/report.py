@@ -29,6 +29,8 @@ def layout_settings(layout: LayoutConfig) -> dict[str, object]:
     }
     rest: dict[str, object] = {
         "num_virtual_stages_per_pipeline_rank": layout.chunks if layout.chunks > 1 else None,
+        "account_for_embedding_in_pipeline_split": layout.extra_layers > 1,
+        "account_for_loss_in_pipeline_split": layout.extra_layers > 0,
         "recompute_method": recompute.method,
         "recompute_num_layers": recompute.num_layers,
         "zero_shard_size": zero.shard_size,

@@ -12,6 +12,7 @@ from megazero.config.parse import gather_settings, resolve_run
 from megazero.config.resolve_layout import resolve_layout, resolve_world
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
+from megazero.config.values import refusal
 from megazero.errors import UsageError
 
 _DEFAULTS = {"lr": 1, "train_tokens": 100 * 10**9}
@@ -26,12 +27,20 @@ class Request:
     fixed: dict[str, Any]  # The layout flags that were given.
     notices: tuple[str, ...] = ()
 
+    def admits(self, pipeline: int, data: int) -> bool:
+        """Whether there is a layer for each stage, and the optimizer's instances divide `data`."""
+        extra = sum(bool(value) for name, value in self.fixed.items() if "account_for" in name)
+        instances = self.fixed.get("num_distributed_optimizer_instances", 1)
+        return pipeline <= self.config.model.num_layers + extra and data % instances == 0
+
     def layout(self, tensor: int, pipeline: int, data: int) -> LayoutConfig:
         """What the trainer would make of the fixed flags on this grid."""
         settings = Settings()
         sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
         settings.settle({"micro_batch_size": 1} | self.fixed | sizes)
-        return resolve_layout(settings, self.config.model, data)
+        if layout := settings.attempt(resolve_layout, self.config.model, data):
+            return layout
+        raise refusal(settings.problems)
 
 
 def read_request(argv: Sequence[str], gpus: int) -> Request:

@@ -141,7 +141,7 @@ class Planner:
                     "pipeline_model_parallel_size": pipeline,
                     "data_parallel_size": data,
                 }
-                if pipeline > model.num_layers or sizes | fixed != fixed | sizes:
+                if not self.request.admits(pipeline, data) or sizes | fixed != fixed | sizes:
                     continue
                 layout = self.request.layout(tensor, pipeline, data)
                 # The trainer falls back from interleaving where it has too few stages or layers.
@@ -167,7 +167,8 @@ class Planner:
         return [self._with_micro_batch(lean, s) for s in sizes if s <= _LARGEST_MICRO_BATCH]
 
     def _schedules(self, lean: LayoutConfig) -> list[LayoutConfig]:
-        fixed, layers = self.request.fixed, self.request.config.model.num_layers
+        fixed = self.request.fixed
+        layers = self.request.config.model.num_layers + lean.extra_layers
         counts = range(2, min(_MOST_CHUNKS, layers // lean.pipeline) + 1)
         interleaved = [replace(lean, schedule="interleaved", chunks=count) for count in counts]
         if lean.pipeline > 1 and "pipeline_schedule" not in fixed:

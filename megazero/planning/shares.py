@@ -148,7 +148,7 @@ class Shares:
     def recomputed(self, stage: StageShape) -> tuple[int, int]:
         """How many of a stage's blocks backward runs again, and how many of those at a time."""
         recompute = self.layout.recompute
-        if recompute.granularity != "full":
+        if recompute.granularity != "full" or not stage.blocks:
             return 0, 1
         count = min(recompute.num_layers, stage.blocks)
         return (stage.blocks, count) if recompute.method == "uniform" else (count, 1)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from os import PathLike
 from typing import Any
 
 from megazero.config.files import read_mapping
+from megazero.config.limits import BATCH, DIVISOR, FACTOR, SCALE_OR_ZERO
 from megazero.config.values import (
     COUNT,
     FRACTION,
+    MAX_PROBLEMS,
     NON_NEGATIVE,
     POSITIVE,
     PROBABILITY,
@@ -41,9 +44,9 @@ _DEVICE = Kind("", "cpu or none (NVMe is not supported)", choice("cpu", "none").
 _DTYPE = choice("fp32", "fp16", "bf16", "bfp16")
 
 _WORKING = {
-    "train_batch_size": SIZE,
-    "train_micro_batch_size_per_gpu": SIZE,
-    "gradient_accumulation_steps": SIZE,
+    "train_batch_size": BATCH,
+    "train_micro_batch_size_per_gpu": BATCH,
+    "gradient_accumulation_steps": BATCH,
     "gradient_clipping": NON_NEGATIVE,
     "steps_per_print": _INTERVAL,
     "bf16.enabled": SWITCH,
@@ -51,12 +54,12 @@ _WORKING = {
         "fp16.",
         enabled=SWITCH,
         auto_cast=SWITCH,
-        loss_scale=NON_NEGATIVE,
+        loss_scale=SCALE_OR_ZERO,
         initial_scale_power=integer(0, 127),
         loss_scale_window=SIZE,
         hysteresis=COUNT,
         consecutive_hysteresis=SWITCH,
-        min_loss_scale=NON_NEGATIVE,
+        min_loss_scale=SCALE_OR_ZERO,
     ),
     **_under(
         ZERO,
@@ -73,22 +76,22 @@ _WORKING = {
     "optimizer.type": choice("Adam", "AdamW", "SGD", "Adagrad"),
     **_under(
         "optimizer.params.",
-        lr=NON_NEGATIVE,
+        lr=FACTOR,
         betas=Kind("", "two numbers from 0 to below 1", _betas),
-        eps=POSITIVE,
-        weight_decay=NON_NEGATIVE,
+        eps=DIVISOR,
+        weight_decay=FACTOR,
         adam_w_mode=SWITCH,
         momentum=PROBABILITY,
         dampening=FRACTION,
         nesterov=SWITCH,
         lr_decay=NON_NEGATIVE,
-        initial_accumulator_value=NON_NEGATIVE,
+        initial_accumulator_value=FACTOR,
     ),
     "scheduler.type": choice("WarmupLR", "WarmupDecayLR", "WarmupCosineLR"),
     **_under(
         "scheduler.params.",
-        warmup_min_lr=NON_NEGATIVE,
-        warmup_max_lr=NON_NEGATIVE,
+        warmup_min_lr=FACTOR,
+        warmup_max_lr=FACTOR,
         warmup_num_steps=COUNT,
         warmup_type=choice("log", "linear"),
         total_num_steps=SIZE,
@@ -218,7 +221,8 @@ def read_keys(config: Mapping[str, Any] | str | PathLike[str]) -> Stated:
         raise UsageError(
             f"config must be a dict or a JSON file's path, not {type(config).__name__}"
         )
-    problems = [f"{stated.origin}: {problem}" for problem in _walk(config, "", stated)]
+    found = islice(_walk(config, "", stated), MAX_PROBLEMS)
+    problems = [f"{stated.origin}: {problem}" for problem in found]
     if problems:
         raise refusal(problems)
     return stated

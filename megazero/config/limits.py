@@ -1,0 +1,92 @@
+"""Limits far beyond any real run, so that a slip of the keyboard is refused before it is tried.
+
+They hold on every machine, and for `plan` and --dry-run too.
+"""
+
+from collections.abc import Iterator
+
+from megazero.config.model import ModelConfig
+from megazero.config.optimization import BatchSchedule
+from megazero.config.run import TrainingConfig
+from megazero.config.values import NON_NEGATIVE, POSITIVE, SIZE, at_most, number
+
+MAX_RANKS = 2**20
+MAX_BATCH = 2**24
+MAX_PARAMETERS = 10**14
+MAX_SAMPLES = 10**12
+
+RANKS = at_most(MAX_RANKS, SIZE)
+BATCH = at_most(MAX_BATCH, SIZE)
+LAYERS = at_most(10_000, SIZE)
+WIDTH = at_most(2**18, SIZE)
+MLP_WIDTH = at_most(2**22, SIZE)
+VOCABULARY = at_most(2**31 - 1, SIZE)  # Datasets store tokens in 32 bits.
+SEQUENCE = at_most(2**27, SIZE)
+ITERATIONS = at_most(10**10, SIZE)
+TIMEOUT_MINUTES = at_most(10**7, POSITIVE)  # Clocks count nanoseconds in 64 bits.
+# Kernels take these as fp32, some of them inverted, and after Adam's bias correction.
+FACTOR = at_most(1e38, NON_NEGATIVE)
+DIVISOR = at_most(1e38, POSITIVE)
+SCALE = number("a number from 1e-38 to 2e38", lambda value: 1e-38 <= value <= 2e38)
+SCALE_OR_ZERO = number("0 or " + SCALE.expected, lambda value: not value or 1e-38 <= value <= 2e38)
+
+
+def matrix_parameters(model: ModelConfig) -> int:
+    """All but the biases and gains."""
+    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    mlp = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
+    tables = model.vocab_size * (1 if model.tied_embeddings else 2)
+    tables += model.max_positions if model.positions == "learned" else 0
+    return model.hidden_size * (model.num_layers * (attention + mlp) + tables)
+
+
+def model_flags(model: ModelConfig) -> str:
+    """Those that decide its size."""
+    flags = (
+        f"--num-layers {model.num_layers} --hidden-size {model.hidden_size} "
+        f"--ffn-hidden-size {model.ffn_hidden_size} --num-attention-heads {model.num_heads} "
+        f"--kv-channels {model.head_size} --vocab-size {model.vocab_size}"
+    )
+    if model.positions == "learned":
+        flags += f" --max-position-embeddings {model.max_positions}"
+    return flags
+
+
+def length_flags(training: TrainingConfig) -> str:
+    """Those that decide how many samples a run trains on."""
+    budget = training.budget
+    if budget.iterations:
+        return (
+            f"--train-iters {budget.iterations} x --global-batch-size {training.batch.final_size}"
+        )
+    if budget.samples:
+        return f"--train-samples {budget.samples}"
+    return f"--train-tokens {budget.tokens}"
+
+
+def exceeded_limits(
+    world: int | None,
+    model: ModelConfig | None,
+    batch: BatchSchedule | None,
+    training: TrainingConfig | None,
+) -> Iterator[str]:
+    """Those that no single flag decides. A part that could not be resolved is None."""
+    if world and world > MAX_RANKS:
+        yield (
+            "--tensor-model-parallel-size x --pipeline-model-parallel-size x --data-parallel-size "
+            f"is {world:,} ranks, and the limit is {MAX_RANKS:,}"
+        )
+    if model and (parameters := matrix_parameters(model)) > MAX_PARAMETERS:
+        yield (
+            f"{model_flags(model)} is a model of {parameters:.3g} parameters, and the limit is "
+            f"{MAX_PARAMETERS:.0e}"
+        )
+    if batch and (size := max(size for _, size in batch.steps)) > MAX_BATCH:
+        stepped = training and training.batch_by_tokens
+        source = "--step-batch-size-schedule" if stepped else "--global-batch-size"
+        yield f"{source} comes to a batch of {size:,} samples, and the limit is {MAX_BATCH:,}"
+    elif training and training.samples > MAX_SAMPLES:
+        yield (
+            f"{length_flags(training)} is {training.samples:.3g} samples, and the limit of a "
+            f"sample index is {MAX_SAMPLES:.0e}; state the run's real length"
+        )
