@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megazero.data.cache import IndexCache
-from megazero.data.indexed import Integers
+from megazero.data.reading import Integers
 from megazero.data.samples import Samples
 
 _BLOCK = 1024

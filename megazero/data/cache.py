@@ -1,85 +1,169 @@
 """Index arrays on disk, shared by ranks and jobs that may race or die.
 
 An entry is one file that appears by renaming, and anyone may build it: all get the same bytes.
-So the lock only saves work, and nothing depends on it.
+Every read is checked against the entry's checksums, and an entry that fails is built again.
+
+Checking a large entry in full is too slow for every rank and start. So one rank does it, when the
+file's size or time differs from the note that the last check left beside it.
 """
 
-import fcntl
 import hashlib
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from megazero.data.indexed import Integers
+from megazero.data.build_lock import announce, build_lock
+from megazero.data.cache_entry import Layout, as_bytes, open_entry, write_entry
+from megazero.data.reading import (
+    ChecksummedFile,
+    FileArray,
+    FileChangedError,
+    Integers,
+    Stamp,
+    block_checksums,
+)
 from megazero.data.staging import staged
+from megazero.errors import RunError
 
-_FORMAT = 1  # Raise it when the same key comes to mean other arrays.
-_PATIENCE_SECONDS = 120.0  # After this, a builder is taken to be stuck.
+_FORMAT = 2  # Raise it when the same key comes to mean other bytes.
+_SMALL = 2**20  # Bytes. Every rank checks an entry of up to this size in full.
 
 
 class IndexCache:
     def __init__(self, folder: Path, notices: list[str]) -> None:
         self._folder, self._notices = folder, notices
 
-    def get(self, key: tuple[object, ...], build: Callable[[], list[Integers]]) -> list[Integers]:
-        """The one-dimensional arrays that `build` returns, mapped from disk where possible."""
+    def get(
+        self, key: tuple[object, ...], build: Callable[[], list[Integers]]
+    ) -> Sequence[FileArray | Integers]:
+        """The one-dimensional arrays that `build` returns, left on disk where possible.
+
+        `build` is kept, and is called again if the entry is damaged later.
+        """
         name = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()[:32]
-        path = self._folder / f"megazero-{name}.index"
-        if arrays := _load(path):
-            return arrays
-        with _turn(path.with_suffix(".lock")):
-            if arrays := _load(path):
+        entry = _Entry(self._folder / f"megazero-{name}.index", build)
+        found = entry.obtain(self._notices.append)
+        return found if isinstance(found, list) else _Reader(entry, *found).arrays()
+
+
+_Opened = tuple[ChecksummedFile, Layout]
+
+
+class _Entry:
+    def __init__(self, path: Path, build: Callable[[], list[Integers]]) -> None:
+        self.path, self._build = path, build
+        self._note = path.with_suffix(".checked")
+        self._damaged: Stamp | None = None  # Of a file that has failed, whatever its note says.
+
+    def obtain(self, notify: Callable[[str], None]) -> _Opened | list[Integers]:
+        """The open file, or the arrays themselves if they cannot be stored."""
+        if opened := self._open_if_trusted():
+            return opened
+        with build_lock(self.path, lambda: bool(self._open_if_trusted())) as is_locked:
+            # Without the lock, the folder cannot take a note either, and reads do the checking.
+            if opened := self._open_if_trusted() or self._check(in_full=is_locked):
+                return opened
+            arrays = self._build()
+            try:
+                write_entry(self.path, arrays)
+                opened = open_entry(self.path)
+            except (OSError, FileChangedError) as error:
+                if opened := self._open_if_trusted():  # Another builder has won.
+                    return opened
+                reason = error.strerror if isinstance(error, OSError) else "the file was damaged"
+                notify(
+                    f"cannot write to {self.path.parent} ({reason}), so every start builds the "
+                    "sample order again; give a writable --data-cache-path"
+                )
                 return arrays
-            arrays = build()
-            try:
-                with staged(path) as file:
-                    for array in (np.array([len(arrays)]), *arrays):
-                        np.save(file, array)
-            except OSError as error:
-                if not _load(path):
-                    self._notices.append(
-                        f"cannot write to {self._folder} ({error.strerror or error}), so every "
-                        "start builds the sample order again; give a writable --data-cache-path"
-                    )
-        return _load(path) or arrays  # The ranks of a node share a mapped copy.
+            self._write_note(opened[0])
+            return opened
 
+    def distrust(self, contents: ChecksummedFile) -> None:
+        self._damaged = contents.file.opened
+        with suppress(OSError):  # If this job ends before the repair, the next one looks.
+            if self._note.read_bytes() == _note_for(contents):
+                self._note.unlink()
 
-def _load(path: Path) -> list[Integers] | None:
-    """An entry is its count of arrays and then each of them, in NumPy's format."""
-    try:
-        with path.open("rb") as file:
-            content = np.asarray(np.memmap(file, mode="r"))
-            file.seek(0)
-            arrays: list[Integers] = []
-            while file.tell() < len(content):
-                np.lib.format.read_magic(file)
-                (count,), _, dtype = np.lib.format.read_array_header_1_0(file)
-                arrays.append(np.frombuffer(content, dtype, count, file.tell()))
-                file.seek(file.tell() + arrays[-1].nbytes)
-    except (OSError, ValueError):
+    def _open_if_trusted(self) -> _Opened | None:
+        with suppress(OSError, FileChangedError):
+            contents, layout = open_entry(self.path)
+            if contents.size <= _SMALL:
+                contents.verify()
+                return contents, layout
+            is_noted = self._note.read_bytes() == _note_for(contents)
+            if is_noted and contents.file.opened != self._damaged:
+                return contents, layout
         return None
-    return arrays[1:] if arrays[0][0] == len(arrays) - 1 else None
+
+    def _check(self, in_full: bool) -> _Opened | None:
+        try:
+            contents, layout = open_entry(self.path)
+            if in_full or self._damaged or contents.size <= _SMALL:
+                contents.verify()
+                self._write_note(contents)
+        except OSError:
+            if self._damaged:
+                announce(f"{self.path} can no longer be read; building it again")
+            return None
+        except FileChangedError:
+            announce(f"{self.path} is damaged; building it again")
+            return None
+        return contents, layout
+
+    def _write_note(self, contents: ChecksummedFile) -> None:
+        if contents.size > _SMALL:
+            with suppress(OSError), staged(self._note) as file:
+                file.write(_note_for(contents))
 
 
-@contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Wait for whoever is building. The system frees the lock of a process that dies."""
-    lock = None
-    with suppress(OSError):  # A read-only folder, or a file system without locks.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.open("a")
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
+def _note_for(contents: ChecksummedFile) -> bytes:
+    """Without the ctime, on which the clients of a network file system may disagree."""
+    stamp = contents.file.opened
+    return f"{stamp.size} {stamp.modified}\n".encode()
+
+
+class _Reader:
+    """Serves an entry's bytes, from a new copy if the one that is open goes bad."""
+
+    def __init__(self, entry: _Entry, contents: ChecksummedFile, layout: Layout) -> None:
+        self._entry, self._layout = entry, layout
+        self._contents: ChecksummedFile | bytes = contents
+        self._repairing = threading.Lock()
+
+    def arrays(self) -> list[FileArray]:
+        sizes = (np.dtype(dtype).itemsize * count for dtype, count in self._layout)
+        offsets = itertools.accumulate(sizes, initial=0)
+        return [
+            FileArray(self._read, offset, dtype, count)
+            for offset, (dtype, count) in zip(offsets, self._layout, strict=False)
+        ]
+
+    def _read(self, offset: int, size: int) -> bytes:
+        for repairs_left in (2, 1, 0):  # A copy that was trusted for its note may fail in turn.
+            if isinstance(contents := self._contents, bytes):
+                return contents[offset : offset + size]
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-    try:
-        yield
-    finally:
-        if lock is not None:
-            lock.close()
+                return contents.read(offset, size)
+            except FileChangedError:
+                with self._repairing:
+                    if repairs_left and self._contents is contents:
+                        self._contents = self._repair(contents)
+        raise RunError(
+            f"{self._entry.path} is damaged again after each repair; give another --data-cache-path"
+        )
+
+    def _repair(self, old: ChecksummedFile) -> ChecksummedFile | bytes:
+        self._entry.distrust(old)
+        found = self._entry.obtain(announce)
+        new = b"".join(map(as_bytes, found)) if isinstance(found, list) else found[0]
+        if (block_checksums([new]) if isinstance(new, bytes) else new.checksums) != old.checksums:
+            raise RunError(
+                f"{self._entry.path} now holds another order than the one that this run began "
+                "with; delete it, and start the run again"
+            )
+        return new

@@ -18,7 +18,7 @@ import numpy as np
 
 from megazero.config.data import TokenizerConfig
 from megazero.data.corpus import Batch, Corpus, read_batches
-from megazero.data.indexed import Integers
+from megazero.data.reading import Integers
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.errors import RunError, UsageError
 

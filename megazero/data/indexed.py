@@ -1,10 +1,11 @@
 """Megatron's indexed dataset: a .bin of bare tokens, and an .idx that cuts it into documents."""
 
+import bisect
 import hashlib
 import os
 import struct
 import tempfile
-import weakref
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from megazero.data.reading import (
+    ChecksummedFile,
+    FileArray,
+    FileChangedError,
+    Integers,
+    OpenFile,
+    Stamp,
+    block_checksums,
+    read_chunks,
+)
 from megazero.data.staging import staged
 from megazero.errors import UsageError
-
-Integers = NDArray[np.integer[Any]]
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -29,6 +37,8 @@ _UINT16, _INT32 = 8, 4
 # The fingerprint reads this many evenly spaced windows of the .bin, whatever its size.
 _WINDOWS, _WINDOW_TOKENS = 64, 2**15
 _CHUNK = 2**20  # Index entries written at a time.
+_RUN = 256  # Documents from one running total of tokens to the next.
+_SMALL_BIN = 2**24  # Bytes. A .bin of up to this size is read whole at start-up, for checksums.
 
 
 @dataclass(frozen=True)
@@ -40,27 +50,29 @@ class Header:
 
 def read_header(prefix: str) -> Header:
     """Check that the two files are whole and belong together, reading only a few bytes."""
-    index_path, tokens_path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    return _open(prefix)[2]
+
+
+def _open(prefix: str) -> tuple[OpenFile, OpenFile, Header]:
     try:
-        with index_path.open("rb") as index, tokens_path.open("rb") as tokens:
-            token_type, documents = _check_index(index, index_path)
-            if documents == 0:
-                raise UsageError(f"{index_path} lists no documents")
-            index.seek(_HEADER.size + 4 * (documents - 1))
-            (last_length,) = struct.unpack("<i", index.read(4))
-            index.seek(_HEADER.size + 12 * documents - 8)
-            (last_offset,) = struct.unpack("<q", index.read(8))
-            size = tokens.seek(0, os.SEEK_END)
+        index, tokens = OpenFile(Path(f"{prefix}.idx")), OpenFile(Path(f"{prefix}.bin"))
     except FileNotFoundError as error:
         raise UsageError(f"{error.filename} does not exist; {_suggest_prefix(prefix)}") from None
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or prefix}: {error.strerror}") from None
-    _check_size(tokens_path, size, last_offset + last_length * token_type.itemsize, index_path)
-    return Header(token_type, documents, size // token_type.itemsize)
+    token_type, documents = _check_index(index)
+    if documents == 0:
+        raise UsageError(f"{index.path} lists no documents")
+    (last_length,) = struct.unpack("<i", index.read(_HEADER.size + 4 * (documents - 1), 4))
+    (last_offset,) = struct.unpack("<q", index.read(_HEADER.size + 12 * documents - 8, 8))
+    size = tokens.opened.size
+    _check_size(tokens.path, size, last_offset + last_length * token_type.itemsize, index.path)
+    return index, tokens, Header(token_type, documents, size // token_type.itemsize)
 
 
-def _check_index(index: BinaryIO, path: Path) -> tuple[np.dtype[Any], int]:
-    start = index.read(_HEADER.size)
+def _check_index(index: OpenFile) -> tuple[np.dtype[Any], int]:
+    path, size = index.path, index.opened.size
+    start = index.read(0, min(size, _HEADER.size))
     if start.startswith(b"TNTIDX"):
         raise UsageError(
             f"{path} is in Megatron's old lazy or cached format; preprocess the text again"
@@ -74,7 +86,7 @@ def _check_index(index: BinaryIO, path: Path) -> tuple[np.dtype[Any], int]:
         raise UsageError(f"{path} has format version {version}; only {_VERSION} is known")
     if code not in _TOKEN_TYPES:
         raise UsageError(f"{path} does not describe integer tokens: its type code is {code}")
-    size, expected = index.seek(0, os.SEEK_END), _HEADER.size + 12 * documents + 8 * boundaries
+    expected = _HEADER.size + 12 * documents + 8 * boundaries
     if size != expected + documents:  # Multimodal files end with one more byte a document.
         _check_size(path, size, expected, "its header")
     return np.dtype(_TOKEN_TYPES[code]), documents
@@ -99,58 +111,136 @@ def _suggest_prefix(prefix: str) -> str:
     return f"{advice}, such as {close[0]}" if close else advice
 
 
+class _Index:
+    """An open .idx. What it gives is what the file held at start-up, or it raises.
+
+    The fingerprint needs one pass over the lengths, which also gives their checksums. The offsets
+    are twice as large and are never read in full: each is compared with the lengths before it.
+    """
+
+    def __init__(self, file: OpenFile, header: Header) -> None:
+        self._file, self._header = file, header
+        self._offsets_at = _HEADER.size + 4 * header.documents
+        self.lengths_hash = hashlib.sha256()
+        self._totals = array("q", [0])  # The tokens before each run of documents, and in all.
+        self._checked = ChecksummedFile(file, self._offsets_at, block_checksums(self._scan()))
+        self.lengths = FileArray(self._checked.read, _HEADER.size, "<i4", header.documents)
+
+    def _scan(self) -> Iterator[bytes]:
+        yield self._file.read(0, _HEADER.size)
+        for chunk in read_chunks(self._file.read, _HEADER.size, self._offsets_at):
+            lengths = np.frombuffer(chunk, "<i4")
+            if lengths.min() < 0:
+                raise UsageError(
+                    f"{self._file.path} is damaged: it has a document of negative length"
+                )
+            self.lengths_hash.update(chunk)
+            runs = np.add.reduceat(lengths, np.arange(0, len(lengths), _RUN), dtype=np.int64)
+            self._totals.frombytes((self._totals[-1] + runs.cumsum()).tobytes())
+            yield chunk
+
+    def tokens_before(self, document: int) -> int:
+        run, rest = divmod(document, _RUN)
+        lengths = self._checked.read(_HEADER.size + 4 * _RUN * run, 4 * rest)
+        return self._totals[run] + int(np.frombuffer(lengths, "<i4").sum(dtype=np.int64))
+
+    def offset(self, document: int) -> int:
+        """Of the document's first byte in the .bin."""
+        (offset,) = struct.unpack("<q", self._file.read(self._offsets_at + 8 * document, 8))
+        if offset == self.tokens_before(document) * self._header.token_type.itemsize:
+            return offset
+        if self._file.stamp().modified != self._file.opened.modified:
+            raise FileChangedError(self._file.path, "was overwritten while in use")
+        # An index may leave out or repeat documents of its .bin. Only then do offsets jump.
+        if self._totals[-1] == self._header.tokens or offset < 0:
+            raise self.damaged(document)
+        return offset
+
+    def damaged(self, document: int) -> UsageError:
+        return UsageError(
+            f"{self._file.path} is damaged: the offset of document {document} does not fit the "
+            "documents' lengths; copy or preprocess the dataset again"
+        )
+
+    def document_at(self, byte: int) -> int:
+        offsets = FileArray(self._file.read, self._offsets_at, "<i8", self._header.documents)
+        return bisect.bisect_right(offsets, byte) - 1
+
+
 class IndexedDocuments:
-    """The documents of one dataset. Every token read is checked against the vocabulary."""
+    """The documents of one dataset, as they were at start-up.
+
+    Every token read is checked against the vocabulary, and every read against a change of file.
+    """
 
     def __init__(self, prefix: str, vocab_size: int) -> None:
-        self.name = prefix
-        self._header = read_header(prefix)
-        self._vocab_size = vocab_size
-        count = self._header.documents
-        index = np.asarray(np.memmap(f"{prefix}.idx", mode="r"))[_HEADER.size :]
-        self.lengths: Integers = index[: 4 * count].view("<i4")
-        self._offsets = index[4 * count : 12 * count].view("<i8")
-        if self.lengths.min() < 0:
-            raise UsageError(f"{prefix}.idx is damaged: it has a document of negative length")
-        # Plain reads, not a memory map: a page fault would hold the interpreter's lock against
-        # the training thread, and a file that shrinks would end the process with SIGBUS.
-        self._descriptor = os.open(f"{prefix}.bin", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.fingerprint = self._fingerprint()
+        self.name, self._vocab_size = prefix, vocab_size
+        index, self._bin, self._header = _open(prefix)
+        self._index = _Index(index, self._header)
+        self.lengths = self._index.lengths
+        self._stamp, size = self._bin.opened, self._bin.opened.size
+        self._checked: ChecksummedFile | None = None
+        if size <= _SMALL_BIN:
+            checksums = block_checksums(read_chunks(self._bin.read, 0, size))
+            self._checked = ChecksummedFile(self._bin, size, checksums)
+        # Reading here also shows a wrong tokenizer at start-up, on every rank at once.
+        self.fingerprint = self._fingerprint(check_vocabulary=True)
+
+    def count_tokens(self, documents: range) -> int:
+        """The sum of these documents' lengths, without reading them."""
+        before = self._index.tokens_before
+        return before(documents.stop) - before(documents.start)
 
     def read(self, document: int, start: int, count: int) -> Integers:
-        offset = int(self._offsets[document]) + start * self._header.token_type.itemsize
-        return self._read_at(offset, count)
+        width = self._header.token_type.itemsize
+        offset = self._index.offset(document) + start * width
+        if offset + count * width > self._stamp.size:
+            raise self._index.damaged(document)
+        content = (self._checked or self._bin).read(offset, count * width)
+        # After the read: a write moves the file's times before it changes a byte.
+        if (stamp := self._bin.stamp()) != self._stamp:
+            self._check_unchanged(stamp)
+            self._stamp = stamp
+        return self._tokens(content, offset)
 
-    def _read_at(self, offset: int, count: int) -> Integers:
-        token_type = self._header.token_type
-        size = count * token_type.itemsize
-        content = os.pread(self._descriptor, size, offset) if offset >= 0 else b""
-        if len(content) < size:
-            raise UsageError(
-                f"{self.name}.bin has no tokens at byte {offset}: it was truncated while in use, "
-                f"or {self.name}.idx is damaged"
-            )
-        tokens = np.frombuffer(content, token_type)
-        if count and (tokens.min() < 0 or int(tokens.max()) >= self._vocab_size):
+    def _tokens(self, content: bytes, offset: int) -> Integers:
+        tokens = np.frombuffer(content, self._header.token_type)
+        signed = tokens.dtype.kind == "i"
+        if content and (int(tokens.max()) >= self._vocab_size or (signed and tokens.min() < 0)):
             wide = tokens.astype(np.int64)
             first = int(np.argmax((wide < 0) | (wide >= self._vocab_size)))
-            byte = offset + first * token_type.itemsize
             raise UsageError(
                 f"{self.name}.bin has token {tokens[first]} in document "
-                f"{np.count_nonzero(self._offsets <= byte) - 1}, beyond the vocabulary of "
-                f"{self._vocab_size}; train with the tokenizer that made this dataset"
+                f"{self._index.document_at(offset + first * tokens.itemsize)}, beyond the "
+                f"vocabulary of {self._vocab_size}; train with the tokenizer that made this dataset"
             )
         return tokens
 
-    def _fingerprint(self) -> str:
-        """Reading here also shows a wrong tokenizer at start-up, on every rank at once."""
-        hashed = hashlib.sha256(self.lengths.data)
-        total, token_type = self._header.tokens, self._header.token_type
+    def _check_unchanged(self, stamp: Stamp) -> None:
+        """The .bin's times have moved, which a chmod or a renaming does too."""
+        path = self._bin.path
+        if stamp.size != self._stamp.size:
+            how = "truncated" if stamp.size < self._stamp.size else "extended"
+            raise FileChangedError(path, f"was {how} while in use")
+        if self._checked:
+            self._checked.verify()
+        elif stamp.modified != self._stamp.modified:
+            # Samples cannot prove that the rest is as it was.
+            raise FileChangedError(path, "was overwritten or touched while in use")
+        elif self._fingerprint(check_vocabulary=False) != self.fingerprint:
+            # A copy can put the old mtime back.
+            raise FileChangedError(path, "was overwritten while in use")
+
+    def _fingerprint(self, check_vocabulary: bool) -> str:
+        """Checkpoints store it, so it must never change for the same files."""
+        hashed = self._index.lengths_hash.copy()
+        total, width = self._header.tokens, self._header.token_type.itemsize
         stride = max(_WINDOW_TOKENS, total // _WINDOWS)
         for start in (*range(0, total, stride), max(0, total - _WINDOW_TOKENS)):
-            window = self._read_at(start * token_type.itemsize, min(_WINDOW_TOKENS, total - start))
-            hashed.update(window.data)
+            window = self._bin.read(start * width, min(_WINDOW_TOKENS, total - start) * width)
+            hashed.update(window)
+            if check_vocabulary:
+                self._tokens(window, start * width)
         return hashed.hexdigest()
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megazero.data.indexed import Integers
+from megazero.data.reading import Integers
 
 
 class MockDocuments:
@@ -13,6 +13,9 @@ class MockDocuments:
         self._eod = vocab_size - 1 if eod is None else eod
         self.lengths: Integers = np.random.default_rng(0).integers(1, 4096, 100_000, np.int32)
         self.fingerprint = f"mock-{vocab_size}-{self._eod}"
+
+    def count_tokens(self, documents: range) -> int:
+        return int(self.lengths[documents.start : documents.stop].sum(dtype=np.int64))
 
     def read(self, document: int, start: int, count: int) -> Integers:
         tokens = np.arange(start + 1, start + count + 1) % self._vocab_size

@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megazero.data.cache import IndexCache
-from megazero.data.indexed import Integers
+from megazero.data.reading import FileArray, Integers
 
 _CHUNK = 2**22  # Documents summed at a time, which bounds the 64-bit temporaries.
 
 
 class Documents(Protocol):
     name: str
-    lengths: Integers
     fingerprint: str
+
+    @property
+    def lengths(self) -> FileArray | Integers: ...
+
+    def count_tokens(self, documents: range) -> int: ...
 
     def read(self, document: int, start: int, count: int) -> Integers: ...
 
@@ -63,7 +67,7 @@ class PackedSamples:
         cache: IndexCache | None,
     ) -> None:
         self.documents, self._seq_length = documents, seq_length
-        tokens = count_tokens(documents, part)
+        tokens = documents.count_tokens(part)
         epochs, split_at = _plan_epochs(tokens, order.wanted, seq_length)
 
         def build() -> list[Integers]:
@@ -116,12 +120,8 @@ class SequentialSamples:
         return _read(self._documents, _cut(self._documents, self._part, place, start, count))
 
 
-def count_tokens(documents: Documents, part: range) -> int:
-    return int(documents.lengths[part.start : part.stop].sum(dtype=np.int64))
-
-
 def _cut(
-    documents: Documents, numbers: Integers | range, place: int, start: int, count: int
+    documents: Documents, numbers: FileArray | Integers | range, place: int, start: int, count: int
 ) -> list[Excerpt]:
     """`count` tokens, from token `start` of document `numbers[place]` on through the next ones."""
     excerpts = []
@@ -160,7 +160,7 @@ def _shuffle(array: Integers, split_at: int | None, random: np.random.RandomStat
 
 
 def _sample_starts(
-    lengths: Integers, order: Integers, count: int, seq_length: int
+    lengths: FileArray | Integers, order: Integers, count: int, seq_length: int
 ) -> tuple[Integers, Integers]:
     """For each sample, the place in `order` of its first document, and the offset in that."""
     places = np.empty(count, _counting_type(len(order)))

@@ -13,7 +13,7 @@ from megazero.config.data import Blend, DataConfig
 from megazero.data.blend import normalized
 from megazero.data.indexed import IndexedDocuments, read_header
 from megazero.data.mock import MockDocuments
-from megazero.data.samples import Documents, count_tokens
+from megazero.data.samples import Documents
 from megazero.errors import UsageError
 
 
@@ -27,7 +27,7 @@ class Source:
 
     @cached_property
     def tokens(self) -> int:
-        return count_tokens(self.documents, self.part)
+        return self.documents.count_tokens(self.part)
 
     def shortage(self, split: str, needed: int) -> str | None:
         if self.tokens >= needed:

@@ -1,10 +1,10 @@
 """The process that talks to W&B. It runs as a script, and imports nothing of megazero.
 
-Standard input brings JSON lines: the arguments of wandb.init, then rows, then FAREWELL unless the
-run has crashed. Standard output takes JSON lines of [kind, text]:
+Standard input brings JSON lines: the arguments of `Client._start`, then rows, then FAREWELL unless
+the run has crashed. Standard output takes JSON lines of [kind, text]:
 
 - "started": the run is open, and the text is its folder.
-- "unreachable": there is no logging online, for this reason. The process ends.
+- "failed": the run cannot be opened as described, for this reason. The process ends.
 - "notice": for the user.
 """
 
@@ -46,14 +46,15 @@ class Client:
 
     def serve(self) -> NoReturn:
         try:
-            self._log(self._start(json.loads(self._lines.get())))
+            self._log(self._start(**json.loads(self._lines.get())))
         except Exception as error:
             missing = isinstance(error, ModuleNotFoundError) and error.name == "wandb"
             cause = "the wandb package is not installed" if missing else _brief(error)
             self._reply("notice", f"{cause}; training goes on without it")
         os._exit(0)  # The client's exit handlers would wait for a server that is down.
 
-    def _start(self, description: dict[str, Any]) -> Any:
+    def _start(self, description: dict[str, Any], receipt: list[str] | None, last_try: bool) -> Any:
+        """`description` has the arguments of wandb.init, and `receipt` a path and its text."""
         os.environ.update(
             WANDB_SILENT="true",
             WANDB_CONSOLE="off",
@@ -62,21 +63,35 @@ class Client:
         )
         import wandb
 
-        online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
-        if online:
-            threading.Thread(target=self._limit_connecting, daemon=True).start()
+        if last_try and (refused := _drop_refused(wandb, description)):
+            self._reply("notice", f"the client refuses {', '.join(refused)}; logging without")
         try:
+            mode = wandb.setup().settings.mode
+            if online := mode not in ("offline", "dryrun", "disabled"):
+                threading.Thread(target=self._limit_connecting, daemon=True).start()
             # With no terminal to prompt on, a missing login is an error like any other.
-            run = wandb.init(**description, resume="allow", allow_val_change=True)
+            run = wandb.init(**description, allow_val_change=True)
         except Exception as error:
-            if online:
-                self._give_up(_brief(error))
-            raise
+            if last_try:
+                raise
+            self._give_up(_brief(error))
         self._started.set()
+        if receipt and mode != "disabled":
+            self._leave_receipt(Path(receipt[0]), receipt[1])
         self._reply("started", _folder(run))
         if online:
             self._reply("notice", f"logging to {run.url}")
         return run
+
+    def _leave_receipt(self, path: Path, text: str) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        except OSError as error:
+            self._reply(
+                "notice",
+                f"cannot write {path} ({error.strerror}), so a restart would rewind or fork again",
+            )
 
     def _limit_connecting(self) -> None:
         """While training lasts, the client's own time limit is the only one."""
@@ -85,7 +100,7 @@ class Client:
             self._give_up("the server does not answer")
 
     def _give_up(self, reason: str) -> NoReturn:
-        self._reply("unreachable", reason)
+        self._reply("failed", reason)
         os._exit(0)
 
     def _log(self, run: Any) -> None:
@@ -116,6 +131,27 @@ class Client:
             self._replies.write(json.dumps([kind, text]).encode() + b"\n")
 
 
+def _drop_refused(wandb: Any, description: dict[str, Any]) -> list[str]:
+    """Remove each variable and argument that the client will not take, and return their names."""
+    refused = []
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        try:
+            wandb.Settings().update_from_env_vars({name: os.environ[name]})
+        except (ValueError, TypeError, wandb.Error):
+            refused.append(name)
+    paths = os.environ.get("WANDB_CONFIG_PATHS")
+    if paths and not all(Path(path).is_file() for path in paths.split(",")):
+        refused.append("WANDB_CONFIG_PATHS")
+    for name in refused:
+        os.environ.pop(name, None)
+    for argument, setting in {"id": "run_id", "project": "project"}.items():
+        try:
+            wandb.Settings(**{setting: description[argument]})
+        except (ValueError, wandb.Error):
+            refused.append(f"the {argument} {description.pop(argument)!r}")
+    return refused
+
+
 def sync_advice(folder: str) -> str:
     return f"`wandb sync {folder}` uploads the run later"
 
@@ -125,7 +161,10 @@ def _folder(run: Any) -> str:
 
 
 def _brief(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")[:300]
+    lines = (str(error).strip() or type(error).__name__).splitlines()
+    if "validation error" in lines[0]:  # Pydantic's: a count, then the setting and its fault.
+        return ": ".join(line.partition(" [type=")[0].strip() for line in lines[1:3])[:300]
+    return lines[0].rstrip(".")[:300]
 
 
 if __name__ == "__main__":

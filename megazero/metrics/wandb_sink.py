@@ -14,10 +14,15 @@ from megazero import __version__
 from megazero.metrics import wandb_client
 from megazero.metrics.summary import Summary
 from megazero.metrics.tracker import Tracker
+from megazero.metrics.wandb_branch import FORK, REWIND, find_target
 from megazero.training.trainer import Trainer
 
 _BACKLOG_BYTES = 64 * 2**20  # A client that has left this much unread is stuck.
 _FAILED_RUN_SECONDS = 2
+
+
+def _line(message: Mapping[str, object]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
 
 
 class _Process:
@@ -25,6 +30,9 @@ class _Process:
 
     def __init__(self, **environment: str) -> None:
         about_us = {"WANDB_PROGRAM": sys.argv[0], "WANDB__STATS_PID": str(os.getpid())}
+        # These come as arguments instead. The client would refuse most mixtures of the two.
+        decided = ("WANDB_RUN_ID", "WANDB_RESUME", REWIND, FORK)
+        inherited = {name: value for name, value in os.environ.items() if name not in decided}
         self.child = subprocess.Popen(
             # -P: no module beside the script may shadow a package.
             [sys.executable, "-P", wandb_client.__file__],
@@ -32,7 +40,7 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**about_us, **os.environ, **environment},
+            env={**about_us, **inherited, **environment},
             start_new_session=True,  # It outlives a rank that is killed, and saves what it has.
         )
         assert self.child.stdin is not None and self.child.stdout is not None
@@ -77,16 +85,24 @@ class WeightsAndBiases(Tracker):
     ) -> None:
         self._trainer, self._settings, self._log = trainer, settings, log
         self._client: _Process | None = None
-        # All that was sent until the run is open: an offline client may have to start over.
+        self._target = find_target(trainer.progress.run_id, trainer.config.checkpoint.save)
+        self._description: dict[str, Any] = {}
+        # The rows that were sent until the run is open: an offline client may have to start over.
         self._kept: bytearray | None = bytearray()
         self._offline_because: str | None = None
 
     def start(self, summary: Summary) -> None:
-        self._client = _Process()
-        self._send(self._description(summary))
+        self._description = self._describe(summary)
+        if self._target.notice:
+            self._log(f"W&B: {self._target.notice}")
+        self._launch(offline_because=self._target.problem)
 
     def write(self, iteration: int, numbers: dict[str, float]) -> None:
-        self._send({wandb_client.AXIS: iteration, **numbers})
+        if self._client is not None:
+            line = _line({wandb_client.AXIS: iteration, **numbers})
+            if self._kept is not None:
+                self._kept += line
+            self._heed(self._client, self._client.exchange(line))
 
     def close(self, failed: bool) -> None:
         """A failed run hardly waits: its error matters more."""
@@ -95,12 +111,20 @@ class WeightsAndBiases(Tracker):
         if self._client is not None:
             self._client.let_go(_FAILED_RUN_SECONDS)
 
-    def _send(self, message: Mapping[str, object]) -> None:
-        if self._client is not None:
-            line = json.dumps(message).encode() + b"\n"
-            if self._kept is not None:
-                self._kept += line
-            self._heed(self._client, self._client.exchange(line))
+    def _launch(self, offline_because: str | None) -> None:
+        target = self._target
+        arguments = target.fallback if offline_because else target.arguments
+        as_asked = arguments == target.arguments
+        if not as_asked:
+            offline_because = f"{offline_because}; {REWIND} waits for the next start"
+        opening = {
+            "description": self._description | arguments,
+            "receipt": target.receipt if as_asked else None,
+            "last_try": bool(offline_because),
+        }
+        self._offline_because = offline_because
+        self._client = _Process(WANDB_MODE="offline") if offline_because else _Process()
+        self._heed(self._client, self._client.exchange(_line(opening) + (self._kept or b"")))
 
     def _heed(self, client: _Process, replies: bytes) -> None:
         for kind, text in map(json.loads, replies.splitlines()):
@@ -115,8 +139,7 @@ class WeightsAndBiases(Tracker):
             elif self._kept is not None:
                 # In a new process, as the old one's service may be stuck with the run's id.
                 client.let_go()
-                self._offline_because, self._client = text, _Process(WANDB_MODE="offline")
-                self._heed(self._client, self._client.exchange(bytes(self._kept)))
+                self._launch(offline_because=text)
                 return
         if (status := client.child.returncode) is not None:
             client.let_go()
@@ -124,12 +147,11 @@ class WeightsAndBiases(Tracker):
             if status:  # With 0, it has said all that there is to say.
                 self._log("W&B: its client has stopped, so the run there is not complete")
 
-    def _description(self, summary: Summary) -> dict[str, Any]:
-        """The arguments of wandb.init."""
+    def _describe(self, summary: Summary) -> dict[str, Any]:
+        """The arguments of wandb.init, but for those that say which run it is."""
         config = self._trainer.config
         logging, layout, save = config.logging, config.layout, config.checkpoint.save
         return {
-            "id": os.environ.get("WANDB_RUN_ID") or self._trainer.progress.run_id,
             "project": logging.wandb_project,
             "name": logging.wandb_name,
             "entity": logging.wandb_entity,

@@ -9,9 +9,10 @@ import numpy as np
 from megazero.config.data import Blend, DataConfig
 from megazero.config.run import RunConfig
 from megazero.data.blend import shares
-from megazero.data.indexed import IndexedDocuments, Integers
+from megazero.data.indexed import IndexedDocuments
 from megazero.data.indexer import Indexer
 from megazero.data.mix import Mix, plan_mix
+from megazero.data.reading import Integers
 from megazero.data.samples import Documents
 from megazero.data.sources import Source, Sources, open_sources
 from megazero.errors import UsageError
@@ -75,6 +76,9 @@ class _MissingDocuments:
 
     def __init__(self, prefix: str) -> None:
         self.name, self.fingerprint = prefix, "missing"
+
+    def count_tokens(self, documents: range) -> int:
+        return len(documents) * 2**30
 
     def read(self, document: int, start: int, count: int) -> Integers:
         raise UsageError(f"{self.name} cannot be read")

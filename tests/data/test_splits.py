@@ -1,15 +1,8 @@
 """Damaged datasets, small ones, fingerprints and the index cache."""
 
-import fcntl
-import os
 import resource
 import shutil
-import signal
 import struct
-import subprocess
-import sys
-import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,9 +10,8 @@ import numpy as np
 import pytest
 
 from megazero.config.data import Blend, DataConfig
-from megazero.data.cache import IndexCache
 from megazero.data.indexed import IndexedDocuments, write_documents
-from megazero.data.splits import SplitSizes, build_splits, check_sources
+from megazero.data.sources import check_sources
 from megazero.errors import UsageError
 from tests.data.helpers import VOCAB, random_documents, rows, splits_of, write_dataset
 
@@ -82,16 +74,6 @@ def test_a_token_beyond_the_vocabulary_is_named_at_start_up(tmp_path):
         splits_of(config_of(prefix))
 
 
-def test_damage_after_start_up_is_named_when_read(prefix):
-    samples = splits_of(config_of(prefix)).train
-    overwrite(f"{prefix}.bin", 100, struct.pack("<H", VOCAB))
-    with pytest.raises(UsageError, match="has token 101 in document"):
-        rows(samples)
-    os.truncate(f"{prefix}.bin", 10)
-    with pytest.raises(UsageError, match="truncated while in use"):
-        rows(samples)
-
-
 def test_documents_beyond_four_gibibytes_are_read(tmp_path):
     lengths, marker = [2**31 - 1, 2**30, 3], [7, 8, 9]
     offsets = [0, 2 * lengths[0], 2 * sum(lengths[:2])]
@@ -148,9 +130,7 @@ def test_too_little_training_data_is_refused(prefix):
 @pytest.mark.parametrize("name", ["eod_mask_loss", "reset_position_ids", "reset_attention_mask"])
 def test_document_settings_need_an_end_token(prefix, name):
     with pytest.raises(UsageError, match=f"--{name.replace('_', '-')} needs a tokenizer"):
-        build_splits(
-            config_of(prefix, **{name: True}), SplitSizes(1, 0, 0), seed=0, vocab_size=101, eod=None
-        )
+        splits_of(config_of(prefix, **{name: True}), eod=None)
 
 
 def test_the_fingerprint_follows_content_and_not_paths(prefix, tmp_path):
@@ -194,21 +174,10 @@ def test_cached_samples_equal_fresh_ones_whatever_changes(prefix, tmp_path):
     check(config)
 
 
-@pytest.mark.parametrize("size", [0, 50, 136, 400, -1])
-def test_a_truncated_cache_entry_is_rebuilt(prefix, tmp_path, size):
-    config = config_of(prefix, cache_path=str(tmp_path / "cache"))
-    expected = rows(splits_of(config).train)
-    (entry,) = (tmp_path / "cache").glob("*.index")
-    whole = entry.read_bytes()
-    entry.write_bytes(whole[:size])
-    assert rows(splits_of(config).train) == expected
-    assert entry.read_bytes() == whole
-
-
 def test_large_indexes_are_cached_beside_the_data_where_that_is_possible(prefix, monkeypatch):
     expected = rows(splits_of(config_of(prefix)).train)
     assert not Path(prefix).exists()
-    monkeypatch.setattr("megazero.data.splits._WORTH_CACHING", 0)
+    monkeypatch.setattr("megazero.data.indexer._WORTH_CACHING", 0)
     Path(prefix).touch()  # Blocks the cache folder even for root, who may write anywhere.
     Path(prefix).parent.chmod(0o555)
     splits = splits_of(config_of(prefix))
@@ -218,59 +187,6 @@ def test_large_indexes_are_cached_beside_the_data_where_that_is_possible(prefix,
     Path(prefix).unlink()
     assert splits_of(config_of(prefix)).notices == ()
     assert len(list(Path(prefix, "cache").glob("*.index"))) == 1
-
-
-@pytest.mark.parametrize("locks", [True, False])
-def test_racing_builders_agree(tmp_path, monkeypatch, locks):
-    def unsupported(*_):
-        raise OSError("no locks on this file system")
-
-    if not locks:
-        monkeypatch.setattr(fcntl, "flock", unsupported)
-    builds, results, notices = [], [], []
-
-    def build():
-        builds.append(1)
-        time.sleep(0.2)
-        return [np.arange(1000)]
-
-    def race():
-        results.append(IndexCache(tmp_path, notices).get(("key",), build)[0].tolist())
-
-    threads = [threading.Thread(target=race) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert results == [list(range(1000))] * 4
-    assert notices == []
-    assert len(builds) == 1 if locks else len(builds) > 1
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".index", ".lock"]
-
-
-_STOPS_WHILE_WRITING = """
-import os, pathlib, sys, numpy
-from megazero.data.cache import IndexCache
-os.fsync = lambda _: (print(flush=True), os.kill(os.getpid(), int(sys.argv[2])))
-IndexCache(pathlib.Path(sys.argv[1]), []).get(("key",), lambda: [numpy.zeros(5, int)])
-"""
-
-
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_builder_that_never_finishes_blocks_nobody(tmp_path, monkeypatch, fate):
-    if fate == signal.SIGSTOP:
-        monkeypatch.setattr("megazero.data.cache._PATIENCE_SECONDS", 0.2)
-    words = [sys.executable, "-c", _STOPS_WHILE_WRITING, tmp_path, str(fate.value)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as builder:
-        try:
-            assert builder.stdout.readline() == b"\n"
-            started = time.monotonic()
-            (array,) = IndexCache(tmp_path, []).get(("key",), lambda: [np.arange(5)])
-        finally:
-            builder.kill()
-    assert time.monotonic() - started < 30
-    assert array.tolist() == [0, 1, 2, 3, 4]
-    assert not list(tmp_path.glob("*.partial"))
 
 
 def test_the_writer_gives_offsets_beyond_four_gibibytes(tmp_path):

@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from importlib.util import find_spec
 
@@ -92,6 +94,79 @@ def test_replayed_steps_reach_the_server(tmp_path):
     assert_same_numbers(server.rows[8:], metrics(tmp_path)[5:])
     (notice,) = lines_with("W&B", output)
     assert notice.endswith(f"/team/tests/runs/{server.ids.pop()}")
+
+
+SAVED = f"{PROJECT} --save saved --load saved --train-iters 8 --exit-interval 2"
+
+
+def test_a_rewind_happens_once_though_a_requeue_keeps_the_variable(tmp_path):
+    with Server() as server:
+        environment = local_only(tmp_path, server.server_port)
+        run(tmp_path, SAVED, environment=environment)
+        (name,) = server.ids
+        environment |= {"WANDB_RESUME_FROM": f"{name}?_step=0", "WANDB_RESUME": "allow"}
+        run(tmp_path, SAVED, environment=environment)
+        output = run(tmp_path, SAVED, environment=environment)
+    assert (server.ids, server.rewinds) == ({name}, [(name, 0)])
+    assert [row["iteration"] for row in server.rows] == [1, 3, 4, 5, 6]
+    assert [row["_step"] for row in server.rows] == list(range(5))
+    assert "an earlier start has applied WANDB_RESUME_FROM" in output
+
+
+def test_a_fork_gets_an_id_of_its_own_which_later_starts_keep(tmp_path):
+    with Server() as server:
+        environment = local_only(tmp_path, server.server_port, WANDB_RUN_ID="parent")
+        forking = environment | {"WANDB_FORK_FROM": "parent?_step=7"}
+        for variables in (forking, forking, environment):
+            run(tmp_path, SAVED, environment=variables)
+    assert server.forks == [("parent", 7)]
+    assert len(server.ids) == 1 and "parent" not in server.ids
+    assert [(row["iteration"], row["_step"]) for row in server.rows] == [
+        (iteration, iteration + 7) for iteration in range(1, 7)
+    ]
+
+
+def test_a_rewind_that_cannot_reach_the_server_waits_for_the_next_start(tmp_path):
+    with Server() as server:
+        environment = local_only(tmp_path, server.server_port, WANDB_RESUME_FROM="old?_step=3")
+        output = run(tmp_path, SAVED, environment=environment | {"WANDB_API_KEY": ""})
+        run(tmp_path, SAVED, environment=environment)
+    assert "WANDB_RESUME_FROM waits for the next start" in output
+    (stored,) = stored_runs(tmp_path)
+    assert stored.run.run_id == "old" and not stored.run.HasField("branch_point")
+    assert server.rewinds == [("old", 3)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"WANDB_TAGS": "x" * 99, "WANDB_RUN_ID": "a/b"}, ["WANDB_TAGS", "the id 'a/b'"]),
+        ({"WANDB_CONFIG_PATHS": "absent.yaml", "WANDB_MODE": "offline"}, ["WANDB_CONFIG_PATHS"]),
+        ({"WANDB_FORK_FROM": "parent?iteration=3"}, ["is not of the form RUN_ID?_step=N"]),
+    ],
+    ids=["invalid", "absent", "malformed"],
+)
+def test_settings_that_the_client_refuses_cost_no_numbers(tmp_path, variables, named):
+    with Server() as server:
+        environment = local_only(tmp_path, server.server_port, **variables)
+        output = run(tmp_path, PROJECT, environment=environment)
+    assert all(words in output for words in [*named, "wandb sync"])
+    (stored,) = stored_runs(tmp_path)
+    assert stored.run.project == "tests"
+    assert_same_numbers(stored.rows, metrics(tmp_path))
+
+
+def test_wandb_sync_joins_offline_starts(tmp_path):
+    with Server() as server:
+        environment = local_only(tmp_path, server.server_port)
+        for _ in range(2):
+            run(tmp_path, SAVED, environment=environment | {"WANDB_MODE": "offline"})
+        for folder in sorted(tmp_path.rglob("offline-run-*")):
+            words = [sys.executable, "-m", "wandb", "sync", folder]
+            subprocess.run(words, env=os.environ | environment, check=True, timeout=100)
+    assert len(server.ids) == 1
+    assert [row["_step"] for row in server.rows] == list(range(4))
+    assert_same_numbers(server.rows, metrics(tmp_path))
 
 
 @pytest.mark.parametrize("trouble", ["logged out", "down", "hanging"])

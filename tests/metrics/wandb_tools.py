@@ -75,18 +75,31 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.rows, self.ids, self.takes_rows = [], set(), True
+        self.rewinds, self.forks = [], []  # Each a run's id and a step.
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *error):
         self.shutdown()
         super().__exit__(*error)
 
+    def _bucket(self, name):
+        project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
+        return {"id": "1", "name": name, "project": project, "historyLineCount": len(self.rows)}
+
     def answer(self, query, variables):
         if "upsertBucket" in query:
-            self.ids.add(variables["name"]) if variables.get("name") else None
-            project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
-            bucket = {"id": "1", "name": next(iter(self.ids)), "project": project}
-            return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(self.rows)}}}
+            name = variables.get("name") or next(iter(self.ids))
+            config = json.loads(variables.get("config") or "{}")
+            point = config.get("_wandb", {}).get("value", {}).get("branch_point")
+            if point and name not in self.ids:
+                self.forks.append((point["run_id"], point["step"]))
+            self.ids.add(name)
+            return {"upsertBucket": {"bucket": self._bucket(name)}}
+        if "rewindRun" in query:
+            name, step = variables["runName"], variables["metricValue"]
+            self.rewinds.append((name, step))
+            self.rows = [row for row in self.rows if row["_step"] <= step]
+            return {"rewindRun": {"rewoundRun": self._bucket(name)}}
         if "RunResumeStatus" in query:
             bucket = self.rows and {
                 "id": "1",
