@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_a_budget_is_spent_to_within_a_batch(folder, budget, batch):
     start(folder, f"{flags} --global-batch-size {batch}")
     lines = metrics(folder)
     assert abs(lines[-1]["consumed_samples"] - 80) < batch
-    for before, line in zip(lines[9:], lines[10:], strict=False):
+    for before, line in pairwise(lines[9:]):
         expected = 0.01 * (1 - before["consumed_samples"] / 80)
         assert line["learning_rate"] == pytest.approx(
             expected, abs=0.01 * batch / 80 * (batch == 7)
