@@ -22,7 +22,7 @@ class MetricsFile(Sink):
         """Lines past iteration `done` are to go. With None, as in an evaluation, all stay."""
         self.label, self._path, self._done = f"--metrics-file {path}", path, done
         self._kept = 0  # Bytes.
-        self._drops_lines = False
+        self._drops_lines = self._is_torn = False
         with self._refusing():
             if path.is_file() or path.is_dir():
                 with path.open("r+b") as file:
@@ -34,7 +34,7 @@ class MetricsFile(Sink):
                 ).close()
 
     def open(self, backup: Path | None, notice: Callable[[str], None]) -> None:
-        """If lines are dropped, the whole file is first copied to `backup`."""
+        """If `rewind` will drop lines, the whole file is copied to `backup`."""
         with self._refusing():
             if backup and self._drops_lines:
                 backup.parent.mkdir(parents=True, exist_ok=True)
@@ -45,9 +45,12 @@ class MetricsFile(Sink):
                 )
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a", buffering=1)
-            if self._path.is_file() and self._done is not None:
+            if self._path.is_file():
                 self._lock(self._file)
-                self._file.truncate(self._kept)
+
+    def rewind(self) -> None:
+        if self._drops_lines or self._is_torn:
+            self._file.truncate(self._kept)
 
     def step(self, iteration: Iteration) -> None:
         report = iteration.report
@@ -95,7 +98,8 @@ class MetricsFile(Sink):
     def _scan(self, lines: Iterator[bytes]) -> None:
         for line in lines:
             if not line.endswith(b"\n") and b'{"iteration":'.startswith(line[:13]):
-                return  # Torn by a kill.
+                self._is_torn = True  # By a kill, or a full disk.
+                return
             try:
                 if json.loads(line)["iteration"] > (math.inf if self._done is None else self._done):
                     self._drops_lines = True

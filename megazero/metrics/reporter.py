@@ -82,6 +82,10 @@ class Reporter:
         if self._screen is not None:
             self._log(text)
 
+    def rewind(self) -> None:
+        """Drop what is logged past the present iteration, now that the run is bound to go on."""
+        self._each(lambda sink: sink.rewind())
+
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Goes around a training step, and nothing else."""
@@ -118,7 +122,7 @@ class Reporter:
             self._each(lambda sink: sink.final_evaluation(iteration, valid, test))
 
     def _open(self, settings: Mapping[str, object], metrics_backup: Path | None) -> list[str]:
-        """Returns notices. The metrics file is changed only once nothing else can be refused."""
+        """Returns notices. The metrics file is opened only once nothing else can be refused."""
         config, done = self._trainer.config, self._trainer.progress.iteration
         logging, notices = config.logging, []
         live = sys.stdout is not None and sys.stdout.isatty() and os.getenv("TERM") != "dumb"

@@ -34,6 +34,9 @@ class Sink:
     def start(self, summary: Summary) -> None:
         """Before anything else."""
 
+    def rewind(self) -> None:
+        """Before the first step. What it holds of later iterations is void."""
+
     def notice(self, text: str) -> None:
         """Something that the user should hear."""
 

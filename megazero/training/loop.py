@@ -36,7 +36,7 @@ def train(job: Job) -> None:
             raise UsageError("; ".join(["there is nothing to evaluate", *loaders.notices]))
         folder = SaveFolder(run, Path(save)) if save else None
         datasets = loaders.train.uses if loaders.train else []
-        # The last that may refuse the command, and the first that changes a file.
+        # Opening the logs is the last thing that may refuse the command.
         with Reporter(trainer, job.settings, datasets, _metrics_backup(run, folder)) as reporter:
             kernel_notices = trainer.kernel_choice.notices
             for text in chain(
@@ -44,11 +44,14 @@ def train(job: Job) -> None:
             ):
                 reporter.notice(text)
             stopping.notice = reporter.notice
+            saver = Saver(run, folder, reporter.notice)
+            # Only now: after a kill in between, the old run must still have its metrics.
+            reporter.rewind()
             if config.training.skip_train:
                 valid, test = (evaluate(trainer, loaders, s) for s in (loaders.valid, loaders.test))
                 reporter.final_evaluation(valid, test)
             else:
-                _Loop(run, reporter, Saver(run, folder, reporter.notice), stopping).run()
+                _Loop(run, reporter, saver, stopping).run()
             trainer.engine.state.synchronize()
             topology.world.barrier()
             leave()  # Before the reporter closes: no rank is to wait for W&B's last upload.

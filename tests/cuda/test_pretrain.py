@@ -8,6 +8,7 @@ import pytest
 from megazero.tools import demo
 from tests.cuda.checks import SANITIZED, assert_quiet, assert_sound
 from tests.cuda.runs import run_function, run_python
+from tests.data.helpers import random_documents, write_dataset
 
 LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
@@ -82,6 +83,23 @@ def test_a_checkpoint_resumes_in_another_layout_and_exports(flags, tmp_path):
     assert iterations == [1, 2, 3, 4, 5]
     assert_quiet(run_python("-m", "megazero", "export", "--load", saved, "--to", tmp_path / "hf"))
     assert (tmp_path / "hf/model.safetensors").exists()
+
+
+def test_a_rollback_skips_an_iteration_and_is_evaluated_in_another_layout(flags, tmp_path):
+    saved, metrics = tmp_path / "run", tmp_path / "metrics.jsonl"
+    flags += f" {TORCH} --bf16 --save {saved} --load {saved} --metrics-file {metrics}"
+    flags += " --train-iters 4 --save-interval 1 --zero-stage 3"
+    assert_quiet(pretrain(f"{flags} --exit-interval 2", ranks=2))
+    back = "--ckpt-step 1 --iterations-to-skip 3 --keep-checkpoints 1 --offload-optimizer"
+    assert_quiet(pretrain(f"{flags} {back}", ranks=2, environment=SANITIZED))
+    assert sorted(path.name[-1] for path in saved.glob("iter_*")) == ["1", "4"]
+    held_out = write_dataset(tmp_path / "held_out", random_documents(20))
+    evaluate = f"evaluate --load {saved} --valid-data-path {held_out} {TORCH} --pp 2"
+    words = *evaluate.split(), "--metrics-file", metrics
+    assert_quiet(run_python("-m", "megazero", *words, ranks=2, environment=SANITIZED))
+    *steps, result = map(json.loads, metrics.read_text().splitlines())
+    assert [line["skipped"] for line in steps] == [False, False, True, False]
+    assert result["iteration"] == 4 and list(result["validation_losses"]) == [held_out]
 
 
 def demo_flags(folder):

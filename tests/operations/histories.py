@@ -22,7 +22,13 @@ from tests.checkpoint.runs import assert_same_state
 from tests.operations import runs
 from tests.operations.runs import DATASETS, MODEL, dataset_of, held, newest, snapshot
 
-LAYOUTS = {"": 1, "--zero-stage 3": 2, "--tp 2": 2, "--pp 2": 2, "--zero-stage 1": 3}
+LAYOUTS = {
+    "": 1,
+    "--zero-stage 3 --micro-batch-size 3": 2,
+    "--tp 2": 2,
+    "--pp 2 --micro-batch-size 3": 2,
+    "--zero-stage 1 --micro-batch-size 2": 3,
+}
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 BATCHES = (6, 12, 18)
 REFUSED = (
@@ -52,7 +58,8 @@ class Settings:
         skips = f" --iterations-to-skip {' '.join(map(str, self.skipped))}" * bool(self.skipped)
         return (
             f"{MODEL} --train-data-path {data} --global-batch-size {self.batch} --seed {self.seed} "
-            f"--train-{self.unit} {self.length} --seq-length {self.seq_length}{skips}"
+            f"--train-{self.unit} {self.length} --seq-length {self.seq_length}{skips} "
+            "--micro-batch-size 6"
         )
 
 

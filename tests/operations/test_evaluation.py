@@ -173,3 +173,12 @@ def test_a_signal_does_not_wait_for_a_long_evaluation(folder, flags, saved):
     assert "validation loss" not in outcome.output
     start(folder, flags)
     assert "final_validation_loss" in metrics(folder)[-1]
+
+
+def test_a_result_is_not_joined_to_a_torn_line(folder):
+    lines = metrics(folder)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"iteration": 11, "lo')
+    start(folder, "--load run --metrics-file metrics.jsonl", command="evaluate")
+    *kept, added = metrics(folder)
+    assert kept == lines and added["iteration"] == 10
