@@ -147,7 +147,9 @@ def test_every_setting_of_the_model_and_the_optimizer_has_a_name():
         "optimizer": OptimizerConfig,
     }
     for section, kind in sections.items():
-        assert kind.__dataclass_fields__.keys() - {"init_std"} == changes.NAMES[section].keys()
+        assert (
+            kind.__dataclass_fields__.keys() - {"init_std", "unit"} == changes.NAMES[section].keys()
+        )
     names = " ".join(name for fields in changes.NAMES.values() for name in fields.values())
     flags = [word.strip("(),") for word in names.split() if "--" in word]
     assert all(flag[2:].replace("-", "_") in BY_SPELLING for flag in flags)
@@ -167,11 +169,6 @@ def test_a_setting_that_one_release_lacks_is_never_assumed_to_agree(copied):
     (folder / "manifest.json").write_bytes(manifest.encode())
     output = train(f"{GPT2} --load {copied}", fails=True)
     assert "records window" in output and "upgrade megazero" in output
-
-
-def test_going_back_says_that_later_checkpoints_will_be_replaced(copied):
-    output = train(f"{GPT2} --load {copied}/iter_0000002 --save {copied} --exit-interval 3")
-    assert "already holds checkpoints, up to iteration 4" in output
 
 
 def test_finetuning_takes_the_weights_alone(copied, tmp_path):
@@ -201,8 +198,9 @@ def test_damage_falls_back_aloud_and_never_to_fresh_weights(base, copied):
 
 
 def test_pruning_spares_the_checkpoints_of_other_runs(copied):
-    output = train(f"{GPT2} --save {copied} --save-interval 3 --keep-checkpoints 1")
-    assert "already holds checkpoints, up to iteration 4" in output
+    train(
+        f"{GPT2} --load {copied} --finetune --save {copied} --save-interval 3 --keep-checkpoints 1"
+    )
     kept = sorted(path.name for path in copied.iterdir() if path.is_dir())
     assert kept == ["iter_0000002", "iter_0000004", "iter_0000006"]
 

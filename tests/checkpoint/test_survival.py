@@ -103,7 +103,7 @@ def save_until_killed(folder, flags, fatal_call):
     return runs.train_here(f"{flags} --save {folder} --async-save --keep-checkpoints 1")
 
 
-@pytest.mark.parametrize("again", [False, True], ids=["the next", "the same again"])
+@pytest.mark.parametrize("again", [False, True], ids=["the next", "a new run"])
 def test_a_kill_at_each_phase_of_a_save_leaves_a_checkpoint(tmp_path, again):
     flags = f"{GPT2} --num-layers 1 --global-batch-size 1 --save-interval 1 --exit-interval 1"
     runs.train(f"{flags} --save {tmp_path}/0")
@@ -116,9 +116,13 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_checkpoint(tmp_path, again):
             break
         except AssertionError as failure:
             assert "died" in str(failure)
-        found = series.open_weights(folder)
+        # A start without --load sets the first run aside, and may not have saved its own yet.
+        root = folder if series.iterations_in(folder) else next(folder.glob("set-aside/*"))
+        found = series.open_weights(root)
         found.verify()
-        assert found.metadata["progress"]["iteration"] == int((folder / series.POINTER).read_text())
+        assert again or root == folder
+        pointed = 1 if again else int((root / series.POINTER).read_text())
+        assert found.metadata["progress"]["iteration"] == pointed
     assert call > 4
 
 

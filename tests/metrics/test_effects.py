@@ -91,6 +91,10 @@ CHANGES = {
     "training.eval_interval": (EVALUATING, 2),
     "training.eval_iterations": (EVALUATING, 2),
     "training.max_skipped_steps": ("--fp16 --loss-scale 1e12", 2),
+    "training.skipped_iterations": ("", ((2, 3),)),
+    "training.multiple_validation_sets": (f"{APART} --valid-data-path ../a ../b", True),
+    "training.full_validation": (EVALUATING, True),
+    "training.skip_train": (EVALUATING, True),
     "learning_rate.peak": ("", 0.02),
     "learning_rate.decay_samples": ("", 4),
     "learning_rate.floor": ("", 0.005),
@@ -122,12 +126,15 @@ CHANGES = {
     "logging.profile_steps": ("", (1, 2)),
     "runtime.deterministic": ("", True),
 }
-# These have tests of their own: they need ranks, a model, a tokenizer, a client or overflows.
+# These have tests of their own: they need ranks, a resume, a model, a tokenizer, a client or overflows.
 ELSEWHERE = (
     "layout.",
     "checkpoint.",
     "tokenizer.",
     "logging.wandb_",
+    "training.budget.",
+    "training.batch_by_tokens",
+    "learning_rate.unit",
     "training.init_from_hf",
     "training.replica_check_interval",
     "precision.loss_scale.consecutive_hysteresis",
@@ -164,7 +171,7 @@ def observe(folder, job):
         lines = metrics(Path()) if Path("metrics.jsonl").exists() else []
     deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
-    computed = ("loss", "grad_norm", "validation_loss", "layer_grad_norms")
+    computed = ("loss", "grad_norm", "validation_loss", "validation_losses", "layer_grad_norms")
     return (
         [[line.get(key) for key in computed] for line in lines],
         re.findall(r"parameters: \S+|loss (?:scale|value): \S+|throughput", output.getvalue()),

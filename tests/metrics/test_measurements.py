@@ -105,8 +105,8 @@ def one_second_step(folder):
     report = replace(trainer.step(own_batches(trainer, 0)), seconds=1.0)
     summarize = reporter_module.summarize
     for name in ("CPU", "h100-80gb"):
-        reporter_module.summarize = lambda trainer, name=name: replace(
-            summarize(trainer), gpu=find_gpu(name)
+        reporter_module.summarize = lambda *given, name=name: replace(
+            summarize(*given), gpu=find_gpu(name)
         )
         with Reporter(trainer, {}) as reporter:
             reporter.step(report, None)

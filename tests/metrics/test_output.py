@@ -29,8 +29,8 @@ LOG_LINE = re.compile(
 def test_a_pipe_gets_the_summary_and_megatrons_lines_once(tmp_path):
     flags = "--train-iters 6 --log-interval 3 --pp 2 --distributed-backend nccl"
     output, lines = run(tmp_path, flags, ranks=2), metrics(tmp_path)
-    subjects = [line.split(": ")[1] for line in output.splitlines()[:5]]
-    assert subjects == ["layout", "parameters", "batch", "memory", "kernels"]
+    subjects = [line.split(": ")[1] for line in output.splitlines()[:6]]
+    assert subjects == ["layout", "parameters", "batch", "dataset 1", "memory", "kernels"]
     assert "2 x CPU: tensor 1 x pipeline 2 x data 1" in output
     assert len(lines_with("running on gloo", output)) == 1
     assert "\x1b" not in output
