@@ -7,9 +7,11 @@ from pathlib import Path
 from megazero.checkpoint import series
 from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
+from megazero.config.run import RunConfig
 from megazero.data.sources import Sources
 from megazero.distributed.topology import Topology
 from megazero.training.changes import name_changes, training_changes
+from megazero.training.data_history import samples_left
 from megazero.training.data_loaders import DataLoaders, open_everywhere
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, resumed_progress
@@ -113,6 +115,8 @@ def _resumed_run(
             setattr(trainer.scaler, name, value)
     lacking = "" if optimizer else ", without the optimizer's state"
     notices.append(f"resumed at iteration {progress.iteration} from {checkpoint.folder}{lacking}")
+    if config.checkpoint.override_schedule:
+        notices += _unfinished_decay(config, progress)
     branched = on_first_rank(
         topology, f"reading {checkpoint.folder}", lambda: _is_branch(metadata, start, checkpoint)
     )
@@ -121,6 +125,23 @@ def _resumed_run(
         if config.logging.wandb_project:
             notices.append("this is a branch of that run, so it gets a W&B run of its own")
     return Run(trainer, loaders, metadata, start, notices, checkpoint.folder, True, branched)
+
+
+def _unfinished_decay(config: RunConfig, progress: Progress) -> list[str]:
+    """The rate waits during skipped iterations, which an annealing that is to reach 0 must know."""
+    schedule, skipped = config.learning_rate, progress.consumed_samples - progress.trained_samples
+    end = round(progress.schedule_samples) + len(samples_left(config, progress))
+    if schedule.style == "constant" or not end < schedule.decay_samples <= end + skipped:
+        return []
+    flag = {
+        "iterations": f"iters {end // config.training.batch.final_size}",
+        "samples": f"samples {end}",
+        "tokens": f"tokens {end * config.data.seq_length}",
+    }[schedule.unit]
+    return [
+        "the learning-rate schedule does not count skipped iterations, so the run will end "
+        f"before its decay does; to end them together, give --lr-decay-{flag}"
+    ]
 
 
 def _is_branch(metadata: RunMetadata, start: Start, checkpoint: Checkpoint) -> bool:

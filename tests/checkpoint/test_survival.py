@@ -123,7 +123,7 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_checkpoint(tmp_path, again):
         assert again or root == folder
         pointed = 1 if again else int((root / series.POINTER).read_text())
         assert found.metadata["progress"]["iteration"] == pointed
-    assert call > 4
+    assert call >= (4 if again else 5)  # A new run has nothing to prune.
 
 
 def test_a_kill_during_start_up_leaves_nothing_in_the_way(tmp_path):

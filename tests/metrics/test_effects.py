@@ -126,7 +126,7 @@ CHANGES = {
     "logging.profile_steps": ("", (1, 2)),
     "runtime.deterministic": ("", True),
 }
-# These have tests of their own: they need ranks, a resume, a model, a tokenizer, a client or overflows.
+# These have tests of their own: they need ranks, a resume, files, a client or overflows.
 ELSEWHERE = (
     "layout.",
     "checkpoint.",

@@ -82,6 +82,15 @@ def test_a_new_schedule_in_iterations_is_entered_at_the_iteration(folder):
     assert column(folder, "learning_rate")[5:] == pytest.approx([0.01, 0.01, 0.0075, 0.005, 0.0025])
 
 
+def test_a_new_schedule_says_that_it_lags_by_the_skipped_iterations(folder):
+    flags = f"{OPEN_ENDED} --train-data-path a --iterations-to-skip 2-3"
+    start(folder, f"{flags} --train-iters 4")
+    flags += f" --lr-decay-style linear --train-iters 6 --ckpt-step 4 {OVERRIDE}"
+    assert "together, give --lr-decay-iters 4" in start(folder, flags).output
+    assert "together" not in start(folder, f"{flags} --lr-decay-iters 4").output
+    assert column(folder, "learning_rate")[4:] == pytest.approx([0.005, 0.0025])
+
+
 def test_a_much_longer_run_finishes_each_epoch_before_the_next(folder):
     flags = f"{OPEN_ENDED} --train-data-path a"
     read = start(folder, f"{flags} --train-iters 5").read()
