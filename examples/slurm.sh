@@ -7,7 +7,7 @@
 #       --save CHECKPOINTS --load CHECKPOINTS --save-interval 500
 #
 # Ten minutes before its time limit the job saves and requeues itself, until the run is complete.
-# That takes one shared folder for --save and --load. See docs/launching.md.
+# That takes --save, and --load or --pretrained-checkpoint. See docs/launching.md.
 #
 #SBATCH --job-name=megazero
 #SBATCH --ntasks-per-node=1
@@ -51,5 +51,5 @@ if [[ -e $MEGAZERO_CONTROL_DIR/unfinished ]] && ! $cancelled; then
     trap '' TERM  # Slurm answers with one, which would cut the clean-up short.
     scontrol requeue "$SLURM_JOB_ID"
 elif [[ -e $MEGAZERO_CONTROL_DIR/stop ]] && ! $cancelled; then
-    echo "slurm.sh: not requeued: the run is complete, or --load does not name the --save folder"
+    echo "slurm.sh: not requeued: training is complete, or the command lacks --save or --load"
 fi

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 from megazero.config.command_line import CommandParser, typed
 from megazero.config.values import integer
-from megazero.distributed.signals import Interrupted, listen
+from megazero.distributed.signals import StoppedBySignal, listen
 from megazero.errors import RunError, UsageError
 
 _RUN = """
@@ -94,8 +94,7 @@ def _layout() -> list[str]:
 def run_command(*words: object) -> None:
     """Show a command, and run it just as a user would."""
     command, signals = list(map(str, words)), listen()
-    if signals.received:
-        raise Interrupted(f"the demo was stopped by {signals.received.name}", signals.received)
+    _end_if_signalled()
     lines = textwrap.wrap(
         f"$ megazero {shlex.join(command)}", 96, break_on_hyphens=False, break_long_words=False
     )
@@ -104,7 +103,11 @@ def run_command(*words: object) -> None:
         # The command decides what a signal means, and may take a while to save.
         signals.on_signal, signals.counts_interrupts = child.send_signal, False
         status = child.wait()
-    if status and signals.received:
-        raise Interrupted(f"the demo was stopped by {signals.received.name}", signals.received)
     if status:
+        _end_if_signalled()
         raise RunError(f"the demo's `{command[0]}` ended with status {status}")
+
+
+def _end_if_signalled() -> None:
+    if number := listen().received:
+        raise StoppedBySignal(f"the demo was stopped by {number.name}", number)

@@ -20,7 +20,7 @@ from megazero.distributed.watchdog.watchdog import Watchdog, server_of
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 # The watchdog ends a stall. A backend would end a wait for a busy rank too, and name nobody.
 BACKEND_TIMEOUT = timedelta(days=7)
-# `leave` calls each with the timeout in seconds: the local launcher takes over from the watchdog.
+# `leave` calls each once, with the timeout in seconds: the local launcher then takes over with it.
 leave_hooks: list[Callable[[float], None]] = []
 
 
@@ -136,9 +136,10 @@ def _timeout_of_callers_group() -> timedelta:
 
 def leave() -> None:
     """End a job that went well. All ranks call it."""
-    if watchdog := Watchdog.running():
-        for hook in leave_hooks:
-            hook(watchdog.timeout or _DEFAULT_TIMEOUT.total_seconds())
+    watchdog = Watchdog.running()
+    while leave_hooks:
+        leave_hooks.pop()((watchdog and watchdog.timeout) or _DEFAULT_TIMEOUT.total_seconds())
+    if watchdog:
         watchdog.leave()
     if dist.is_initialized():
         # The watchdog has gone, and even NCCL's teardown must not hang in silence.

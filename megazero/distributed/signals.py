@@ -22,7 +22,7 @@ def exit_status(number: int) -> int:
     return 128 + number
 
 
-class Interrupted(RunError):
+class StoppedBySignal(RunError):
     """A signal has ended a command that has nothing to show for it."""
 
     def __init__(self, message: str, number: int) -> None:

@@ -26,10 +26,9 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.stop = StopRequest()
-        self.has_left = False
         self._signals: Listener | None = None
-        self._starting_up = True
-        self._start_up_lock = threading.Lock()
+        self._caught = False
+        self._catch_lock = threading.Lock()
         self._step: int | None = None
         self._monitor: _OwnedMonitor | None = None
         self._groups = 0
@@ -113,27 +112,27 @@ class Watchdog:
         self._signals.on_signal = lambda number: self.stop.request(number.name)
 
     def catch_termination(self) -> None:
-        """The same, and the start-up is over: the caller will act on the request."""
+        """The same, and the caller will act on the request."""
         self.listen_for_signals()
-        with self._start_up_lock:
-            self._starting_up = False
+        with self._catch_lock:
+            self._caught = True
 
     def await_stop(self) -> str:
         """Block until any rank is asked to stop, and give the cause.
 
-        A signal during the start-up ends the process instead.
+        Before `catch_termination`, a signal ends the process instead.
         """
         cause = self.stop.wait()
-        with self._start_up_lock:
+        with self._catch_lock:
             if self._monitor and self.stop.own:
                 self._monitor.check_for_deaths()
-            if self._starting_up and cause in signal.Signals.__members__:
-                self._abandon_start_up(signal.Signals[cause])
+            if not self._caught and cause in signal.Signals.__members__:
+                self._abandon(signal.Signals[cause])
         return cause
 
-    def _abandon_start_up(self, number: signal.Signals) -> None:
+    def _abandon(self, number: signal.Signals) -> None:
         if self.is_last_rank:
-            log(f"stopped by {number.name} before the first step, with nothing to save")
+            log(f"stopped by {number.name}, with no result yet and nothing to save")
         discard_output(2)  # The main thread's operations fail as the other ranks go.
         if self._monitor and self._monitor.terms.size > 1:
             self._monitor.linger()
@@ -176,7 +175,6 @@ class Watchdog:
 
     def leave(self, *, excused: bool = False) -> None:
         """Stop watching. No diagnosis is printed for a rank that is `excused`."""
-        self.has_left = True
         if self._monitor:
             self._monitor.leave(excused)
 
