@@ -1,6 +1,7 @@
 """A training job in a process group of its own, for a test to send signals to."""
 
 import os
+import runpy
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 PRETRAIN = f"{sys.executable} -m tests.distributed.held_run"
 FLAGS = f"{TINY} --train-iters 6"
 SAVING = f"{FLAGS} --save run --load run"
+EVALUATING = f"{SAVING} --split 9,1,0 --eval-iters 2"
 _PATIENCE_SECONDS = 120
 
 
@@ -27,7 +29,7 @@ def until(condition, explain=str):
         time.sleep(0.02)
 
 
-def _become(folder, environment, output, ignored, words, is_command):
+def _become(folder, environment, output, ignored, words):
     os.setsid()
     os.chdir(folder)
     os.environ.update(environment)
@@ -37,12 +39,17 @@ def _become(folder, environment, output, ignored, words, is_command):
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    if is_command:
-        os.execvp(words[0], words)
-    from tests.distributed.held_run import pretrain
-
     sys.stdout = os.fdopen(1, "w", closefd=False)
-    pretrain(words)
+    if words[0].startswith("--"):
+        from tests.distributed import held_run
+
+        sys.modules["__main__"] = held_run  # The local launcher's ranks import it.
+        held_run.pretrain(words)
+    elif words[0] == "torchrun":
+        sys.argv = words
+        runpy.run_module("torch.distributed.run", run_name="__main__")
+    else:
+        os.execvp(words[0], words)
 
 
 class LiveJob:
@@ -57,12 +64,13 @@ class LiveJob:
         return self
 
     def __exit__(self, *_):
-        for pid in (*self._reached().values(), *(-process.pid for process in self.processes)):
+        ranks = [pid for pid in self._reached().values() if process_state(pid) != "gone"]
+        for pid in (*ranks, *(-process.pid for process in self.processes)):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
     def start(self, words, hold, *, held_rank=0, ignored=(), output="output", **variables):
-        """`words` are a command, or flags for a process that is forked with torch loaded."""
+        """`words` are a command, or pretrain's flags. That and torchrun start with torch loaded."""
         environment = {
             "HOLD": hold,
             "HELD_RANK": str(held_rank),
@@ -71,18 +79,24 @@ class LiveJob:
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
         } | variables
-        is_command = not words.startswith("--")
-        arguments = self.folder, environment, output, ignored, words.split(), is_command
+        arguments = self.folder, environment, output, ignored, words.split()
         self.processes.append(CONTEXT.Process(target=_become, args=arguments))
         self.processes[-1].start()
         return self.processes[-1].pid
 
-    def start_tasks(self, flags, hold):
+    def start_tasks(self, flags, hold, **variables):
         """Two ranks, as srun starts them."""
         step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
         step |= {"SLURM_STEP_TASKS_PER_NODE": "2", "MASTER_PORT": str(free_port())}
         for rank in "01":
-            self.start(flags, hold, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step)
+            self.start(flags, hold, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step, **variables)
+
+    def clear(self):
+        """Between two starts in one folder."""
+        self.processes.clear()
+        (self.folder / "output").write_text("")
+        for file in (self.folder / "go", *self.folder.glob("reached.*")):
+            file.unlink(missing_ok=True)
 
     @property
     def output(self):
@@ -97,18 +111,25 @@ class LiveJob:
 
     def held(self, count):
         """Wait for the ranks to get to the point, and give their process ids."""
-        until(lambda: len(self._reached()) == count, lambda: self.output)
+        self._until(lambda: len(self._reached()) == count)
         return [pid for _, pid in sorted(self._reached().items())]
 
     def says(self, text):
-        until(lambda: text in self.output, lambda: self.output)
+        self._until(lambda: text in self.output)
+
+    def _until(self, condition):
+        until(lambda: condition() or self._has_ended(), lambda: self.output)
+        assert condition(), self.output
+
+    def _has_ended(self):
+        return not any(process.is_alive() for process in self.processes)
 
     def release(self):
         (self.folder / "go").touch()
 
     def statuses(self):
         """Once all has ended, the ranks too."""
-        until(lambda: not any(p.is_alive() for p in self.processes), lambda: self.output)
+        until(self._has_ended, lambda: self.output)
         until(lambda: all(process_state(pid) == "gone" for pid in self._reached().values()))
         return [process.exitcode for process in self.processes]
 

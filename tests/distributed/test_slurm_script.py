@@ -7,9 +7,7 @@ import sys
 
 import pytest
 
-from megazero.config.run import CheckpointConfig
-from megazero.training.stopping import _resumes_itself
-from tests.distributed.live_job import ROOT, SAVING, LiveJob
+from tests.distributed.live_job import EVALUATING, FLAGS, ROOT, SAVING, LiveJob
 from tests.ranks import free_port
 
 SCRIPT = ROOT / "examples" / "slurm.sh"
@@ -28,7 +26,7 @@ def job(tmp_path):
         yield job
 
 
-def submit(job, flags, hold, ranks=1, **stand_ins):
+def submit(job, flags, hold, **stand_ins):
     for name, text in (STAND_INS | stand_ins).items():
         (job.folder / name).write_text(f"#!/bin/bash\n{text}\n")
         (job.folder / name).chmod(0o755)
@@ -40,7 +38,7 @@ def submit(job, flags, hold, ranks=1, **stand_ins):
         SLURM_JOB_NODELIST="node",
         SLURM_JOB_NUM_NODES="1",
         SLURM_CPUS_ON_NODE="2",
-        NPROC_PER_NODE=str(ranks),
+        NPROC_PER_NODE="1",
         MASTER_PORT=str(free_port()),
     )
 
@@ -57,23 +55,22 @@ def requests(job):
     return file.read_text().splitlines() if file.exists() else []
 
 
-def test_a_warned_job_saves_and_requeues_itself_until_the_run_is_complete(job):
-    shell = submit(job, SAVING, "step 3", ranks=2)
-    job.held(2)
+def test_a_warned_job_saves_and_requeues_itself(job):
+    shell = submit(job, SAVING, "step 3")
+    job.held(1)
     warn(job, shell)
     job.release()
     assert (job.statuses(), job.saved, requests(job)) == ([0], [3], ["requeue 7"])
     job.assert_quiet()
 
-    for file in (job.folder / "go", *job.folder.glob("reached.*")):
-        file.unlink()
-    (job.folder / "output").write_text("")
-    shell = submit(job, SAVING, "last step")
-    job.held(1)
-    warn(job, shell)  # Too late to leave anything undone.
-    job.release()
-    assert (job.statuses(), max(job.saved), requests(job)) == ([0, 0], 6, ["requeue 7"])
-    assert "resumed at iteration 3" in job.output
+
+def test_a_warned_job_that_has_nothing_left_to_do_is_not_requeued(job):
+    run = 'echo started; until [ -e "$MEGAZERO_CONTROL_DIR/stop" ]; do sleep 0.02; done'
+    shell = submit(job, SAVING, "", torchrun=run)
+    job.says("started")
+    warn(job, shell)
+    assert (job.statuses(), requests(job)) == ([0], [])
+    assert "not requeued" in job.output
 
 
 def test_a_cancelled_job_waits_for_its_run_and_is_not_requeued(job):
@@ -92,16 +89,32 @@ def test_a_failed_run_gives_its_status_and_is_not_requeued(job):
     assert (job.statuses(), requests(job)) == ([2], [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "resumes"),
-    [
-        ({"save": "run", "load": "./run/"}, True),
-        ({"save": "run", "load": "run/iter_0000040"}, True),
-        ({"save": "run", "load": "base", "finetune": True}, True),
-        ({"save": "run", "load": "other"}, False),
-        ({"save": "run"}, False),
-        ({"load": "run"}, False),
-    ],
-)
-def test_only_a_command_that_would_carry_on_is_requeued(flags, resumes):
-    assert _resumes_itself(CheckpointConfig(**flags)) == resumes
+def asks_for_a_restart(job, flags, hold, start=LiveJob.start):
+    """One start, which is warned at the point `hold`."""
+    job.clear()
+    stop, unfinished = job.folder / "stop", job.folder / "unfinished"
+    stop.unlink(missing_ok=True)
+    start(job, flags, hold, MEGAZERO_CONTROL_DIR=str(job.folder))
+    job.held(len(job.processes))
+    stop.touch()
+    job.release()
+    assert set(job.statuses()) == {0}, job.output
+    return unfinished.exists()
+
+
+def test_each_restart_gets_on_and_the_final_evaluation_has_one_of_its_own(job):
+    assert asks_for_a_restart(job, EVALUATING, "step 3", LiveJob.start_tasks)
+    assert "stopped at iteration 3 by the file" in job.output
+    assert asks_for_a_restart(job, EVALUATING, "start-up")
+    assert max(job.saved) == 4
+    assert asks_for_a_restart(job, EVALUATING, "evaluation")
+    assert max(job.saved) == 6
+    assert not asks_for_a_restart(job, EVALUATING, "evaluation")  # It would never fit.
+
+
+def test_only_a_command_that_would_go_on_asks_for_a_restart(job):
+    assert not asks_for_a_restart(job, f"{FLAGS} --save base", "start-up")
+    for start, first in (("--load base", 1), ("--pretrained-checkpoint base", 0)):
+        for count in (1, 2):
+            assert asks_for_a_restart(job, f"{FLAGS} {start} --save {first}", "start-up")
+            assert f"stopped at iteration {first + count} " in job.output

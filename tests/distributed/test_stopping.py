@@ -1,30 +1,25 @@
 """Every way of stopping a real run ends well. A rank is held, so no test races the run."""
 
 import os
+import re
 import signal
-import sys
+import threading
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
 
 import pytest
 
 import megazero
 from megazero.distributed.signals import STOP_SIGNALS
-from megazero.distributed.watchdog.processes import process_state
-from tests.distributed.live_job import FLAGS, PRETRAIN, SAVING, LiveJob, until
+from tests.distributed.live_job import EVALUATING, FLAGS, PRETRAIN, SAVING, LiveJob
 from tests.ranks import free_port, run_ranks
 
-LOCAL = f"{PRETRAIN} {SAVING} --nproc 2"
+LOCAL = f"{SAVING} --nproc 2"
 
 
 @pytest.fixture
 def job(tmp_path):
     with LiveJob(tmp_path) as job:
         yield job
-
-
-def torchrun():
-    place = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    return f"{sys.executable} -m torch.distributed.run {place}"
 
 
 def assert_saves_and_stops(job, number):
@@ -37,7 +32,7 @@ def assert_saves_and_stops(job, number):
     job.assert_quiet()
 
 
-@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [SIGINT, SIGHUP], ids=lambda number: number.name)
 def test_one_process_says_so_saves_and_exits(job, number):
     job.start(SAVING, "step 3")
     os.kill(*job.held(1), number)
@@ -50,24 +45,22 @@ def test_the_last_rank_names_a_signal_that_only_another_got(job):
     assert_saves_and_stops(job, SIGUSR2)
 
 
-@pytest.mark.parametrize(
-    ("send", "number"),
-    [(os.killpg, SIGTERM), (os.killpg, SIGINT), (os.kill, SIGUSR1)],
-    ids=["SIGTERM to the group", "Ctrl-C", "SIGUSR1 to the launcher"],
-)
-def test_the_local_launcher_saves_and_exits(job, send, number):
+def test_the_local_launcher_saves_whatever_its_process_group_is_sent(job):
     launcher = job.start(LOCAL, "step 3")
     job.held(2)
-    os.kill(launcher, number)  # `timeout` sends both.
-    send(launcher, number)
-    assert_saves_and_stops(job, number)
+    os.kill(launcher, SIGTERM)  # `timeout` sends both.
+    os.killpg(launcher, SIGTERM)
+    job.says("asked to stop")
+    for number in STOP_SIGNALS:
+        os.killpg(launcher, number)
+    assert_saves_and_stops(job, SIGTERM)
 
 
 @pytest.mark.parametrize(("words", "ranks"), [(SAVING, 1), (LOCAL, 2)], ids=["alone", "launcher"])
 def test_a_second_ctrl_c_exits_at_once(job, words, ranks):
     group = job.start(words, "step 3")
     job.held(ranks)
-    os.killpg(group, SIGINT)
+    os.kill(group, SIGINT)  # Through the launcher, so that the notice shows that it has heard.
     job.says("Ctrl-C again")
     os.killpg(group, SIGINT)
     assert (job.statuses(), job.saved) == ([130], [])
@@ -115,55 +108,69 @@ def test_a_signal_to_one_rank_in_the_start_up_ends_all_at_once(job):
     job.start_tasks(SAVING, "start-up")
     os.kill(job.held(2)[0], SIGUSR1)
     assert job.statuses() == [128 + SIGUSR1] * 2
-    assert (
-        job.output == "megazero: stopped by SIGUSR1 before the first step, with nothing to save\n"
-    )
+    assert job.output == "megazero: stopped by SIGUSR1, with no result yet and nothing to save\n"
 
 
-@pytest.mark.parametrize("point", ["last step", "end"])
-def test_a_signal_after_the_last_step_costs_nothing(job, point):
-    job.start(SAVING, point)
+@pytest.mark.parametrize(
+    ("point", "plan"),
+    [("last step", ""), ("evaluation", "training is complete"), ("end", "the run has ended")],
+)
+def test_a_signal_after_the_last_step_costs_no_training(job, point, plan):
+    job.start(EVALUATING, point)
     os.kill(*job.held(1), SIGTERM)
-    job.says("asked to stop by SIGTERM")
+    job.says(f"asked to stop by SIGTERM: {plan}")
     job.release()
     assert (job.statuses(), job.saved) == ([0], [6])
+    assert ("validation loss" in job.output) == (point == "end")
+
+
+def test_a_signal_ends_a_mere_evaluation_at_once_unless_it_has_its_result(job):
+    job.start(EVALUATING, "")
+    assert job.statuses() == [0]
+    flags = "--skip-train --load run"
+
+    job.clear()
+    job.start_tasks(flags, "evaluation")
+    os.kill(job.held(2)[0], SIGTERM)
+    assert job.statuses() == [128 + SIGTERM] * 2
+    assert job.output.count("stopped by SIGTERM, with no result yet") == 1
+    job.assert_quiet()
+
+    job.clear()
+    job.start(flags, "end")
+    os.kill(*job.held(1), SIGTERM)
+    job.says("closing its logs")
+    job.release()
+    assert job.statuses() == [0]
+    assert "validation loss" in job.output
 
 
 def test_ranks_end_when_torchrun_is_killed_even_behind_a_wrapper(job):
     (job.folder / "wrapper.sh").write_text('"$@"; exit')
-    launcher = job.start(f"{torchrun()} --no-python sh wrapper.sh {PRETRAIN} {SAVING}", "step 3")
-    job.held(2)
+    torchrun = f"torchrun --master-addr 127.0.0.1 --master-port {free_port()} --no-python"
+    launcher = job.start(f"{torchrun} sh wrapper.sh {PRETRAIN} {SAVING}", "step 3")
+    job.held(1)
     os.kill(launcher, SIGKILL)
     assert job.statuses() == [-SIGKILL]
     assert "the launcher has been killed" in job.output
 
 
-def test_a_rank_that_was_started_by_hand_outlives_its_shell(job):
-    (job.folder / "start.sh").write_text('RANK=0 WORLD_SIZE=1 "$@" & wait')
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    shell = job.start(f"sh start.sh {PRETRAIN} {SAVING}", "step 3", **place)
-    (rank,) = job.held(1)
-    os.kill(shell, SIGKILL)
-    until(lambda: process_state(shell) == "gone")
-    os.kill(rank, SIGTERM)
-    job.says("asked to stop")
+def test_the_local_launcher_passes_a_signal_on_and_names_a_rank_that_freezes_at_the_end(job):
+    launcher = job.start(f"{LOCAL} --distributed-timeout-minutes 0.08", "step 3", FROZEN_RANK="1")
+    job.held(2)
+    os.kill(launcher, SIGUSR1)
+    job.says("asked to stop by SIGUSR1")
     job.release()
-    job.statuses()
-    assert job.saved == [3]
+    assert (job.statuses(), job.saved) == ([1], [3])
+    assert re.search(r"stalled: rank 1 has not exited \d+ s after .*: frozen", job.output)
 
 
-def test_the_local_launcher_names_a_rank_that_freezes_after_the_last_barrier(job):
-    job.start(f"{LOCAL} --distributed-timeout-minutes 0.1", "end", held_rank=1)
-    os.kill(job.held(2)[1], signal.SIGSTOP)
-    assert (job.statuses(), job.saved) == ([1], [6])
-    assert "stalled: rank 1 has not exited 6 s after the job's last operation: frozen" in job.output
-
-
-def handlers_that_joining_changes():
+def what_joining_changes():
     before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     megazero.Topology().world.barrier()
-    return [number for number in STOP_SIGNALS if signal.getsignal(number) != before[number]]
+    handlers = [number for number in STOP_SIGNALS if signal.getsignal(number) != before[number]]
+    return handlers, "megazero-launcher" in {thread.name for thread in threading.enumerate()}
 
 
-def test_a_script_keeps_its_own_signals():
-    assert run_ranks(2, handlers_that_joining_changes) == [[SIGTERM]] * 2
+def test_a_script_started_by_hand_keeps_its_own_signals_and_may_outlive_its_shell():
+    assert run_ranks(2, what_joining_changes) == [([SIGTERM], False)] * 2
