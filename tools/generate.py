@@ -13,7 +13,7 @@ from megazero import cli
 from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.environment import unset_harmful_variables
 from megazero.config.flag import dashed
-from megazero.config.values import COUNT, NON_NEGATIVE, Kind, at_most, integer
+from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
 from megazero.errors import UsageError
 
 
@@ -43,12 +43,7 @@ def _parser() -> CommandParser:
         meaning += f" (default: {default})"
         add(flag, type=typed(kind), default=default, metavar="N", help=meaning)
 
-    number(
-        "--max-new-tokens",
-        at_most(10**9, COUNT),
-        100,
-        "stop here, if the document does not end sooner",
-    )
+    number("--max-new-tokens", COUNT, 100, "stop here, if the document does not end sooner")
     number("--temperature", NON_NEGATIVE, 1.0, "divides the logits; 0 takes the likeliest token")
     number("--top-k", COUNT, 0, "draw from this many of the likeliest tokens; 0 is all")
     number("--seed", integer(0, 2**63 - 1), 1234, "decides the draws")

@@ -18,8 +18,8 @@ from megazero.errors import UsageError
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 
-_FIGURE = number("a number from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9)
-_MICROSECONDS = at_most(10**9, NON_NEGATIVE)
+_FIGURE = number("a number from 1e-30 to 1e30", lambda value: 1e-30 <= value <= 1e30)
+_MICROSECONDS = at_most(1e30, NON_NEGATIVE)
 _FIGURES = {
     "gpus_per_node": (RANKS, f"default: {Cluster.gpus_per_node}"),
     "memory_gib": (_FIGURE, "a GPU's memory"),

@@ -17,7 +17,7 @@ from megazero.config.command_line import CommandParser, destination, typed
 from megazero.config.flag import dashed
 from megazero.config.limits import VOCABULARY
 from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_flags
-from megazero.config.values import SIZE, at_most, expand
+from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
 from megazero.data.encoding import encode_corpus
@@ -80,12 +80,7 @@ def _parser() -> CommandParser:
         help="write P_<key>_document.bin and .idx",
     )
     add("--append-eod", action="store_true", help="end each document with the end token")
-    add(
-        "--workers",
-        type=typed(at_most(_MOST_WORKERS, SIZE)),
-        metavar="N",
-        help="processes (default: one for each core)",
-    )
+    add("--workers", type=typed(SIZE), metavar="N", help="processes (default: one for each core)")
     add(
         "--log-interval",
         type=typed(SIZE),
@@ -101,8 +96,8 @@ def _parser() -> CommandParser:
 
 
 def _prefix(text: str) -> str:
-    destination(text)  # Its Path would lack a closing slash, which decides the files' names.
-    return expand(text)
+    # A Path has no closing slash, and that decides the files' names.
+    return str(destination(f"{text}_")).removesuffix("_")
 
 
 def _tokenizer(flags: argparse.Namespace) -> Tokenizer:
@@ -134,9 +129,10 @@ def _implied_type(flags: argparse.Namespace) -> str:
 
 def _preprocess(corpus: Corpus, tokenizer: Tokenizer, flags: argparse.Namespace) -> None:
     prefixes = [f"{flags.output_prefix}_{key}_document" for key in corpus.keys]
-    batches = encode_corpus(
-        corpus, tokenizer, append_eod=flags.append_eod, workers=flags.workers or _cores()
-    )
+    workers = min(flags.workers or _cores(), _MOST_WORKERS)
+    if workers < (flags.workers or 0):
+        _notice(f"--workers {flags.workers} is above the limit; using {workers}")
+    batches = encode_corpus(corpus, tokenizer, append_eod=flags.append_eod, workers=workers)
     records = bad = 0
     with ExitStack() as stack:
         writers = [stack.enter_context(write_documents(p, tokenizer.vocab_size)) for p in prefixes]

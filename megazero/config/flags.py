@@ -120,7 +120,7 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("recompute_activations", SWITCH, "Older spelling.", implies=("recompute_granularity", "selective"), saved=False),
     Flag("checkpoint_activations", SWITCH, "Older spelling.", implies=_FULL, saved=False),
     Flag("activations_checkpoint_method", _METHOD, "Older spelling of --recompute-method.", implies=_FULL, needs=_FULL, saved=False),
-    Flag("make_vocab_size_divisible_by", limits.WIDTH, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
+    Flag("make_vocab_size_divisible_by", limits.VOCABULARY_MULTIPLE, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
 ))
 
 DURATION = FlagGroup("Batch and duration", (
@@ -171,9 +171,9 @@ LEARNING_RATE = FlagGroup("Learning rate", (
 PRECISION = FlagGroup("Precision", (
     Flag("bf16", SWITCH, "Compute in bfloat16. Master weights and gradients stay in fp32."),
     Flag("fp16", SWITCH, "Compute in float16, with loss scaling."),
-    Flag("loss_scale", limits.SCALE_OR_ZERO, "A fixed loss scale; 0 is a dynamic one.", 0.0, needs=_FP16),
-    Flag("initial_loss_scale", limits.SCALE, "Where the dynamic scale starts.", 2.0**32, needs=_FP16),
-    Flag("min_loss_scale", limits.SCALE, "Its floor.", 1.0, needs=_FP16),
+    Flag("loss_scale", limits.FIXED_SCALE, "A fixed loss scale; 0 is a dynamic one.", 0.0, needs=_FP16),
+    Flag("initial_loss_scale", POSITIVE, "Where the dynamic scale starts.", 2.0**32, needs=_FP16),
+    Flag("min_loss_scale", POSITIVE, "Its floor.", 1.0, needs=_FP16),
     Flag("loss_scale_window", SIZE, "Good steps in a row that double it.", 1000, needs=_FP16),
     Flag("hysteresis", COUNT, "Overflows before it halves.", 2, needs=_FP16),
     Flag("consecutive_hysteresis", SWITCH, "Count only overflows in a row, as DeepSpeed's key does.", needs=_FP16),

@@ -402,7 +402,7 @@ REFUSED = (
     ),
     *_refused(
         "only SIGTERM, SIGINT, SIGHUP and SIGUSR1 save and exit; send one of them",
-        "exit-signal=sigterm,sigint,sighup,sigusr1,15 kill-switch-file",
+        "exit-signal=sigterm,sigint,sighup,sigusr1,15,2,1,10 kill-switch-file",
     ),
     *_refused(
         "a resume finds its W&B run from the checkpoint; name the run with --wandb-exp-name",

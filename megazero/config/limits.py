@@ -14,6 +14,7 @@ MAX_RANKS = 2**20
 MAX_BATCH = 2**24
 MAX_PARAMETERS = 10**14
 MAX_SAMPLES = 10**12
+LONGEST_WAIT_MINUTES = 10**7  # 19 years. Clocks count nanoseconds in 64 bits.
 
 RANKS = at_most(MAX_RANKS, SIZE)
 BATCH = at_most(MAX_BATCH, SIZE)
@@ -23,12 +24,12 @@ MLP_WIDTH = at_most(2**22, SIZE)
 VOCABULARY = at_most(2**31 - 1, SIZE)  # Datasets store tokens in 32 bits.
 SEQUENCE = at_most(2**27, SIZE)
 ITERATIONS = at_most(10**10, SIZE)
-TIMEOUT_MINUTES = at_most(10**7, POSITIVE)  # Clocks count nanoseconds in 64 bits.
+VOCABULARY_MULTIPLE = at_most(2**24, SIZE)
+TIMEOUT_MINUTES = at_most(10**12, POSITIVE)  # About the most that a timedelta holds.
 # Kernels take these as fp32, some of them inverted, and after Adam's bias correction.
 FACTOR = at_most(1e38, NON_NEGATIVE)
 DIVISOR = at_most(1e38, POSITIVE)
-SCALE = number("a number from 1e-38 to 2e38", lambda value: 1e-38 <= value <= 2e38)
-SCALE_OR_ZERO = number("0 or " + SCALE.expected, lambda value: not value or 1e-38 <= value <= 2e38)
+FIXED_SCALE = number("0, or a number from 1e-38 to 3e38", lambda x: not x or 1e-38 <= x <= 3e38)
 
 
 def matrix_parameters(model: ModelConfig) -> int:

@@ -126,8 +126,7 @@ def _checkpoints(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     yield "override_opt_param_scheduler", not checkpoint.load, "has no effect without --load"
     yield "no_load_optim", checkpoint.finetune, "has no effect beside --finetune"
     # With a length in samples or tokens, a resumed run's last iteration depends on its past.
-    if training.budget.iterations or not checkpoint.load:
-        last = training.budget.iterations if checkpoint.load else training.iterations
+    if last := training.budget.iterations if checkpoint.load else training.iterations:
         late = f"has no effect: the run ends before that, at iteration {last}"
         for name in ("save_interval", "eval_interval", "exit_interval"):
             yield name, (settings[name] or 0) > last, late

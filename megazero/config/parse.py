@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.destinations import check_paths, check_wandb
-from megazero.config.limits import exceeded_limits
+from megazero.config.limits import LONGEST_WAIT_MINUTES, exceeded_limits
 from megazero.config.notices import idle_flags
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_checkpoint import resolve_checkpoint
@@ -184,7 +184,7 @@ def _runtime(settings: Settings) -> RuntimeConfig:
         kernel_backend=settings["kernel_backend"],
         compile=settings["compile"],
         deterministic=settings["deterministic_mode"],
-        timeout_minutes=settings["distributed_timeout_minutes"],
+        timeout_minutes=min(settings["distributed_timeout_minutes"], LONGEST_WAIT_MINUTES),
         distributed_backend=settings["distributed_backend"],
         dry_run_rank=settings["dry_run_rank"] if settings["dry_run"] else None,
     )

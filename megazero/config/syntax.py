@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-MAX_VALUES = 50_000
+MAX_VALUES = 70_000
 MAX_DEPTH = 32
 _MAX_CHARACTERS = 2**22  # Only aliases can make a file's values longer than the file.
 _MAX_DIGITS = 400
@@ -49,7 +49,8 @@ def parse_json(content: str) -> Any:
 def parse_toml(content: str) -> Any:
     # tomllib is slow for each value, and quadratic in a dotted key's parts, so they are counted.
     structure, texts = _TOML_TEXT.subn("", content)
-    if max(texts + content.count("\\"), sum(map(structure.count, ",=[."))) > MAX_VALUES:
+    counts = texts + content.count("\\"), sum(map(structure.count, ",=[")), structure.count(".")
+    if max(counts) > MAX_VALUES:
         raise ValueError(_TOO_MANY)
     if _TOML_DEEP_KEY.search(structure):
         raise ValueError(_TOO_DEEP)

@@ -15,7 +15,7 @@ from megazero.errors import UsageError
 MAX_PROBLEMS = 20  # A file with so many is read no further: each suggestion is a search.
 _LARGEST_INTEGER = 2**63 - 1
 _LONGEST_PATH = 4096  # Linux's PATH_MAX.
-_MOST_WORDS = 50_000
+_MOST_WORDS = 2**16  # Megatron's largest blend, with its weights.
 _LONGEST_NAME = 100
 _LONGEST_MESSAGE = 1000
 

@@ -6,6 +6,7 @@ Each figure is a lower bound, so no run that fits is refused. `megazero plan` ha
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from megazero.config.limits import length_flags, matrix_parameters, model_flags
@@ -13,11 +14,11 @@ from megazero.config.run import RunConfig
 from megazero.errors import UsageError
 
 _GIB = 2**30
-_MOST_MICRO_BATCHES = 2**17  # A step's whole schedule is listed before it runs.
 _LARGEST_GPU = 1024 * _GIB  # Asking the device would start CUDA in the launcher.
 _RANK_BYTES = 100 * 2**20  # A process that has loaded torch.
 _SAMPLE_BYTES = 12  # In the index: a sample's place in the order, its document and its offset.
 _TOKEN_BYTES = 28  # In a batch: a token, its label, its position and its mask.
+_MICRO_BATCH_BYTES = 2**11  # Its tensors' headers, and its entries in the step's schedule.
 
 
 def check_capacity(config: RunConfig, *, launched: bool) -> None:
@@ -51,15 +52,11 @@ def _shortfalls(config: RunConfig, ranks: int, memory: int) -> Iterator[str]:
     def excess(size: int, limit: str = limit) -> str:
         return f"at least {size / _GIB:,.0f} GiB, and the limit is {limit}"
 
-    if (size := ranks * batch // layout.data * length * _TOKEN_BYTES) > memory:
+    sample = length * _TOKEN_BYTES + _MICRO_BATCH_BYTES // layout.micro_batch_size
+    if (size := ranks * batch // layout.data * sample) > memory:
         yield (
             f"a batch of --global-batch-size {batch} x --seq-length {length} tokens takes "
             f"{excess(size)}; lower either"
-        )
-    if (count := batch // (layout.data * layout.micro_batch_size)) > _MOST_MICRO_BATCHES:
-        yield (
-            f"--global-batch-size {batch} is {count:,} micro-batches a rank in each step, and the "
-            f"limit is {_MOST_MICRO_BATCHES:,}; lower it, or raise --micro-batch-size"
         )
     for flags, samples in _indexed_samples(config):
         if (size := samples * _SAMPLE_BYTES) > memory:
@@ -107,7 +104,9 @@ def _state_bytes(config: RunConfig) -> int:
     if not config.training.skip_train:
         size += 4 / (shards if zero.stage >= 2 else 1)
         size += 0 if zero.offload_optimizer else 4 * copies / (shards if zero.stage else 1)
-    return int(size * matrix_parameters(config.model)) // (layout.tensor * layout.pipeline)
+    rows = max(config.model.vocab_size, layout.vocab_multiple * layout.tensor)
+    parameters = matrix_parameters(replace(config.model, vocab_size=rows))
+    return int(size * parameters) // (layout.tensor * layout.pipeline)
 
 
 def _activation_bytes(config: RunConfig) -> int:

@@ -116,7 +116,7 @@ def test_when_nothing_fits_it_says_what_would(plan, flags, expected):
         (f"{MODEL} --gpus 0 --gpu h200", "whole number"),
         (f"{MODEL} --gpus 8 --gpu h1000", "unknown --gpu 'h1000'; use a100-40gb"),
         (f"{MODEL} --gpus 16 --teraflops 9", "--peer-speed and --network-speed"),
-        (f"{MODEL} {H100S} --peer-speed nan", "above 0"),
+        (f"{MODEL} {H100S} --peer-speed nan", "from 1e-30 to 1e30"),
         (f"{MODEL} {H100S} --tp 3", "not divisible"),
         (f"{MODEL} {H100S} --tp two", "whole number"),
         (f"{MODEL} {H100S} --order tp-dp", "tp, dp and pp"),

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any
 
 from megazero.config.files import read_mapping
-from megazero.config.limits import BATCH, DIVISOR, FACTOR, SCALE_OR_ZERO
+from megazero.config.limits import BATCH, DIVISOR, FACTOR, FIXED_SCALE
 from megazero.config.values import (
     COUNT,
     FRACTION,
@@ -54,12 +54,12 @@ _WORKING = {
         "fp16.",
         enabled=SWITCH,
         auto_cast=SWITCH,
-        loss_scale=SCALE_OR_ZERO,
+        loss_scale=FIXED_SCALE,
         initial_scale_power=integer(0, 127),
         loss_scale_window=SIZE,
         hysteresis=COUNT,
         consecutive_hysteresis=SWITCH,
-        min_loss_scale=SCALE_OR_ZERO,
+        min_loss_scale=NON_NEGATIVE,
     ),
     **_under(
         ZERO,
