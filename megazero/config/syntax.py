@@ -13,6 +13,8 @@ MAX_VALUES = 70_000
 MAX_DEPTH = 32
 _MAX_CHARACTERS = 2**22  # Only aliases can make a file's values longer than the file.
 _MAX_DIGITS = 400
+_MAX_TOML_KEYS = 2000
+_MAX_YAML_TAGS = 100
 
 _TOO_MANY = f"it has more than {MAX_VALUES:,} keys and values, the limit for a file of settings"
 _TOO_DEEP = f"its values are nested too deeply; the limit is {MAX_DEPTH} levels"
@@ -33,6 +35,8 @@ _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def parse_json(content: str) -> Any:
+    if content.count('"') > 4 * MAX_VALUES:
+        raise ValueError(_TOO_MANY)
     # Comments, trailing commas and Python's constants go; every line stays where it was.
     strict = _JSON_COMMENTS.sub(lambda m: " " + "\n" * m[0].count("\n") if m[1] else m[0], content)
     if strict.count(",") > 2 * MAX_VALUES:
@@ -49,11 +53,12 @@ def parse_json(content: str) -> Any:
 def parse_toml(content: str) -> Any:
     # tomllib is slow for each value, and quadratic in a dotted key's parts, so they are counted.
     structure, texts = _TOML_TEXT.subn("", content)
-    counts = texts + content.count("\\"), sum(map(structure.count, ",=[")), structure.count(".")
-    if max(counts) > MAX_VALUES:
+    if max(texts + content.count("\\"), structure.count(","), structure.count(".")) > MAX_VALUES:
         raise ValueError(_TOO_MANY)
     if _TOML_DEEP_KEY.search(structure):
         raise ValueError(_TOO_DEEP)
+    if structure.count("=") + structure.count("[") > _MAX_TOML_KEYS:
+        raise ValueError(f"it has more than {_MAX_TOML_KEYS:,} keys and lists, the limit for TOML")
     if re.search(rf"\b\d\w{{{_MAX_DIGITS}}}", structure):
         raise ValueError(_TOO_LONG)
     strict = _TOML_BOOLEAN.sub(lambda m: m[1] + m[2].lower(), content)
@@ -73,6 +78,8 @@ def parse_yaml(content: str) -> Any:
     """Scalars stay text for their flags to read: YAML 1.1 misreads 1e-4, 010, 1:32 and no."""
     import yaml
 
+    if content.count("%TAG") > _MAX_YAML_TAGS:  # libyaml compares each with all before it.
+        raise ValueError(f"it has more than {_MAX_YAML_TAGS} %TAG directives, the limit")
     # Events, not nodes: the limits then hold while the text is read, and libyaml's composer,
     # which overflows the C stack on deep nesting, never runs.
     events = yaml.parse(content, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))

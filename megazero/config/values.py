@@ -80,7 +80,7 @@ def at_most(limit: float, kind: Kind) -> Kind:
     shown = f"{limit:,}" if isinstance(limit, int) else f"{limit:g}"
 
     def convert(raw: object) -> Any:
-        if decimal(raw) > limit:
+        if decimal(raw) > Decimal(str(limit)):
             raise _OverLimit(f"at most {shown}")
         return kind.convert(raw)
 
@@ -132,9 +132,11 @@ def words(
             raise ValueError(raw)
         if len(raw) > _MOST_WORDS:
             raise _OverLimit(f"at most {_MOST_WORDS:,} values")
-        items, length = [], 0
+        items, length, homeless = [], 0, False
         for item in map(_text, raw):
-            items.append(expand(item) if len(item) < _LONGEST_PATH else item)
+            items.append(item if homeless or len(item) >= _LONGEST_PATH else expand(item))
+            # The search for an unknown user is slow, and the first such path ends the run.
+            homeless |= items[-1].startswith("~")
             length += len(items[-1])
             if length > longest:
                 raise _OverLimit(f"at most {longest:,} characters")

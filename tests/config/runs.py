@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from megazero.config.flag import spelled
 from megazero.config.parse import parse_run
 from megazero.errors import UsageError
 
@@ -19,6 +20,7 @@ BASE = {
     "mock_data": True,
     "vocab_size": 101,
 }
+BASE_FLAGS = " ".join(map(spelled, BASE.items()))
 
 
 def parse(flags="", **options):
