@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
@@ -34,6 +34,8 @@ class LearningRateConfig:
     embedding_floor: float | None = None
     # What the decay's length was given in. A new batch size or sequence length keeps its place.
     unit: Literal["iterations", "samples", "tokens"] = "samples"
+    # The flags that the lengths follow from, with their values.
+    stated: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from megazero.config.duration import from_progress
 from megazero.config.flag import dashed, spelled
+from megazero.config.flags import WORKING
 from megazero.config.optimization import BatchSchedule, LearningRateConfig
 from megazero.config.run import Budget, TrainingConfig
 from megazero.config.settings import Settings
@@ -187,4 +188,11 @@ def resolve_lengths(
         )
     lengths = (f"{length}_{unit}" for length in ("lr_decay", "train") for unit in _UNITS)
     unit = _UNITS[next(name for name in lengths if settings[name]).rpartition("_")[2]]
-    return replace(rates, decay_samples=decay, warmup_samples=warmup, wsd_samples=wsd, unit=unit)
+    kinds = ["lr_decay", "lr_warmup", "lr_wsd_decay"]
+    if not stated and (rates.style != "constant" or settings["lr_warmup_fraction"]):
+        kinds.append("train")
+    names = (f"{kind}_{ending}" for kind in kinds for ending in (*_UNITS, "fraction"))
+    flags = " ".join(spelled((n, settings[n])) for n in names if n in WORKING and settings[n])
+    return replace(
+        rates, decay_samples=decay, warmup_samples=warmup, wsd_samples=wsd, unit=unit, stated=flags
+    )

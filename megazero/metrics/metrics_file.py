@@ -22,6 +22,7 @@ class MetricsFile(Sink):
         """Lines past iteration `done` are to go. With None, as in an evaluation, all stay."""
         self.label, self._path, self._done = f"--metrics-file {path}", path, done
         self._kept = 0  # Bytes.
+        self._last: int | None = None  # The iteration of the last line that stays.
         self._drops_lines = self._is_torn = False
         with self._refusing():
             if path.is_file() or path.is_dir():
@@ -42,6 +43,11 @@ class MetricsFile(Sink):
                 notice(
                     f"{self.label} had lines after iteration {self._done}, where this run starts; "
                     f"the whole file is kept as {backup}"
+                )
+            if self._last is not None and self._done and self._last < self._done:
+                notice(
+                    f"{self.label} goes from iteration {self._last} to {self._done + 1}, where "
+                    "this run starts; the lines before may be another run's"
                 )
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a", buffering=1)
@@ -101,14 +107,15 @@ class MetricsFile(Sink):
                 self._is_torn = True  # By a kill, or a full disk.
                 return
             try:
-                if json.loads(line)["iteration"] > (math.inf if self._done is None else self._done):
+                iteration = json.loads(line)["iteration"]
+                if iteration > (math.inf if self._done is None else self._done):
                     self._drops_lines = True
                     return
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self.label} holds something other than metrics; name another file"
                 ) from None
-            self._kept += len(line)
+            self._kept, self._last = self._kept + len(line), iteration
 
     def _lock(self, file: Any) -> None:
         """An evaluation only adds a line, so it may share the file with a run."""

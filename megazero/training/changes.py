@@ -124,10 +124,11 @@ def name_changes(
 def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) -> list[str]:
     """How this command would have trained otherwise than the checkpoint's, after iteration `since`.
 
-    The run's length does not count. Nor does the batch size, which may follow the number of ranks.
+    The run's length does not count. Nor does the batch size, which may follow the number of ranks,
+    unless the run is finished.
     """
     config, stored = metadata.job.config, record["digests"]
-    exempt = ("iterations", "batch")
+    exempt = ("iterations",) if is_finished(record) else ("iterations", "batch")
     changes = [change for _, field, change in _differences(config, record) if field not in exempt]
     data = "training_data" if "training_data" in stored else "data"
     for key, name in ((data, "data"), ("tokenizer", "tokenizer")):
@@ -137,6 +138,10 @@ def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) 
     if iteration := _first_missing(ours, theirs) or _first_missing(theirs, ours):
         changes.append(f"--iterations-to-skip differs at iteration {iteration}")
     return changes
+
+
+def is_finished(record: dict[str, Any]) -> bool:
+    return record["progress"]["iteration"] >= record["config"]["training"]["iterations"]
 
 
 def _differences(config: RunConfig, record: dict[str, Any]) -> Iterator[tuple[str, str, str]]:

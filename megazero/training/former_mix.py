@@ -25,7 +25,7 @@ def reconstructed_mix(
 ) -> Mix | None:
     training = record["config"]["training"]
     data = _data_config(record["config"]["data"], config.data)
-    sources = _former_sources(data, record["digests"]["data"], config, eod)
+    sources = _former_sources(data, record["digests"]["data"], config, eod, notices)
     missing = [source.documents.name for source in sources if _is_missing(source)]
     if missing and sources[0].weight is None:  # The draws followed lengths that are now unknown.
         if len(missing) < len(sources):
@@ -51,7 +51,7 @@ def _data_config(stored: dict[str, Any], present: DataConfig) -> DataConfig:
 
 
 def _former_sources(
-    former: DataConfig, fingerprint: str, config: RunConfig, eod: int | None
+    former: DataConfig, fingerprint: str, config: RunConfig, eod: int | None, notices: list[str]
 ) -> list[Source]:
     """Under the present paths, if those hold the same data, or else under the stored ones."""
     moved = {
@@ -61,12 +61,23 @@ def _former_sources(
         and (new := getattr(config.data, name))
         and len(old.prefixes) == len(new.prefixes)
     }
-    vocab_size = config.model.vocab_size
+    vocab_size, present = config.model.vocab_size, None
     with suppress(UsageError):
         sources = open_sources(replace(former, **moved), vocab_size, eod)
         if sources.fingerprint == fingerprint:
             return sources.train
-    return open_sources(former, vocab_size, eod, _open_if_there).train
+    with suppress(UsageError):  # Held-out data that is gone must not hide the training data.
+        training_only = replace(former, **moved | {"valid_blend": None, "test_blend": None})
+        present = open_sources(training_only, vocab_size, eod).train
+    stored = open_sources(former, vocab_size, eod, _open_if_there).train
+    # The fingerprint covers the validation data too, so it cannot vouch for training data alone.
+    if present and all(map(_is_missing, stored)):
+        notices.append(
+            f"the checkpoint's {stored[0].documents.name} is gone, so the training data given is "
+            "taken to be the same under a new path, and goes on from the checkpoint's place"
+        )
+        return present
+    return stored
 
 
 class _MissingDocuments:

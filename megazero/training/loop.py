@@ -18,6 +18,7 @@ from megazero.training.job import Job
 from megazero.training.resuming import Run, start_run
 from megazero.training.save_folder import SaveFolder, locked, unused_name
 from megazero.training.saving import Saver
+from megazero.training.starting import lies_in
 from megazero.training.stopping import Stopping
 from megazero.training.trainer import StepReport, join_job
 
@@ -60,7 +61,8 @@ def train(job: Job) -> None:
 def _metrics_backup(run: Run, folder: SaveFolder | None) -> Path | None:
     """Where to keep the metrics file, should this start drop lines from it.
 
-    A plain resume drops only the iterations that a crash has lost, and computes them again.
+    A plain resume drops only the iterations that a crash has lost, and computes them again. A
+    branch may share the file with its parent, whose lines it would drop.
     """
     name = run.trainer.config.logging.metrics_file
     if name is None:
@@ -68,7 +70,9 @@ def _metrics_backup(run: Run, folder: SaveFolder | None) -> Path | None:
     path = Path(name)
     if folder and folder.displaced:
         return folder.aside / path.name
-    if run.resumed and not run.branched and not run.start.named:
+    origin = run.start.origin
+    elsewhere = origin and folder and not lies_in(Path(origin["path"]), folder.root)
+    if run.resumed and not (run.branched or run.start.named or (run.start.requeued and elsewhere)):
         return None
     return path.with_name(unused_name(path.parent, f"{path.name}."))
 

@@ -72,8 +72,12 @@ def resumed_progress(config: RunConfig, record: dict[str, Any]) -> Progress:
     or tokens trained so far, whichever its decay was given in.
     """
     progress = stored_progress(record)
-    if scale := schedule_scale(config, record["config"]):
-        return replace(progress, schedule_samples=progress.schedule_samples * scale)
+    ours, theirs = config.learning_rate, record["config"]["learning_rate"]
+    if (scale := schedule_scale(config, record["config"])) and ours.style == theirs["style"]:
+        clock, warmup = progress.schedule_samples, theirs["warmup_samples"]
+        if clock < warmup:  # The warm-up may be in another unit than the decay.
+            return replace(progress, schedule_samples=clock * (ours.warmup_samples / warmup))
+        return replace(progress, schedule_samples=max(clock * scale, ours.warmup_samples))
     clocks = {
         "iterations": round(progress.trained_batches * config.training.batch.final_size),
         "samples": progress.trained_samples,
@@ -103,7 +107,8 @@ def schedule_scale(config: RunConfig, stored: dict[str, Any]) -> float | None:
     for scale, tolerance in ((1.0, 0), (factor, slack)):
         if all(math.isclose(getattr(ours, n), theirs[n] * scale, abs_tol=tolerance) for n in names):
             return scale
-    return None
+    # Lengths in several units have no one factor, so their flags decide.
+    return factor if theirs.get("stated") == ours.stated else None
 
 
 def _final_batch(stored: dict[str, Any]) -> int:

@@ -16,7 +16,7 @@ from megazero.training.data_loaders import DataLoaders, open_everywhere
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, resumed_progress
 from megazero.training.run_metadata import RunMetadata, run_id_of, stored_record, stored_settings
-from megazero.training.starting import Start, choose_start, is_same
+from megazero.training.starting import Start, choose_start, lies_in
 from megazero.training.trainer import Trainer
 
 
@@ -147,7 +147,7 @@ def _unfinished_decay(config: RunConfig, progress: Progress) -> list[str]:
 def _is_branch(metadata: RunMetadata, start: Start, checkpoint: Checkpoint) -> bool:
     """A run that only moves to another folder, as in a chain of jobs, stays the same run."""
     config, record = metadata.job.config, checkpoint.metadata
-    if is_same(checkpoint.folder.parent, config.checkpoint.save):
+    if lies_in(checkpoint.folder, config.checkpoint.save):
         return False
     renamed = stored_settings(checkpoint).get("wandb_exp_name") != config.logging.wandb_name
     changed = training_changes(metadata, record, since=record["progress"]["iteration"])

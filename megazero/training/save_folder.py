@@ -16,7 +16,7 @@ from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.training.resuming import Run
 from megazero.training.run_metadata import run_id_of
-from megazero.training.starting import is_same
+from megazero.training.starting import lies_in
 
 _ASIDE = "set-aside"
 _TRIAL_BYTES = 2**20
@@ -48,7 +48,7 @@ class SaveFolder:
         self.root, self._run = root, run
         trainer = run.trainer
         self._topology = trainer.topology
-        self._inside = run.source is not None and is_same(run.source.parent, root)
+        self._inside = run.source is not None and lies_in(run.source, root)
         self._size = 4 * trainer.parameter_count() * (1 + len(trainer.optimizer.rule.state))
         found = on_first_rank(self._topology, f"checking {root}", self._check)
         self._inside, held, self.displaced, aside, self._notices = found
@@ -73,9 +73,12 @@ class SaveFolder:
             what = f"another run, or an earlier start of this one, up to iteration {newest}"
         else:
             what = f"checkpoints after iteration {self.resumed}, up to {newest}"
+        back, metrics = f"--load {self.aside}", self._run.trainer.config.logging.metrics_file
+        if metrics and (copy := self.aside / Path(metrics).name).is_file():
+            back += f" --metrics-file {copy}"
         moved = (
             f"--save {self.root} held {what}, now moved to {self.aside}; to get back to that, "
-            f"stop this job and start it with --load {self.aside}; otherwise delete that folder"
+            f"stop this job and start it with {back}; otherwise delete that folder"
         )
         return [*self._notices, moved]
 

@@ -7,7 +7,7 @@ and a command that finds its own origin under --save goes on from the newest che
 """
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.run import CheckpointConfig
 from megazero.errors import UsageError
-from megazero.training.changes import training_changes
+from megazero.training.changes import is_finished, training_changes
 from megazero.training.run_metadata import (
     RunMetadata,
     from_pretraining,
@@ -41,6 +41,7 @@ class Origin:
     finetune: bool
     run_id: str | None = None  # Of the checkpoint that was there, if one was.
     iteration: int | None = None
+    optimizer: bool = True  # Whether its optimizer state was to be loaded.
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,16 @@ class Start:
 
 
 def requested(config: CheckpointConfig) -> Request | None:
-    request = None
+    request, path = None, Path(config.load or "")
+    # Megatron's scripts give --finetune beside --pretrained-checkpoint, and mean that one.
+    own = is_same(path, config.save) or lies_in(path, config.save)
+    finetune = config.finetune and not (config.pretrained and own)
     if config.load and config.step:
-        path = Path(config.load)
         if path.name != series.folder_of(path, config.step).name:
             path = series.folder_of(path, config.step)
         there = config.step in series.iterations_in(path.parent)
-        return Request(path, config.finetune, [str(path)] * there, [])
+        return Request(path, finetune, [str(path)] * there, [])
     if config.load:
-        path = Path(config.load)
-        # Megatron's scripts give --finetune beside --pretrained-checkpoint, and mean that one.
-        finetune = config.finetune and not (config.pretrained and is_same(path, config.save))
         request = Request(path, finetune, *series.candidates(path))
     if config.pretrained and not (request and request.folders):
         path = Path(config.pretrained)
@@ -84,9 +84,11 @@ def choose_start(metadata: RunMetadata) -> Start:
     source, notices = series.first_readable(request.folders), request.notices
     origin = None
     if save and (request.finetune or not is_same(request.path, save)):
-        origin = _origin_at(request, source)
+        optimizer = request.finetune or config.checkpoint.load_optimizer
+        origin = replace(_origin_at(request, source), optimizer=optimizer)
         if requeued := _requeued(metadata, origin, Path(save), notices):
             return requeued
+        _refuse_burying(config.checkpoint, request, Path(save))
     if not request.folders:
         refuse_missing(config.checkpoint, request)
         lack, model = f"--load {request.path} holds no checkpoint", config.training.init_from_hf
@@ -120,6 +122,21 @@ def refuse_missing(config: CheckpointConfig, request: Request) -> None:
         )
 
 
+def _refuse_burying(config: CheckpointConfig, request: Request, save: Path) -> None:
+    """As in Megatron, a base model counts as a checkpoint, but not once the run has its own."""
+    fell_back = config.load and is_same(request.path, config.pretrained)
+    if config.exit_on_missing and fell_back and series.iterations_in(save):
+        raise UsageError(
+            f"--load {config.load} holds no checkpoint, and --save {save} does; to start again "
+            "from --pretrained-checkpoint, leave out --exit-on-missing-checkpoint"
+        )
+
+
+def lies_in(checkpoint: Path, root: str | Path | None) -> bool:
+    """Either may be reached through a link."""
+    return is_same(checkpoint.parent, root) or is_same(checkpoint.resolve().parent, root)
+
+
 def is_same(path: Path, other: str | Path | None) -> bool:
     return other is not None and path.resolve() == Path(other).resolve()
 
@@ -148,10 +165,10 @@ def _requeued(
         return None
     since = 0 if wanted.finetune else origin.iteration or wanted.iteration or 0
     if changes := training_changes(metadata, record, since):
-        notices.append(
-            f"starting from {wanted.path} again, and not going on from {newest.folder}, as the "
-            f"command has changed: {changes[0]}"
-        )
+        what = f"starting from {wanted.path} again, and not going on from {newest.folder}"
+        if wanted.finetune and wanted.run_id == run_id_of(newest):
+            what = f"starting a new fine-tune from the last one's weights, now at {wanted.path}"
+        notices.append(f"{what}, as the command has changed: {changes[0]}")
         return None
     found.append(
         f"this command has already started from {wanted.path}, so it goes on from --save {save}"
@@ -163,16 +180,19 @@ def _requeued(
 def _origin_of(checkpoint: Checkpoint) -> Origin | None:
     if "origin" in checkpoint.metadata:
         stored = checkpoint.metadata["origin"]
-        return stored and Origin(*(stored[name] for name in Origin.__dataclass_fields__))
+        known = Origin.__dataclass_fields__
+        return stored and Origin(**{name: stored[name] for name in known if name in stored})
     with suppress(UsageError):  # An older checkpoint has only its command's flags.
         settings = stored_settings(checkpoint)
         if load := settings.get("load"):
-            return Origin(str(Path(load).resolve()), settings.get("finetune", False))
+            finetune = settings.get("finetune", False)
+            optimizer = finetune or not settings.get("no_load_optim")
+            return Origin(str(Path(load).resolve()), finetune, optimizer=optimizer)
     return None
 
 
 def _is_same_start(origin: Origin, wanted: Origin, record: dict[str, Any]) -> bool:
-    if origin.finetune != wanted.finetune:
+    if (origin.finetune, origin.optimizer) != (wanted.finetune, wanted.optimizer):
         return False
     same_path, progress = origin.path == wanted.path, record["progress"]
     # The starting point is gone, or a fine-tune in place has put its own checkpoints there.
@@ -180,6 +200,7 @@ def _is_same_start(origin: Origin, wanted: Origin, record: dict[str, Any]) -> bo
         return same_path
     if (origin.run_id, origin.iteration) == (wanted.run_id, wanted.iteration):
         return True
+    if wanted.run_id == progress["run_id"] and (wanted.iteration or 0) > progress["iteration"]:
+        return False  # One run that moves between two folders, and is further on under --load.
     # The run that it started from has trained on since. That calls for a new start only later.
-    unfinished = progress["iteration"] < record["config"]["training"]["iterations"]
-    return same_path and unfinished and origin.run_id in (None, wanted.run_id)
+    return same_path and not is_finished(record) and origin.run_id in (None, wanted.run_id)

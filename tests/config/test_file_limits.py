@@ -105,6 +105,12 @@ def test_ordinary_yaml_keeps_its_meaning(tmp_path):
         "a: ~\nb: 'null'\nc: !!str null\nd: !!null x\ne: >\n  1 x\n  2 y\n...\n"
     )
     assert read_mapping(file) == {
-        **{"save": "run", "load": "run", "split": ["0:2", "1K:4"]},
-        **{"a": None, "b": "null", "c": "null", "d": None, "e": "1 x 2 y\n"},
+        "save": "run",
+        "load": "run",
+        "split": ["0:2", "1K:4"],
+        "a": None,
+        "b": "null",
+        "c": "null",
+        "d": None,
+        "e": "1 x 2 y\n",
     }

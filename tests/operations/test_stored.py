@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from megazero.data.sources import Sources
 from tests.operations.runs import RUN, held, megatrons, metrics, run_id, start
 from tests.operations.test_starting_points import shown
 
@@ -75,3 +76,17 @@ def test_a_stored_history_keeps_its_meaning(folder):
         assert [s["tokens"] for s in shown(folder, flags, iteration)] == read[iteration - 1]
     outcome = start(folder, flags)
     assert [list(map(list, step)) for step in outcome.steps.values()] == read[30:]
+
+
+def test_moved_training_data_beside_new_validation_data_goes_on(old):
+    (old / "moved").mkdir()
+    for path in old.glob("[ab].*"):
+        path.rename(old / "moved" / path.name)
+    # As if it had had validation data, which its fingerprint would cover.
+    outcome = start(old, f"{RUN} --train-data-path 3 moved/a 1 moved/b", hook=(_other_fingerprint,))
+    assert outcome.read() == megatrons(old / "moved", "ab", (3, 1), 40)[16:40]
+    assert "is taken to be the same under a new path" in outcome.output
+
+
+def _other_fingerprint():
+    Sources.fingerprint = "other"
