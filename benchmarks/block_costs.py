@@ -113,6 +113,7 @@ def _trainer(
     flags: str, layers: int, backend: str, topology_type: type[FakeTopology] = FakeTopology
 ) -> Trainer:
     run = f"{flags} --mock-data --dry-run --num-layers {layers} --zero-stage 1 --dp 8"
+    run += " --train-iters 1e5"  # At a tiny length, the recipe's tokens are too many samples.
     config = prepare_job(run.split()).config
     batch = 8 * MICRO_BATCHES * config.layout.micro_batch_size
     config = prepare_job(f"{run} --global-batch-size {batch}".split()).config

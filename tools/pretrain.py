@@ -13,6 +13,7 @@ def main(argv: Sequence[str]) -> int:
         print(pretrain_help())
         return 0
     end_with_launcher()  # Before the slow imports: an orphan cannot tell who started it.
+    from megazero.training.capacity import check_capacity
     from megazero.training.job import prepare_job
 
     launched = launched_world_size()
@@ -23,6 +24,7 @@ def main(argv: Sequence[str]) -> int:
         if not launched or os.environ["RANK"] == "0":
             report_dry_run(job, rank)
         return 0
+    check_capacity(job.config, launched=bool(launched))
     from megazero.distributed.launcher import launch
     from megazero.metrics.wandb_client import last_seconds
     from megazero.training.loop import train

@@ -131,7 +131,7 @@ DURATION = FlagGroup("Batch and duration", (
     Flag("train_iters", limits.ITERATIONS, "Length of the run in iterations. One of the three lengths is required."),
     Flag("train_samples", SIZE, "Length in samples."),
     Flag("train_tokens", SIZE, "Length in tokens. Beside another length, the run ends at the first."),
-    Flag("iterations_to_skip", words("N|FIRST-LAST ...", longest=100_000), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
+    Flag("iterations_to_skip", words("N_OR_FIRST-LAST ...", longest=100_000), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
     Flag("eval_interval", SIZE, "Validate after every this many iterations."),
     Flag("eval_iters", COUNT, "Global batches an evaluation.", 100),
     Flag("multiple_validation_sets", SWITCH, "Validate on each dataset apart, for --eval-iters batches each, and report each loss."),

@@ -86,6 +86,8 @@ def parse_yaml(content: str) -> Any:
     try:
         documents = _YamlBuilder(events).documents()
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead of the events.
+            raise ValueError(_TOO_DEEP) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax_error("YAML", str(error.problem), content, line) from None
     except yaml.YAMLError as error:

@@ -67,7 +67,7 @@ def _former_sources(
         if sources.fingerprint == fingerprint:
             return sources.train
     with suppress(UsageError):  # Held-out data that is gone must not hide the training data.
-        training_only = replace(former, **moved | {"valid_blend": None, "test_blend": None})
+        training_only = replace(replace(former, **moved), valid_blend=None, test_blend=None)
         present = open_sources(training_only, vocab_size, eod).train
     stored = open_sources(former, vocab_size, eod, _open_if_there).train
     # The fingerprint covers the validation data too, so it cannot vouch for training data alone.

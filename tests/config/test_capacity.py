@@ -5,7 +5,7 @@ import torch
 
 from megazero.errors import UsageError
 from megazero.training import capacity
-from tests.config.runs import config
+from tests.config.runs import BASE_FLAGS, config
 
 LARGE_MODEL = "--num-layers 32 --hidden-size 4096 --num-attention-heads 32"  # 96 GiB of state.
 
@@ -60,3 +60,7 @@ def test_more_local_ranks_than_memory_holds_are_refused(refused):
     assert shortfall("--nproc 163") is None
     assert "is 164 ranks" in shortfall("--nproc 164")
     assert "memory sets is 163" in refused("doctor --nproc 100000")
+
+
+def test_the_command_refuses_before_it_builds_anything(refused):
+    assert "whose index takes at least" in refused(f"pretrain {BASE_FLAGS} --train-iters 1e9")

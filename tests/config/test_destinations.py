@@ -1,5 +1,7 @@
 """A URL or an unset variable never becomes a local folder, and W&B gets a name that it takes."""
 
+import re
+
 import pytest
 import torch
 
@@ -49,9 +51,9 @@ def test_every_destination_refuses_a_url_and_an_unset_variable(command, refused)
     flag = command.split()[-1]
     url, unset = refused(f"{command} s3://bucket/run"), refused(f"{command} $UNSET/run")
     assert flag in url
-    assert "s3://bucket/run is a URL" in url
+    assert re.search("s3://bucket/run_? is a URL", url)  # A prefix is shown as it starts a name.
     assert flag in unset
-    assert "$UNSET/run has $UNSET, which is not set" in unset
+    assert re.search(r"\$UNSET/run_? has \$UNSET, which is not set", unset)
 
 
 @pytest.mark.parametrize(

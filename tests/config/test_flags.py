@@ -248,7 +248,7 @@ def test_each_hint_gets_one_notice_and_changes_nothing():
 
 def test_refused_flags_are_named():
     names = [dashed(flag.name).replace("*", "x") for flag in REFUSED]
-    message = refusal(" ".join(f"{name} 2" for name in names))
+    message = refusal(" ".join(f"{name} 7" for name in names))
     assert [name for name in names if f"{name} is refused" not in message] == []
 
 

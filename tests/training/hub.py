@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.requests = {}, []
         self.after_download = lambda: None
+        self.restless = False  # Each question about the newest revision gets a newer one.
+        self.lock = threading.Lock()
 
     def publish(self, files):
         """Gives the new revision."""
@@ -42,7 +44,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, b"", {})
         hub.requests.append(f"{self.command} {path}")
         kind, asked, *name = path.partition(f"{NAME}/")[2].split("/")
-        revision = max(hub.revisions) if asked == "main" else asked
+        with hub.lock:
+            revision = max(hub.revisions) if asked == "main" else asked
+            if asked == "main" and hub.restless:
+                hub.publish(hub.revisions[revision])
         files, headers = hub.revisions[revision], {"X-Repo-Commit": revision}
         if self.command == "GET":
             hub.after_download()

@@ -92,9 +92,9 @@ def test_a_node_asks_once_at_one_revision_and_a_resume_never(hub, files, tmp_pat
 
 
 def test_nodes_that_were_told_of_different_revisions_are_refused_until_they_ask_again(
-    hub, files, tmp_path
+    hub, tmp_path
 ):
-    hub.after_download = lambda: hub.publish(files)
+    hub.restless = True
     assert f"the Hub's revision of {NAME} is " in pretrain(hub, tmp_path, "ab", status=2)
-    hub.after_download = lambda: None
+    hub.restless = False
     pretrain(hub, tmp_path, "ab", fresh_seconds=0)

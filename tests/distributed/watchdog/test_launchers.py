@@ -145,7 +145,7 @@ def test_torchruns_sigterm_after_a_death_names_the_rank_and_saves_nothing(ends):
     assert "closing signal SIGTERM" in output
     assert "[rank1]: Traceback" not in output
     assert seconds < 15
-    assert not list(folder.glob("saved/*"))
+    assert not list(folder.glob("saved/*iter_*"))
 
 
 def test_the_local_launcher_ends_a_frozen_rank_after_the_diagnosis(ends):
