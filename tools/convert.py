@@ -10,8 +10,8 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, destination
-from megazero.config.huggingface import hf_from_model
 from megazero.errors import RunError, UsageError
+from megazero.models.registry import hf_from_model
 
 _CONFIG = "config.json"
 

@@ -21,7 +21,7 @@ class Blend:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """Exactly one source: `mock`, or `blend` cut by `split`, or a blend for each split."""
+    """Exactly one source: `mock`, `custom`, `blend` cut by `split`, or a blend for each split."""
 
     seq_length: int
     mock: bool = False
@@ -34,3 +34,13 @@ class DataConfig:
     eod_mask_loss: bool = False
     reset_position_ids: bool = False
     reset_attention_mask: bool = False
+    custom: bool = False  # The user's own dataset.
+
+    @property
+    def validates(self) -> bool:
+        """Whether there may be validation data."""
+        return bool(self.split[1] if self.blend else self.mock or self.custom or self.valid_blend)
+
+    @property
+    def tests(self) -> bool:
+        return bool(self.split[2] if self.blend else self.mock or self.custom or self.test_blend)

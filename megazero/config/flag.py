@@ -17,7 +17,7 @@ class Flag:
     aliases: tuple[str, ...] = ()
     negation: str | None = None  # A second switch that turns this one off.
     implies: Assignment | None = None
-    needs: Assignment | None = None  # Otherwise dropped, with a notice. True: any value.
+    needs: Assignment | None = None  # Or it is dropped. True: any value. A tuple: any of these.
     saved: bool = True  # False where the flags that it resolves into say it all.
     status: Literal["works", "hint", "refused"] = "works"
     harmless: tuple[str, ...] = ()  # A refused flag's values that ask for nothing.
@@ -44,6 +44,8 @@ def dashed(name: str) -> str:
 def spelled(assignment: Assignment) -> str:
     """As it is typed on a command line."""
     name, value = assignment
+    if isinstance(value, tuple):
+        return f"{dashed(name)} {' or '.join(value)}"
     if isinstance(value, bool):
         return dashed(name) if value else f"{dashed(name)}=false"
     return " ".join(map(str, [dashed(name), *(value if isinstance(value, list) else [value])]))

@@ -11,6 +11,8 @@ from megazero.config import limits
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
 from megazero.config.layout import ScheduleName
+from megazero.config.model import MODEL_SETTINGS
+from megazero.config.plugins import OPTIONS
 from megazero.config.run import KernelBackend
 from megazero.config.tokenizer import TOKENIZER_TYPES
 from megazero.config.values import (
@@ -29,7 +31,6 @@ from megazero.config.values import (
     words,
 )
 
-_ROPE = ("position_embedding_type", "rope")
 _FULL = ("recompute_granularity", "full")
 _INTERLEAVED = ("pipeline_schedule", "interleaved")
 _ADAM = ("optimizer", "adam")
@@ -54,43 +55,16 @@ SOURCES = FlagGroup("Files and launch", (
     Flag("dry_run_rank", COUNT, "That rank, of a world that --nproc or --data-parallel-size gives.", 0, needs=("dry_run", True), saved=False),
 ))
 
-ARCHITECTURE = FlagGroup("Architecture", (
-    Flag("num_layers", limits.LAYERS, "Transformer blocks. Required.", aliases=("encoder_num_layers",)),
-    Flag("hidden_size", limits.WIDTH, "Width of the residual stream. Required."),
-    Flag("num_attention_heads", limits.WIDTH, "Query heads. Required."),
-    Flag("ffn_hidden_size", limits.MLP_WIDTH, "Width of the MLP. Default: 4 x hidden, or with --swiglu 8/3 x hidden, rounded down to a multiple of 64."),
-    Flag("kv_channels", limits.WIDTH, "Size of one head. Default: hidden / heads."),
-    Flag("group_query_attention", SWITCH, "Share each key/value head among several query heads."),
-    Flag("num_query_groups", limits.WIDTH, "Key/value heads.", 1, needs=("group_query_attention", True)),
-    Flag("num_key_value_heads", limits.WIDTH, "The two flags above in one.", implies=("group_query_attention", True), saved=False),
-    Flag("max_position_embeddings", SIZE, "The longest sequence that the model takes. Default: --seq-length."),
-    Flag("vocab_size", limits.VOCABULARY, "Vocabulary before padding. Default: the tokenizer's."),
-    Flag("position_embedding_type", choice("learned_absolute", "rope", "none"), "How positions are encoded.", "learned_absolute"),
-    Flag("use_rotary_position_embeddings", SWITCH, "Older spelling.", implies=_ROPE, saved=False),
-    Flag("no_position_embedding", SWITCH, "No learned positions; rotary ones stay.", saved=False),
-    Flag("rotary_base", POSITIVE, "Base of the rotary frequencies.", 10000.0, aliases=("rotary_position_embeddings_theta",), needs=_ROPE),
-    Flag("rotary_percent", FRACTION, "Share of a head's channels that is rotated.", 1.0, needs=_ROPE),
-    Flag("rotary_interleaved", SWITCH, "Rotate neighbouring channels together, instead of the two halves.", needs=_ROPE),
-    Flag("use_rope_scaling", SWITCH, "Llama 3's stretch of the long wavelengths.", needs=_ROPE),
-    Flag("rope_scaling_factor", POSITIVE, "How far they are stretched.", 8.0, needs=("use_rope_scaling", True)),
-    Flag("normalization", choice("LayerNorm", "RMSNorm"), "The kind of every norm.", "LayerNorm"),
-    Flag("norm_epsilon", limits.DIVISOR, "Added to a norm's variance.", 1e-5, aliases=("layernorm_epsilon",)),
-    Flag("apply_layernorm_1p", SWITCH, "Store a norm's gain around zero and apply 1 + weight."),
-    Flag("qk_layernorm", SWITCH, "Normalise each head's queries and keys."),
-    Flag("swiglu", SWITCH, "A gated SiLU MLP instead of GELU."),
-    Flag("no_bias_gelu_fusion", SWITCH, "Exact GELU instead of the tanh form, as in Megatron."),
-    Flag("disable_bias_linear", SWITCH, "No biases in linear layers. Also makes GELU exact, as in Megatron."),
-    Flag("add_qkv_bias", SWITCH, "Keep the query, key and value biases under --disable-bias-linear."),
-    Flag("untie_embeddings_and_output_weights", SWITCH, "Give the output layer its own weights."),
+MODEL = FlagGroup("Model", (
+    Flag("init_from_hf", path("NAME_OR_DIR"), "Take the architecture and weights from a Hugging Face model. A checkpoint under --load wins."),
+    Flag("hf_config", path("NAME_OR_DIR"), "Take only the architecture, and start from fresh weights. Architecture flags change it."),
+    Flag("model", path("FILE.py:NAME"), "Your own ModelSpec. Also package.module:NAME."),
+    Flag("model_options", OPTIONS, "Values for that spec's own options."),
+    Flag("seed", integer(0, 2**32 - 1), "Decides the initial weights, dropout and the sample order.", 1234),
 ))
 
-INITIALISATION = FlagGroup("Initialisation and dropout", (
-    Flag("init_from_hf", path("NAME_OR_DIR"), "Take the architecture and weights from a GPT-2 or Llama model. A checkpoint under --load wins."),
-    Flag("init_method_std", limits.DIVISOR, "Standard deviation of the initial weights.", 0.02),
-    Flag("seed", integer(0, 2**32 - 1), "Decides the initial weights, dropout and the sample order.", 1234),
-    Flag("attention_dropout", PROBABILITY, "Dropout on attention probabilities.", 0.1),
-    Flag("hidden_dropout", PROBABILITY, "Dropout on the embeddings and on each branch's output.", 0.1),
-))
+# These are declared with their fields, in model.py.
+ARCHITECTURE = FlagGroup("Architecture", tuple(flag for setting in MODEL_SETTINGS.values() for flag in setting.flags))
 
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
@@ -186,11 +160,12 @@ DATA = FlagGroup("Data", (
     Flag("valid_data_path", _BLEND, "Validation data beside it."),
     Flag("test_data_path", _BLEND, "Test data beside it."),
     Flag("mock_data", SWITCH, "Megatron's synthetic documents. Needs --vocab-size or a tokenizer."),
+    Flag("dataset", path("FILE.py:NAME"), "Your own function that makes each split's samples. Also package.module:NAME."),
     Flag("data_cache_path", path("DIR"), "Where sample indices are kept. Default: beside the data."),
     Flag("eod_mask_loss", SWITCH, "No loss where the input is the end-of-document token."),
     Flag("reset_position_ids", SWITCH, "Restart positions with each document."),
     Flag("reset_attention_mask", SWITCH, "No attention across documents."),
-    Flag("tokenizer_type", replace(choice(*TOKENIZER_TYPES), metavar="TYPE"), f"One of {', '.join(TOKENIZER_TYPES)}. Default: that of --init-from-hf, NullTokenizer for --mock-data, else GPT2BPETokenizer."),
+    Flag("tokenizer_type", replace(choice(*TOKENIZER_TYPES), metavar="TYPE"), f"One of {', '.join(TOKENIZER_TYPES)}. Default: that of --init-from-hf or --hf-config, NullTokenizer for --mock-data, else GPT2BPETokenizer."),
     Flag("tokenizer_model", path("FILE_OR_NAME"), "A SentencePiece file, or a Hugging Face name, folder or file."),
     Flag("vocab_file", path("FILE"), "GPT-2's vocabulary."),
     Flag("merge_file", path("FILE"), "GPT-2's merges."),
@@ -241,8 +216,8 @@ RUNTIME = FlagGroup("Runtime", (
 
 GROUPS = (
     SOURCES,
+    MODEL,
     ARCHITECTURE,
-    INITIALISATION,
     LAYOUT,
     DURATION,
     OPTIMIZER,
@@ -274,7 +249,9 @@ ALTERNATIVES = (
     ("recompute_method", "activations_checkpoint_method"),
     ("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
     ("bf16", "fp16"),
-    ("mock_data", "data_path", "train_data_path"),
-    ("mock_data", "data_path", "valid_data_path"),
-    ("mock_data", "data_path", "test_data_path"),
+    ("init_from_hf", "hf_config"),
+    ("swiglu", "quick_geglu", "squared_relu"),
+    ("mock_data", "dataset", "data_path", "train_data_path"),
+    ("mock_data", "dataset", "data_path", "valid_data_path"),
+    ("mock_data", "dataset", "data_path", "test_data_path"),
 )

@@ -239,21 +239,20 @@ REFUSED = (
         max-seqlen-per-dp-cp-rank attention-cp-layout linear-cp-*""",
     ),
     *_refused(
-        "attention is full, causal and has a plain softmax; leave it out, or use "
-        "--group-query-attention or --qk-layernorm",
+        "attention is causal and has a plain softmax; leave it out, or write it with --model",
         """multi-latent-attention q-lora-rank kv-lora-rank qk-head-dim v-head-dim qk-l2-norm
         qk-pos-emb-head-dim attention-latent-norm-epsilon output-projection-* cache-mla-latents
-        mla-* window-size window-attn-skip-freq softmax-type=vanilla attn-logit-softcapping
+        mla-* softmax-type=vanilla
         attention-output-gate experimental-attention-variant dsa-* csa-* qk-clip*""",
     ),
     *_refused(
-        "every layer is the same transformer block; leave it out",
+        "every layer is the same transformer block; leave it out, or write others with --model",
         """spec mamba-* hybrid-* is-hybrid-model gdn-* gdp-* linear-attention-freq linear-conv-*
         linear-key-* linear-value-* linear-num-* heterogeneous-layers-*""",
     ),
     *_refused(
-        "the MLP has GELU or, with --swiglu, a plain SwiGLU; leave it out",
-        "squared-relu quick-geglu glu-linear-offset=0,0.0 activation-func-*",
+        "the MLP's activation has no offset, clamp or FP8 input; leave it out",
+        "glu-linear-offset=0,0.0 activation-func-*",
     ),
     *_refused(
         "GELU has its tanh form already, unless --disable-bias-linear or --no-bias-gelu-fusion "
@@ -271,9 +270,8 @@ REFUSED = (
     ),
     *_refused(
         "positions are learned, rotary in every layer, or absent; for longer contexts use "
-        "--rotary-base or --use-rope-scaling",
-        """no-rope-freq rotary-seq-len-interpolation-factor rope-type=rope yarn-* mrope-section
-        rotary-scaling-factor=1,1.0 original-max-position-embeddings mscale=1,1.0 mscale-all-dim
+        "--rotary-base, --use-rope-scaling or --position-embedding-type yarn",
+        """no-rope-freq rope-type=rope yarn-* mrope-section original-max-position-embeddings
         relative-attention-*""",
     ),
     *_refused(

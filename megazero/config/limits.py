@@ -3,11 +3,6 @@
 They hold on every machine, and for `plan` and --dry-run too.
 """
 
-from collections.abc import Iterator
-
-from megazero.config.model import ModelConfig
-from megazero.config.optimization import BatchSchedule
-from megazero.config.run import TrainingConfig
 from megazero.config.values import NON_NEGATIVE, POSITIVE, SIZE, at_most, number
 
 MAX_RANKS = 2**20
@@ -30,64 +25,3 @@ TIMEOUT_MINUTES = at_most(10**12, POSITIVE)  # About the most that a timedelta h
 FACTOR = at_most(1e38, NON_NEGATIVE)
 DIVISOR = at_most(1e38, POSITIVE)
 FIXED_SCALE = number("0, or a number from 1e-38 to 3e38", lambda x: not x or 1e-38 <= x <= 3e38)
-
-
-def matrix_parameters(model: ModelConfig) -> int:
-    """All but the biases and gains."""
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    mlp = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
-    tables = model.vocab_size * (1 if model.tied_embeddings else 2)
-    tables += model.max_positions if model.positions == "learned" else 0
-    return model.hidden_size * (model.num_layers * (attention + mlp) + tables)
-
-
-def model_flags(model: ModelConfig) -> str:
-    """Those that decide its size."""
-    flags = (
-        f"--num-layers {model.num_layers} --hidden-size {model.hidden_size} "
-        f"--ffn-hidden-size {model.ffn_hidden_size} --num-attention-heads {model.num_heads} "
-        f"--kv-channels {model.head_size} --vocab-size {model.vocab_size}"
-    )
-    if model.positions == "learned":
-        flags += f" --max-position-embeddings {model.max_positions}"
-    return flags
-
-
-def length_flags(training: TrainingConfig) -> str:
-    """Those that decide how many samples a run trains on."""
-    budget = training.budget
-    if budget.iterations:
-        return (
-            f"--train-iters {budget.iterations} x --global-batch-size {training.batch.final_size}"
-        )
-    if budget.samples:
-        return f"--train-samples {budget.samples}"
-    return f"--train-tokens {budget.tokens}"
-
-
-def exceeded_limits(
-    world: int | None,
-    model: ModelConfig | None,
-    batch: BatchSchedule | None,
-    training: TrainingConfig | None,
-) -> Iterator[str]:
-    """Those that no single flag decides. A part that could not be resolved is None."""
-    if world and world > MAX_RANKS:
-        yield (
-            "--tensor-model-parallel-size x --pipeline-model-parallel-size x --data-parallel-size "
-            f"is {world:,} ranks, and the limit is {MAX_RANKS:,}"
-        )
-    if model and (parameters := matrix_parameters(model)) > MAX_PARAMETERS:
-        yield (
-            f"{model_flags(model)} is a model of {parameters:.3g} parameters, and the limit is "
-            f"{MAX_PARAMETERS:.0e}"
-        )
-    if batch and (size := max(size for _, size in batch.steps)) > MAX_BATCH:
-        stepped = training and training.batch_by_tokens
-        source = "--step-batch-size-schedule" if stepped else "--global-batch-size"
-        yield f"{source} comes to a batch of {size:,} samples, and the limit is {MAX_BATCH:,}"
-    elif training and training.samples > MAX_SAMPLES:
-        yield (
-            f"{length_flags(training)} is {training.samples:.3g} samples, and the limit of a "
-            f"sample index is {MAX_SAMPLES:.0e}; state the run's real length"
-        )

@@ -36,6 +36,16 @@ def _model(settings: Settings, config: RunConfig) -> Iterator[Rule]:
         "has no effect with rotary positions, which replace the learned ones anyway",
     )
     yield "reset_position_ids", model.positions == "none", "has no effect without positions"
+    yield (
+        "window_size",
+        model.window and model.window >= config.data.seq_length,
+        f"has no effect in training: it covers all of --seq-length {config.data.seq_length}",
+    )
+    yield (
+        "position_embedding_type",
+        model.rope_scaling and model.rope_scaling.kind == "yarn" and model.rope_scaling.factor == 1,
+        "yarn scales nothing without --rotary-scaling-factor",
+    )
     for source in ("init_from_hf", "finetune", "pretrained_checkpoint"):
         yield "init_method_std", settings[source], f"has no effect beside {dashed(source)}"
 
@@ -97,13 +107,11 @@ def _optimization(settings: Settings, config: RunConfig) -> Iterator[Rule]:
 
 def _evaluation(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     data, training = config.data, config.training
-    validates = data.split[1] if data.blend else data.mock or data.valid_blend
-    tests = data.split[2] if data.blend else data.mock or data.test_blend
-    if training.eval_iterations and not tests:
-        yield "eval_iters", not validates, "has no effect without validation or test data"
+    if training.eval_iterations and not data.tests:
+        yield "eval_iters", not data.validates, "has no effect without validation or test data"
         yield (
             "eval_iters",
-            validates and training.full_validation,
+            data.validates and training.full_validation,
             "has no effect beside --full-validation",
         )
     if not training.eval_iterations:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.destinations import check_paths, check_wandb
-from megazero.config.limits import LONGEST_WAIT_MINUTES, exceeded_limits
+from megazero.config.limits import LONGEST_WAIT_MINUTES
 from megazero.config.notices import idle_flags
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
 from megazero.config.resolve_layout import resolve_data_size, resolve_layout, resolve_world
-from megazero.config.resolve_model import resolve_model
+from megazero.config.resolve_model import resolve_model, resolve_plugins
 from megazero.config.resolve_schedule import (
     resolve_batch,
     resolve_budget,
@@ -22,6 +22,7 @@ from megazero.config.resolve_schedule import (
 )
 from megazero.config.run import LoggingConfig, RunConfig, RuntimeConfig
 from megazero.config.settings import Settings
+from megazero.config.size_limits import exceeded_limits
 from megazero.config.sources import Source, from_command_line, from_file, from_mapping
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal, shortened
@@ -42,6 +43,8 @@ class ParsedRun:
     notices: tuple[str, ...]
     # By flag name. As a --config file they give `config` again, on a world of the same size.
     settings: dict[str, object]
+    # Model fields that were left to --init-from-hf. Its weights, or a checkpoint, may correct them.
+    left_to_import: frozenset[str] = frozenset()
 
 
 def parse_run(
@@ -64,7 +67,8 @@ def resolve_run(settings: Settings, world_size: int | None) -> ParsedRun:
     for source in settings.saved_runs if notices else ():
         for notice in _notices_of(source, config.layout.world_size):
             notices.pop(notice, None)
-    return ParsedRun(config, tuple(map(shortened, notices)), settings.saved())
+    notices_shown = tuple(map(shortened, notices))
+    return ParsedRun(config, notices_shown, settings.saved(), frozenset(settings.left_to_import))
 
 
 def _notices_of(saved_run: Source, world_size: int) -> list[str]:
@@ -81,7 +85,8 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     attempt(apply_deepspeed, world_size or 0)
     world = attempt(resolve_world, world_size or 0)
     data_size = attempt(resolve_data_size, world)
-    model = attempt(resolve_model)
+    plugins = attempt(resolve_plugins)
+    model = attempt(resolve_model, plugins)
     settings.drop_ineffective()
     batch = attempt(resolve_batch, data_size)
     training = attempt(resolve_training, batch, attempt(resolve_budget))
@@ -98,6 +103,7 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
         "checkpoint": attempt(resolve_checkpoint),
         "logging": attempt(_logging),
         "runtime": attempt(_runtime),
+        "plugins": plugins,
     }
     attempt(check_paths)
     attempt(check_wandb)
@@ -105,8 +111,9 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     if exceeded := list(exceeded_limits(world, model, batch, training)):
         settings.problems += exceeded
     elif model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
+        assert plugins is not None
         settings.problems += check_layout(
-            model, layout, seq_length=length, batch=batch, world_size=world
+            model, layout, seq_length=length, batch=batch, world_size=world, spec=plugins.spec
         )
     if settings.problems:
         raise refusal(settings.problems)
@@ -115,9 +122,14 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     return config
 
 
-def gather_settings(argv: Sequence[str], defaults: Mapping[str, object]) -> Settings:
+def gather_settings(
+    argv: Sequence[str],
+    defaults: Mapping[str, object],
+    objects: Mapping[str, object] | None = None,
+) -> Settings:
     command_line = from_command_line(argv)
     settings = Settings()
+    settings.objects |= objects or {}
     settings.overlay(from_mapping(defaults, "defaults"), given=False)
     for file in command_line.values.get("config", ()):
         settings.overlay(from_file(file))

@@ -15,7 +15,7 @@ _USAGE = """\
 usage: megazero pretrain [--nproc N] FLAGS
        torchrun ... pretrain_gpt.py FLAGS
 
-Train a GPT or Llama model in any tensor x pipeline x ZeRO layout. Megatron's flags keep their
+Train a language model in any tensor x pipeline x ZeRO layout. Megatron's flags keep their
 meanings; one that is not listed here gets a notice or is refused by name. A flag given twice takes
 its last value, and --SWITCH=false turns off a switch that a file turns on."""
 

@@ -9,16 +9,23 @@ from megazero.config.settings import Settings
 from megazero.config.tokenizer import tokenizer_config, unread_flags
 from megazero.config.values import NON_NEGATIVE, decimal
 
+_SOURCES = ("mock_data", "data_path", "train_data_path", "valid_data_path", "test_data_path")
 _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 
 
 def resolve_data(settings: Settings) -> DataConfig:
-    source = settings.one_of("mock_data", "data_path", "train_data_path")
+    source = settings.one_of("mock_data", "dataset", "data_path", "train_data_path")
+    if "dataset" in settings.objects:
+        for name in filter(settings.given, _SOURCES):
+            if settings[name]:
+                settings.fail(f"{dashed(name)} is given beside pretrain's dataset=; keep one")
+        settings.drop(*_SOURCES)
+        source = "dataset"
     evaluating = settings["skip_train"]
     if source is None and not evaluating:
-        settings.lack("--data-path, --train-data-path or --mock-data is required")
+        settings.lack("--data-path, --train-data-path, --dataset or --mock-data is required")
     source = source or "valid_data_path"
-    if source in ("mock_data", "data_path"):
+    if source in ("mock_data", "dataset", "data_path"):
         for name in ("valid_data_path", "test_data_path"):
             settings.one_of(source, name)
     if source != "data_path":
@@ -37,15 +44,15 @@ def resolve_data(settings: Settings) -> DataConfig:
         eod_mask_loss=settings["eod_mask_loss"],
         reset_position_ids=settings["reset_position_ids"],
         reset_attention_mask=settings["reset_attention_mask"],
+        custom=source == "dataset",
     )
-    validates = data.split[1] if data.blend else data.mock or data.valid_blend
     lacking = "a validation share in --split" if data.blend else "--valid-data-path"
     if evaluating:
-        if not validates:
+        if not data.validates:
             settings.lack(f"there is nothing to evaluate without {lacking}")
         return data
     for name in ("eval_interval", "multiple_validation_sets", "full_validation"):
-        if settings[name] and not validates:
+        if settings[name] and not data.validates:
             settings.notices.append(f"{dashed(name)} has no effect without {lacking}")
         elif settings[name] and not (settings["eval_iters"] or settings["full_validation"]):
             settings.notices.append(f"{dashed(name)} has no effect with --eval-iters 0")
@@ -105,6 +112,12 @@ def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig
                 settings.lack("--mock-data needs --vocab-size or a tokenizer")
         elif settings["init_from_hf"]:
             kind, source = "HuggingFaceTokenizer", settings["init_from_hf"]
+        elif settings["dataset"] or "dataset" in settings.objects:
+            kind = "NullTokenizer"
+            if not model.vocab_size:
+                settings.lack("--dataset needs --vocab-size or a tokenizer")
+        elif settings["hf_config"]:
+            kind, source = "HuggingFaceTokenizer", settings["hf_config"]
         else:
             settings.lack(
                 "a tokenizer is required: --vocab-file and --merge-file, or --tokenizer-type with "

@@ -1,4 +1,4 @@
-"""From flags, or a Hugging Face model, to a ModelConfig."""
+"""From flags, a Hugging Face config.json or a checkpoint's model, to a ModelConfig."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,23 +8,68 @@ from megazero.config.files import read_mapping
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ARCHITECTURE, WORKING
 from megazero.config.hub import locate
-from megazero.config.huggingface import model_from_hf
-from megazero.config.model import ModelConfig, RopeScaling
+from megazero.config.model import MODEL_SETTINGS, ModelConfig, may_change
+from megazero.config.plugins import Plugin, read_options
+from megazero.config.rope import ROPE, rescaled
+from megazero.config.run import Plugins
 from megazero.config.settings import Settings
+from megazero.models.registry import model_from_hf
+from megazero.models.spec import DECODER, ModelSpec
+
+# Flags that exclude each other, with their values when off. Giving one sets the others aside.
+_EXCLUSIVE: tuple[dict[str, object], ...] = (
+    {
+        "use_rope_scaling": False,
+        "rotary_seq_len_interpolation_factor": None,
+        "position_embedding_type": "rope",
+    },
+    {"swiglu": False, "quick_geglu": False, "squared_relu": False},
+)
 
 
-def resolve_model(settings: Settings) -> ModelConfig:
+def resolve_plugins(settings: Settings) -> Plugins:
+    found = {}
+    for name in ("model", "dataset"):
+        if settings[name] and name in settings.objects:
+            settings.fail(f"{dashed(name)} is given beside pretrain's {name}=; keep one")
+        if settings[name] or name in settings.objects:
+            found[name] = Plugin(dashed(name), settings[name], settings.objects.get(name))
+    plugins = Plugins(**found)
+    if plugins.dataset and not callable(value := plugins.dataset.load()):
+        settings.fail(f"{plugins.dataset} must be a function, not a {type(value).__name__}")
+    return plugins
+
+
+def resolve_model(settings: Settings, plugins: Plugins) -> ModelConfig:
+    spec = plugins.spec
     if settings["num_key_value_heads"]:
         if settings.given("num_query_groups"):
             settings.one_of("num_key_value_heads", "num_query_groups")
         settings.settle({"num_query_groups": settings["num_key_value_heads"]})
-    model = _imported(settings) if settings["init_from_hf"] else _described(settings)
-    return replace(
-        model,
-        attention_dropout=settings["attention_dropout"],
-        hidden_dropout=settings["hidden_dropout"],
-        init_std=settings["init_method_std"],
-    )
+    source = settings.one_of("init_from_hf", "hf_config")
+    if settings.stored_model:
+        model = _amended(settings, settings.stored_model, "the checkpoint", has_weights=False)
+    elif source:
+        base = model_from_hf(source_config(settings[source]), spec, settings.notices)
+        named = spelled((source, settings[source]))
+        model = _amended(settings, base, named, has_weights=source == "init_from_hf")
+    else:
+        model = _described(settings)
+    return _of_spec(settings, model.normalized(), spec)
+
+
+def source_config(name_or_dir: str) -> dict[str, Any]:
+    return read_mapping(locate(name_or_dir, "config.json"), syntax=".json")
+
+
+def _of_spec(settings: Settings, model: ModelConfig, spec: ModelSpec) -> ModelConfig:
+    if spec is DECODER:
+        settings.ignore("model_options", "without --model")
+        return replace(model, model_type=None, options={})
+    inherited = {key: value for key, value in model.options.items() if key in spec.options}
+    options = read_options(spec.options, inherited | (settings["model_options"] or {}))
+    settings.settle({"model_options": options or None})
+    return replace(model, model_type=spec.model_type, options=options)
 
 
 def _described(settings: Settings) -> ModelConfig:
@@ -44,103 +89,88 @@ def _described(settings: Settings) -> ModelConfig:
         "max_position_embeddings": settings["seq_length"] or 1,
     }
     settings.settle({name: settings[name] or value for name, value in derived.items()})
-    if settings["no_position_embedding"] and settings["position_embedding_type"] != "rope":
+    if settings["no_position_embedding"] and settings["position_embedding_type"] not in ROPE[1]:
         if settings["position_embedding_type"] != "none":
             settings.ignore("position_embedding_type", "beside --no-position-embedding")
         settings.settle({"position_embedding_type": "none"})
-    if settings["swiglu"]:
-        settings.ignore("no_bias_gelu_fusion", "beside --swiglu")
-    return _architecture({flag.name: settings[flag.name] for flag in ARCHITECTURE.flags})
+    for other in filter(settings.__getitem__, ("swiglu", "quick_geglu", "squared_relu")):
+        settings.ignore("no_bias_gelu_fusion", f"beside {dashed(other)}")
+    return ModelConfig(**_fields({flag.name: settings[flag.name] for flag in ARCHITECTURE.flags}))
 
 
-def _imported(settings: Settings) -> ModelConfig:
-    source = settings["init_from_hf"]
-    model = model_from_hf(read_mapping(locate(source, "config.json"), syntax=".json"))
-    own = {flag.name: flag.fallback for flag in ARCHITECTURE.flags} | _flags_of(model)
-    for name in filter(settings.given, own):
-        _compare(settings, name, own)
-    settings.drop(*own)
-    settings.settle({name: value for name, value in own.items() if value is not None})
-    for name in ("attention_dropout", "hidden_dropout"):
-        if not settings.given(name) and settings[name] != getattr(model, name):
-            settings.notices.append(
-                f"{dashed(name)} is {settings[name]} by default; "
-                f"{source} was configured with {getattr(model, name)}"
-            )
-    return model
+def _amended(settings: Settings, base: ModelConfig, named: str, has_weights: bool) -> ModelConfig:
+    """`base`, with what the given flags change in it. Its weights allow only a few changes."""
+    own, given = _flags_of(base), _given_flags(settings, base)
+    for name, (value, stated) in given.items():
+        changed = _changes(own, _overlaid(own, {name: value}))
+        if has_weights and not all(_may_override(field, base) for field in changed):
+            theirs = f"has {spelled((name, own[name]))}" if own[name] else "does without it"
+            settings.problems.append(f"{stated} contradicts {named}, which {theirs}; leave it out")
+        elif not changed and value != own[name] and not WORKING[name].needs:
+            settings.notices.append(f"{stated} has no effect on {named}")
+    flags = _overlaid(own, {name: value for name, (value, _) in given.items()})
+    changes = _changes(own, flags)
+    if "rope_scaling" in changes:
+        changes["rope_scaling"] = rescaled(base.rope_scaling, changes["rope_scaling"])
+        if changes["rope_scaling"] is None:
+            settings.notices.append(f"the flags turn off the rotary scaling of {named}")
+    if has_weights:
+        settings.left_to_import = {"attention_dropout", "hidden_dropout"} - given.keys()
+        if not settings["untie_embeddings_and_output_weights"]:
+            settings.left_to_import.add("tied_embeddings")
+    # A flag that departs from the model stays given, to get its notice if it needs another.
+    settings.drop(*(name for name in own if flags[name] == own[name]))
+    settings.settle({name: value for name, value in flags.items() if value is not None})
+    return replace(base, **changes)
 
 
-def _compare(settings: Settings, name: str, own: dict[str, Any]) -> None:
-    """Report a given flag that departs from the imported model's `own` flags."""
-    source, given = f"--init-from-hf {settings['init_from_hf']}", spelled((name, settings[name]))
-    value = settings[name]
-    if name == "num_key_value_heads":
-        name = "num_query_groups"
-    elif name == "no_position_embedding" and value and own["position_embedding_type"] != "rope":
-        name, value = "position_embedding_type", "none"
-    if _architecture(own | {name: value}) != _architecture(own):
-        theirs = f"has {spelled((name, own[name]))}" if own[name] else "does without it"
-        settings.problems.append(f"{given} contradicts {source}, which {theirs}; leave it out")
-    elif value != own[name] and WORKING[name].saved:
-        settings.notices.append(f"{given} has no effect on {source}")
+def _given_flags(settings: Settings, base: ModelConfig) -> dict[str, tuple[Any, str]]:
+    """By their saved names: each one's value, and how it was stated."""
+    given = {
+        flag.name: (settings[flag.name], spelled((flag.name, settings[flag.name])))
+        for flag in ARCHITECTURE.flags
+        if settings.given(flag.name)
+    }
+    if "num_key_value_heads" in given:
+        given["num_query_groups"] = given.pop("num_key_value_heads")
+    if settings["no_position_embedding"] and base.positions != "rope":
+        given["position_embedding_type"] = "none", "--no-position-embedding"
+    implied = settings["use_rotary_position_embeddings"] and base.positions == "rope"
+    if implied and settings["position_embedding_type"] == "rope":  # That is no word against YaRN.
+        del given["position_embedding_type"]
+    return {name: entry for name, entry in given.items() if WORKING[name].saved}
 
 
-def _architecture(flags: Mapping[str, Any]) -> ModelConfig:
-    heads, biases = flags["num_attention_heads"], not flags["disable_bias_linear"]
-    # Megatron has the tanh form only inside its fused bias + GELU kernel.
-    fused = biases and not flags["no_bias_gelu_fusion"]
-    model = ModelConfig(
-        num_layers=flags["num_layers"],
-        hidden_size=flags["hidden_size"],
-        ffn_hidden_size=flags["ffn_hidden_size"],
-        num_heads=heads,
-        num_kv_heads=flags["num_query_groups"] if flags["group_query_attention"] else heads,
-        head_size=flags["kv_channels"],
-        max_positions=flags["max_position_embeddings"],
-        vocab_size=flags["vocab_size"] or 0,
-        positions=flags["position_embedding_type"].removesuffix("_absolute"),
-        norm=flags["normalization"].lower(),
-        norm_epsilon=flags["norm_epsilon"],
-        zero_centered_gain=flags["apply_layernorm_1p"],
-        qk_norm=flags["qk_layernorm"],
-        activation="swiglu" if flags["swiglu"] else "gelu_tanh" if fused else "gelu",
-        linear_bias=biases,
-        qkv_bias=biases or flags["add_qkv_bias"],
-        tied_embeddings=not flags["untie_embeddings_and_output_weights"],
-    )
-    if model.positions != "rope":
-        return model
-    return replace(
-        model,
-        rotary_base=flags["rotary_base"],
-        rotary_percent=flags["rotary_percent"],
-        rotary_interleaved=flags["rotary_interleaved"],
-        rope_scaling=RopeScaling(flags["rope_scaling_factor"])
-        if flags["use_rope_scaling"]
-        else None,
-    )
+def _overlaid(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    flags = dict(own)
+    for group in _EXCLUSIVE:
+        if any(given.get(name, off) not in (off, own[name]) for name, off in group.items()):
+            learned = own["position_embedding_type"] == "learned_absolute"
+            flags |= {n: off for n, off in group.items() if not (learned and off == "rope")}
+    flags |= given
+    if flags["position_embedding_type"] == "yarn":
+        length = "yarn_original_max_position_embeddings"
+        flags[length] = flags[length] or own["max_position_embeddings"]
+    return flags
+
+
+def _may_override(field: str, model: ModelConfig) -> bool:
+    return MODEL_SETTINGS[field].overrides_import and may_change(field, model)
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that differ, with their new values."""
+    old, new = _fields(before), _fields(after)
+    return {field: value for field, value in new.items() if value != old[field]}
+
+
+def _fields(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: setting.read(flags) for name, setting in MODEL_SETTINGS.items() if setting.read}
 
 
 def _flags_of(model: ModelConfig) -> dict[str, Any]:
-    """The flags that say what a Hugging Face model can say."""
-    return {
-        "num_layers": model.num_layers,
-        "hidden_size": model.hidden_size,
-        "ffn_hidden_size": model.ffn_hidden_size,
-        "num_attention_heads": model.num_heads,
-        "group_query_attention": True,
-        "num_query_groups": model.num_kv_heads,
-        "kv_channels": model.head_size,
-        "max_position_embeddings": model.max_positions,
-        "vocab_size": model.vocab_size,
-        "position_embedding_type": "rope" if model.positions == "rope" else "learned_absolute",
-        "rotary_base": model.rotary_base,
-        "use_rope_scaling": model.rope_scaling is not None,
-        "rope_scaling_factor": (model.rope_scaling or RopeScaling()).factor,
-        "normalization": "RMSNorm" if model.norm == "rmsnorm" else "LayerNorm",
-        "norm_epsilon": model.norm_epsilon,
-        "swiglu": model.activation == "swiglu",
-        "no_bias_gelu_fusion": model.activation == "gelu",
-        "disable_bias_linear": not model.linear_bias,
-        "untie_embeddings_and_output_weights": not model.tied_embeddings,
-    }
+    """Every architecture flag, saying as much of the model as flags can."""
+    flags = {flag.name: flag.fallback for flag in ARCHITECTURE.flags}
+    for setting in MODEL_SETTINGS.values():
+        flags |= setting.write(model)
+    return flags

@@ -95,6 +95,7 @@ def resolve_training(settings: Settings, batch: BatchSchedule, budget: Budget) -
         eval_interval=settings["eval_interval"],
         eval_iterations=settings["eval_iters"],
         init_from_hf=settings["init_from_hf"],
+        hf_config=settings["hf_config"],
         max_skipped_steps=settings["max_skipped_steps"],
         replica_check_interval=settings["replica_check_interval"],
         budget=budget,

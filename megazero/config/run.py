@@ -12,6 +12,9 @@ from megazero.config.optimization import (
     OptimizerConfig,
     PrecisionConfig,
 )
+from megazero.config.plugins import Plugin
+from megazero.errors import UsageError
+from megazero.models.spec import DECODER, ModelSpec
 
 KernelBackend = Literal["auto", "triton", "torch", "apex"]
 
@@ -34,6 +37,7 @@ class TrainingConfig:
     eval_interval: int | None = None
     eval_iterations: int = 100
     init_from_hf: str | None = None
+    hf_config: str | None = None
     max_skipped_steps: int = 10  # Non-finite steps in a row that no loss scale can mend.
     replica_check_interval: int = 1000  # 0: never.
     budget: Budget = Budget()
@@ -42,6 +46,11 @@ class TrainingConfig:
     multiple_validation_sets: bool = False
     full_validation: bool = False
     skip_train: bool = False
+
+    @property
+    def hf_source(self) -> str | None:
+        """The Hugging Face model whose config.json describes the architecture."""
+        return self.init_from_hf or self.hf_config
 
     def skips(self, iteration: int) -> bool:
         return any(first <= iteration <= last for first, last in self.skipped_iterations)
@@ -90,6 +99,22 @@ class RuntimeConfig:
 
 
 @dataclass(frozen=True)
+class Plugins:
+    """The user's own code. No checkpoint stores it."""
+
+    model: Plugin | None = None
+    dataset: Plugin | None = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        spec = self.model.load() if self.model else DECODER
+        if not isinstance(spec, ModelSpec):
+            kind = type(spec).__name__
+            raise UsageError(f"{self.model} must be a megazero.ModelSpec, not a {kind}")
+        return spec
+
+
+@dataclass(frozen=True)
 class RunConfig:
     model: ModelConfig
     layout: LayoutConfig
@@ -102,3 +127,4 @@ class RunConfig:
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    plugins: Plugins = Plugins()

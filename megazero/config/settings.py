@@ -5,6 +5,7 @@ from typing import Any, NoReturn, TypeVar
 
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ALTERNATIVES, WORKING
+from megazero.config.model import ModelConfig
 from megazero.config.sources import Source
 from megazero.config.values import listing
 from megazero.errors import UsageError
@@ -21,6 +22,9 @@ class Settings:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.saved_runs: list[Source] = []  # The sources that are a run's own settings.
+        self.objects: dict[str, object] = {}  # The model and dataset of `megazero.pretrain`.
+        self.stored_model: ModelConfig | None = None  # An evaluation starts from its checkpoint's.
+        self.left_to_import: set[str] = set()  # Fields that --init-from-hf decides, and no flag.
         self._values: dict[str, Any] = {}
         self._given: set[str] = set()
         self._invalid: set[str] = set()
@@ -85,7 +89,8 @@ class Settings:
         if needs is None or needs[0] in self._invalid:
             return True
         value = self[needs[0]]
-        met = value is not None and value is not False if needs[1] is True else value == needs[1]
+        wanted = needs[1] if isinstance(needs[1], tuple) else (needs[1],)
+        met = value is not None and value is not False if needs[1] is True else value in wanted
         return met and self._effective(needs[0])
 
     def one_of(self, *names: str) -> str | None:

@@ -9,6 +9,7 @@ from megazero.config.layout import LayoutConfig, ZeroConfig
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import BatchSchedule
 from megazero.config.values import listing
+from megazero.models.spec import DECODER, ModelSpec
 
 _TENSOR = "--tensor-model-parallel-size"
 _PIPELINE = "--pipeline-model-parallel-size"
@@ -22,6 +23,7 @@ def check_layout(
     seq_length: int,
     batch: BatchSchedule,
     world_size: int | None = None,
+    spec: ModelSpec = DECODER,
 ) -> list[str]:
     """Every problem. The last one ends with a nearby layout for this world, if one works.
 
@@ -34,6 +36,7 @@ def check_layout(
             yield _world_problem(candidate, world)
         yield from _tensor_problems(model, candidate, seq_length)
         yield from _pipeline_problems(model, candidate)
+        yield from spec.check_layout(model, candidate) if spec.check_layout else ()
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
             yield from _zero_problems(candidate.zero, candidate.data)

@@ -67,6 +67,7 @@ class Planner:
             seq_length=config.data.seq_length,
             batch=config.training.batch,
             world_size=self.cluster.gpus,
+            spec=config.plugins.spec,
         )
 
     def best(self, count: int) -> list[Estimate]:

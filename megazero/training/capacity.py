@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from megazero.config.limits import length_flags, matrix_parameters, model_flags
 from megazero.config.run import RunConfig
+from megazero.config.size_limits import length_flags, matrix_parameters, model_flags
 from megazero.errors import UsageError
 
 _GIB = 2**30
@@ -81,13 +81,14 @@ def _shortfalls(config: RunConfig, ranks: int, memory: int) -> Iterator[str]:
 
 def _indexed_samples(config: RunConfig) -> Iterator[tuple[str, int]]:
     data, training = config.data, config.training
+    if data.custom:  # It has no index.
+        return
     # Each dataset of a blend has its own index, which is cached before the next is built.
     blends = data.blend or data.train_blend, data.blend or data.valid_blend
     train_sets, valid_sets = (len(blend.prefixes) if blend else 1 for blend in blends)
     if not training.skip_train:
         yield length_flags(training), training.samples // train_sets
-    validates = data.split[1] if data.blend else data.mock or data.valid_blend
-    if validates and not training.full_validation:
+    if data.validates and not training.full_validation:
         interval = None if training.skip_train else training.eval_interval
         rounds = 1 + (training.iterations // interval if interval else 0)
         samples = rounds * training.eval_iterations * training.batch.final_size

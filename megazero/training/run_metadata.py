@@ -10,7 +10,8 @@ from typing import Any
 
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.data import TokenizerConfig
-from megazero.config.model import ModelConfig, RopeScaling
+from megazero.config.model import ModelConfig
+from megazero.config.rope import RopeScaling
 from megazero.config.run import RunConfig
 from megazero.data.sources import Sources
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
