@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megazero.diagnostics.dry_run import blank_step
-from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu, meta_gpu
 from megazero.distributed.devices import local_device
 from megazero.distributed.fake import FakeTopology
 from megazero.distributed.group import Group
@@ -133,7 +133,7 @@ def trace_step(flags: str, layers: int, backend: str = "triton") -> Trace:
         work = start(group, *args)
         return trace.started(work) if group.name == "tensor" and group.size > 1 else work
 
-    with meta_gpu(), ExitStack() as stack:
+    with meta_gpu(MetaGpu()), ExitStack() as stack:
         trainer = _trainer(flags, layers, backend)
         batches = [batch.to(trainer.topology.device) for batch in blank_step(trainer.config)]
         for unit in trainer.engine.state.units:

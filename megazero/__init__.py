@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
-    from megazero import zero
+    from megazero import nn, zero
+    from megazero.api import pretrain
+    from megazero.data.custom import DatasetContext
+    from megazero.config.model import ModelConfig
     from megazero.distributed.rendezvous import init_distributed
     from megazero.distributed.topology import Topology
     from megazero.engine.initialize import initialize
+    from megazero.models.spec import ModelSpec
 
 __version__ = "0.1.0"
-__all__ = ["Topology", "add_config_arguments", "init_distributed", "initialize", "zero"]
+__all__ = ["DatasetContext", "ModelConfig", "ModelSpec", "Topology", "add_config_arguments", "init_distributed", "initialize", "nn", "pretrain", "zero"]
 
 _HOMES = {
+    "DatasetContext": "megazero.data.custom",
+    "ModelConfig": "megazero.config.model",
+    "ModelSpec": "megazero.models.spec",
+    "pretrain": "megazero.api",
     "Topology": "megazero.distributed.topology",
     "init_distributed": "megazero.distributed.rendezvous",
     "initialize": "megazero.engine.initialize",
@@ -30,8 +38,8 @@ def add_config_arguments(parser: "ArgumentParser") -> "ArgumentParser":
 
 def __getattr__(name: str) -> object:
     """Load on first use: help and refusals should not wait for torch."""
-    if name == "zero":
-        return import_module("megazero.zero")
+    if name in ("nn", "zero"):
+        return import_module(f"megazero.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from megazero import __version__
 from megazero.errors import RunError, UsageError
@@ -25,8 +25,13 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return run(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
+
+
+def run(command: Callable[[], int]) -> int:
+    """The command's exit status."""
     try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
+        return command()
     except (UsageError, RunError) as error:
         print(f"megazero: {error}", file=sys.stderr, flush=True)
         return error.exit_status

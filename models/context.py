@@ -1,22 +1,73 @@
 """What the layers are built with, and what they are told about each micro-batch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from megazero.config.model import ModelConfig
+from megazero.distributed.group import Group
 from megazero.kernels.interface import Kernels
-from megazero.pipeline.batch import MicroBatch
+from megazero.pipeline.layers import LayerContext
+from megazero.sharding.parameter import ShardedParam
+from megazero.sharding.spec import Constant, Normal, ParamSpec
 from megazero.tensor_parallel.context import TensorParallel
 
 
 @dataclass(frozen=True)
 class BuildContext:
+    """Public: `config`, `tp_size`, `tp_rank`, `dtype`, `parameter` and `sum_over_batch`."""
+
     config: ModelConfig
     parallel: TensorParallel
     kernels: Kernels
+    token_group: Group = field(default_factory=Group.alone)  # Those with the batch's other tokens.
+    recompute_attention: bool = False
+    vocab_multiple: int = 1
+    tables: dict[str, ShardedParam] = field(default_factory=dict)  # A tied one is made once.
+
+    @property
+    def tp_size(self) -> int:
+        return self.parallel.group.size
+
+    @property
+    def tp_rank(self) -> int:
+        return self.parallel.group.rank
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parallel.dtype
+
+    @property
+    def init_std(self) -> float:
+        return self.config.init_std
+
+    def parameter(
+        self,
+        shape: Sequence[int],
+        *,
+        split_dim: int | None = None,
+        std: float | None = None,
+        fill: float = 0.0,
+        dtype: torch.dtype | None = None,
+    ) -> nn.Parameter:
+        """This rank's share of a parameter whose whole `shape` is split along `split_dim`.
+
+        It starts from a normal distribution if `std` is given, and else as `fill`.
+        """
+        init = Constant(fill) if std is None else Normal(std)
+        dim = None if split_dim is None else range(len(shape))[split_dim]
+        return self.parallel.declare(ParamSpec("", tuple(shape), init, dim), dtype).param
+
+    def sum_over_batch(self, x: Tensor) -> Tensor:
+        """Collective, for `after_step`. From a sum over this rank's tokens to the whole step's."""
+        total = x.clone(memory_format=torch.contiguous_format)
+        if self.parallel.sequence_parallel:
+            self.parallel.group.all_reduce(total)
+        self.token_group.all_reduce(total)
+        return total
 
 
 class Seeds(NamedTuple):
@@ -27,8 +78,21 @@ class Seeds(NamedTuple):
     mlp_rows: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Context:
-    batch: MicroBatch
-    rotary: tuple[Tensor, Tensor] | None  # cos and sin: [batch, seq, pairs]
-    seeds: Mapping[int, Seeds]  # By block number; empty when evaluating.
+@dataclass(eq=False)
+class Context(LayerContext):
+    """Public: `batch`, `training`, `recomputing` and `token_values`.
+
+    It has nothing that names its layer, so that all blocks share one compiled graph.
+    """
+
+    parallel: TensorParallel
+    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin: [batch, seq, pairs]
+    seeds: Seeds = Seeds()
+    cached_attention: Callable[..., Tensor] | None = None  # While generating.
+
+    def token_values(self, key: str) -> Tensor:
+        return self.parallel.own_tokens(self.batch[key].flatten(0, 1))
+
+    @property
+    def owns_tokens(self) -> bool:
+        return self.parallel.sequence_parallel or self.parallel.group.rank == 0

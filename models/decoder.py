@@ -1,23 +1,36 @@
-"""A GPT-2 or Llama style decoder: the stages of it that one rank holds."""
+"""A decoder-only language model: the pipeline stages of it that one rank holds.
+
+    tokens -> Embedding -> TransformerBlock x num_layers -> LMHead -> loss
+
+Between layers, an activation is [tokens, hidden], with a micro-batch's samples end to end.
+"""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
+from megazero.config.run import RunConfig
 from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
-from megazero.models.block import Block
+from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
+from megazero.models.checks import CheckedForward, check_shapes
 from megazero.models.context import BuildContext, Context, Seeds
 from megazero.models.cost import block_flops, output_flops
-from megazero.models.embedding import EMBEDDING_NUMBER, Embedding, vocabulary_table
-from megazero.models.lm_head import LMHead
+from megazero.models.reporting import AuxLoss
 from megazero.models.rotary import rotary_table
+from megazero.models.spec import ModelSpec
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.partition import balance
+from megazero.sharding.boxes import LocalChunk
+from megazero.sharding.initialization import initialize
 from megazero.sharding.randomness import derive
 from megazero.tensor_parallel.context import TensorParallel
+
+_NO_SEEDS = Seeds()
 
 
 def stage_blocks(config: ModelConfig, layout: LayoutConfig, seq_length: int) -> list[range]:
@@ -26,72 +39,120 @@ def stage_blocks(config: ModelConfig, layout: LayoutConfig, seq_length: int) -> 
     return balance(config.num_layers, layout.pipeline * layout.chunks, output_cost)
 
 
+def build_context(
+    config: RunConfig, topology: Topology, kernels: Kernels, overlap_rounds: int = 0
+) -> BuildContext:
+    layout, dtype = config.layout, getattr(torch, config.precision.dtype)
+    parallel = TensorParallel(
+        topology.tensor,
+        layout.sequence_parallel,
+        dtype,
+        topology.device,
+        layout.zero.overlap,
+        overlap_rounds,
+    )
+    selective = layout.recompute.granularity == "selective"
+    return BuildContext(
+        config.model, parallel, kernels, topology.data, selective, layout.vocab_multiple
+    )
+
+
+def own_stages(config: RunConfig, topology: Topology) -> dict[int, range]:
+    """The numbers of this rank's layers, by stage."""
+    stages = stage_blocks(config.model, config.layout, config.data.seq_length)
+    stages[0] = range(EMBEDDING, stages[0].stop)
+    stages[-1] = range(stages[-1].start, stages[-1].stop + 1)
+    return dict(list(enumerate(stages))[topology.pipeline.rank :: topology.pipeline.size])
+
+
 class Decoder:
     """Building it allocates no weights: the engine gives each parameter its memory."""
 
     def __init__(
         self,
-        config: ModelConfig,
-        layout: LayoutConfig,
-        topology: Topology,
-        kernels: Kernels,
+        spec: ModelSpec,
+        build: BuildContext,
+        stages: Mapping[int, range],
         *,
         seq_length: int,
-        dtype: torch.dtype = torch.float32,
-        overlap_rounds: int = 0,
+        seed: int = 0,
     ) -> None:
-        self.config = config
-        self.parallel = TensorParallel(
-            topology.tensor,
-            layout.sequence_parallel,
-            dtype,
-            topology.device,
-            layout.zero.overlap,
-            overlap_rounds,
-        )
-        build = BuildContext(config, self.parallel, kernels)
-        blocks = stage_blocks(config, layout, seq_length)
-        selective = layout.recompute.granularity == "selective"
-        words = vocabulary_table(build, "embedding", layout.vocab_multiple)
-        self.stages: dict[int, list[Layer]] = {}
-        self._numbers: dict[int, range] = {}
-        for stage in range(topology.pipeline.rank, len(blocks), topology.pipeline.size):
-            self.stages[stage] = [Block(build, number, selective) for number in blocks[stage]]
-            self._numbers[stage] = blocks[stage]
-            if stage == 0:
-                self.stages[stage].insert(0, Embedding(build, words))
-                self._numbers[stage] = range(EMBEDDING_NUMBER, blocks[stage].stop)
-            if stage == len(blocks) - 1:
-                if not config.tied_embeddings:
-                    words = vocabulary_table(build, "output", layout.vocab_multiple)
-                self.stages[stage].append(LMHead(build, words))
-        self._rotary = None
+        self.config, self.parallel = build.config, build.parallel
+        self._numbers, self._seed = stages, seed
+        self.initial_values: dict[str, Tensor] = {}  # Of plain parameters, as they were made.
+        self.stages = {
+            stage: [self._layer(spec, build, number) for number in numbers]
+            for stage, numbers in stages.items()
+        }
+        self._layers = [layer for layers in self.stages.values() for layer in layers]
+        modules = [module for layer in self._layers for module in layer.module.modules()]
+        self.metric_names = [module.name for module in modules if isinstance(module, AuxLoss)]
+        self._hooks = [hook for m in modules if (hook := getattr(m, "after_step", None))]
+        self.set_length(seq_length)
+
+    def set_length(self, length: int) -> None:
+        """Make the rotary tables: one for all layers, or a second for windows with their own base."""
+        config, self._rotary = self.config, {}
         if config.positions == "rope":
-            self._rotary = [table.to(topology.device) for table in rotary_table(config, seq_length)]
+            for own_base in dict.fromkeys([None, config.window_rotary_base]):
+                base, scaling = (own_base, None) if own_base else (config.rotary_base, config.rope_scaling)
+                tables = rotary_table(config.rotary_size, base, scaling, length)
+                self._rotary[own_base] = [table.to(self.parallel.device) for table in tables]
+
+    def initialize(self, chunk: LocalChunk) -> None:
+        """Fill a part of a parameter with its initial values."""
+        if chunk.spec.init is None:
+            chunk.view.copy_(self.initial_values[chunk.spec.name][chunk.box.slices])
+        else:
+            initialize(chunk, self._seed)
 
     def compile(self) -> None:
-        for layers in self.stages.values():
-            for block in layers:
-                if isinstance(block, Block):
-                    compiled = torch.compile(block.transform, fullgraph=True, dynamic=False)
-                    block.transform = compiled  # type: ignore[method-assign]
+        for layer in self._layers:
+            if layer.kind == "block":
+                # A user's block may have code that cannot be traced, which then runs eagerly.
+                owner = layer.forward if isinstance(layer.forward, CheckedForward) else layer
+                whole = owner is layer
+                owner.forward = torch.compile(layer.module.forward, fullgraph=whole, dynamic=False)
+
+    @torch.no_grad()
+    def after_step(self, updated: bool) -> None:
+        for hook in self._hooks:
+            hook(updated)
 
     def activation_buffer(self, batch: MicroBatch) -> Tensor:
         parallel = self.parallel
         shape = batch.tokens.numel() // parallel.token_slices, self.config.hidden_size
         return torch.empty(shape, dtype=parallel.dtype, device=parallel.device)
 
-    def context(self, batch: MicroBatch, stage: int, training: bool) -> Context:
-        rotary = None
-        if self._rotary is not None:
-            cos, sin = self._rotary
-            rotary = cos[batch.positions], sin[batch.positions]
-        drops = training and (self.config.hidden_dropout or self.config.attention_dropout)
-        return Context(batch, rotary, self._seeds(batch, self._numbers[stage]) if drops else {})
+    def contexts(self, batch: MicroBatch, stage: int, training: bool) -> dict[Layer, Context]:
+        config, numbers, places = self.config, self._numbers[stage], batch.positions
+        rotary = {base: (cos[places], sin[places]) for base, (cos, sin) in self._rotary.items()}
+        drops = training and (config.hidden_dropout or config.attention_dropout)
+        seeds = self._seeds(batch, numbers) if drops else {}
+        own_base = config.window_rotary_base
+        return {
+            layer: Context(
+                batch,
+                training,
+                self.parallel,
+                rotary.get(own_base if own_base and config.window_of(number) else None),
+                seeds.get(number, _NO_SEEDS),
+            )
+            for layer, number in zip(self.stages[stage], numbers, strict=True)
+        }
+
+    def _layer(self, spec: ModelSpec, build: BuildContext, number: int) -> Layer:
+        layer, initial = make_layer(spec, build, number, self._seed)
+        self.initial_values |= initial
+        if not is_built_in(spec, number, build.config.num_layers):
+            check_shapes(layer, spec, build, number)
+            layer.forward = CheckedForward(layer, build)
+        return layer
 
     def _seeds(self, batch: MicroBatch, numbers: range) -> dict[int, Seeds]:
         """Hashes of (sample, layer, site, head or position), for a whole stage in a few kernels."""
         config, group = self.config, self.parallel.group
+        numbers = range(numbers.start, min(numbers.stop, config.num_layers))  # The head has none.
 
         def count(start: int, stop: int) -> Tensor:
             return torch.arange(start, stop, dtype=torch.int32, device=batch.seeds.device)

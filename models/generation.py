@@ -1,20 +1,20 @@
 """A whole decoder on one device, which continues a sequence a token at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megazero.config.model import ModelConfig
 from megazero.distributed.group import Group
+from megazero.errors import UsageError
+from megazero.kernels.attention import attention
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.backends import torch_kernels
-from megazero.models.block import Block
-from megazero.models.context import BuildContext, Context
-from megazero.models.embedding import Embedding, vocabulary_table
-from megazero.models.lm_head import LMHead
-from megazero.models.rotary import rotary_table
+from megazero.models.assembly import EMBEDDING
+from megazero.models.context import BuildContext
+from megazero.models.decoder import Decoder
+from megazero.models.spec import DECODER, ModelSpec
 from megazero.pipeline.batch import MicroBatch
 from megazero.tensor_parallel.context import TensorParallel
 
@@ -22,80 +22,77 @@ from megazero.tensor_parallel.context import TensorParallel
 class KeyValueCache:
     """Stands in for one block's attention kernel, and remembers the keys and values it is given."""
 
-    def __init__(self) -> None:
-        self.clear(0)
-
-    def clear(self, capacity: int) -> None:
+    def __init__(self, capacity: int) -> None:
         self._capacity, self._length = capacity, 0
 
     def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        document_starts: Tensor | None,
-        dropout: float,
-        seeds: Tensor | None,
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """A whole prompt, or the one token that follows what has been seen."""
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        batch, heads, count, size = key.shape
+        batch, count, heads, size = key.shape
         start, self._length = self._length, self._length + count
         if start == 0:
             self._seen = key.new_empty((2, batch, heads, self._capacity, size))
-        keys, values = self._seen[:, :, :, : self._length]
-        keys[:, :, start:], values[:, :, start:] = key, value
-        return F.scaled_dot_product_attention(
-            query, keys, values, is_causal=start == 0, enable_gqa=query.shape[1] != heads
-        ).transpose(1, 2)
+        self._seen[:, :, :, start : self._length] = torch.stack([key, value]).transpose(2, 3)
+        if start == 0:
+            return attention(query, key, value, options)
+        first = max(0, self._length - (options.window or self._length))
+        keys, values = self._seen[:, :, :, first : self._length]
+        # A key/value head's queries go as the rows of one matmul.
+        scores = query.reshape(batch, heads, -1, size).float() @ keys.float().mT
+        scores *= options.scale or size**-0.5
+        if options.softcap:
+            scores = options.softcap * (scores / options.softcap).tanh()
+        return (scores.softmax(-1).to(values.dtype) @ values).view(query.shape)
 
 
 class Generator:
     """Building it allocates no weights: bind each of its `sharded_params` to a whole tensor."""
 
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        spec: ModelSpec = DECODER,
+    ) -> None:
         self.config, self._device = config, device
         parallel = TensorParallel(Group.alone(), False, dtype, device)
+        numbers = range(EMBEDDING, config.num_layers + 1)
         build = BuildContext(config, parallel, torch_kernels())
-        words = vocabulary_table(build, "embedding", 1)
-        table = words if config.tied_embeddings else vocabulary_table(build, "output", 1)
-        self._embedding, self._output = Embedding(build, words), LMHead(build, table)
-        self._caches = [KeyValueCache() for _ in range(config.num_layers)]
-        self._blocks = [
-            Block(replace(build, kernels=replace(build.kernels, attention=cache)), n, False)
-            for n, cache in enumerate(self._caches)
-        ]
-        self.sharded_params = {
-            sharded.spec.name: sharded
-            for layer in (self._embedding, *self._blocks, self._output)
-            for sharded_params in layer.units.values()
-            for sharded in sharded_params
-        }
+        self._decoder = Decoder(spec, build, {0: numbers}, seq_length=1)
+        self._layers = layers = self._decoder.stages[0]
+        self.sharded_params = {s.spec.name: s for layer in layers for s in layer.sharded_params}
+        self.buffers = {name: x for layer in layers for name, x in layer.buffers().items()}
+        # A user's layer may mix tokens in ways of its own, so it is given all of them each time.
+        self._caches_keys = spec.embedding is None and spec.block is None
 
     def start(self, capacity: int) -> None:
         """Forget the last sequence, and make room for one of this many tokens."""
-        self._length, self._rotary = 0, None
-        for cache in self._caches:
-            cache.clear(capacity)
-        if self.config.positions == "rope":
-            self._rotary = torch.stack(rotary_table(self.config, capacity)).to(self._device)
+        self._ids: list[int] = []
+        self._caches = {layer: KeyValueCache(capacity) for layer in self._layers}
+        self._decoder.set_length(capacity)
 
     @torch.no_grad()
     def feed(self, ids: Sequence[int]) -> Tensor:
         """The logits of the next token. The first call gives the prompt, later ones a token."""
-        assert self._length == 0 or len(ids) == 1
-        tokens = torch.tensor([ids], device=self._device)
-        positions = self._length + torch.arange(len(ids), device=self._device)[None]
-        self._length += len(ids)
-        rotary = None
-        if self._rotary is not None:
-            rotary = self._rotary[0, positions], self._rotary[1, positions]
-        unread = tokens[:, :0]  # Labels, their mask and the seeds belong to training.
-        context = Context(MicroBatch(tokens, unread, unread, positions, unread), rotary, {})
-        x = self._embedding(None, context)
-        for block in self._blocks:
-            x = block(x, context)
-        return F.linear(self._output.norm(x[-1:]), self._output.table.param)[0].float()
+        assert not self._ids or len(ids) == 1
+        first = len(self._ids) if self._caches_keys else 0
+        self._ids += ids
+        tokens = torch.tensor([self._ids[first:]], device=self._device)
+        positions = torch.arange(first, len(self._ids), device=self._device)[None]
+        # Labels, their mask and the seeds belong to training.
+        zeros = torch.zeros_like(tokens)
+        batch = MicroBatch(tokens, zeros, zeros.float(), positions, zeros[:, 0].int())
+        contexts, x = self._decoder.contexts(batch, 0, training=False), None
+        *layers, head = self._layers
+        for layer in layers:
+            contexts[layer].cached_attention = self._caches[layer] if self._caches_keys else None
+            x = layer.forward(x, contexts[layer])
+        if not callable(logits := getattr(head.module, "logits", None)):
+            raise UsageError("generating needs a head with a method logits(x), as LMHead has")
+        assert x is not None
+        return logits(x[-1:])[0].float()
 
 
 def sample(

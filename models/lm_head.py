@@ -1,33 +1,49 @@
 """The last layer: the final norm, and the output layer fused with its loss."""
 
-from torch import Tensor
+from dataclasses import replace
+
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from megazero.models.context import BuildContext, Context
-from megazero.models.embedding import own_unit
+from megazero.models.embedding import vocabulary_table
 from megazero.models.norm import Norm
-from megazero.pipeline.layers import LossLayer
-from megazero.sharding.parameter import ShardedParam
+from megazero.pipeline.layers import FusedLoss
 from megazero.tensor_parallel.loss import fused_linear_cross_entropy
+from megazero.tensor_parallel.regions import copy_to_tensor_parallel_region, gather_columns
 
 
-class LMHead(LossLayer):
-    def __init__(self, build: BuildContext, table: ShardedParam) -> None:
+class LMHead(nn.Module):
+    """[this rank's tokens, hidden] -> the cross-entropy, which a head returns as it is."""
+
+    def __init__(self, build: BuildContext) -> None:
         super().__init__()
-        self.build, self.table = build, table
-        self.norm = Norm(build, "final_norm")
-        self.units = {"final_norm": self.norm.sharded_params} | own_unit(table)
+        self.build, self.norm = build, Norm(build)
+        for sharded, kind in zip(self.norm.sharded_params, ("weight", "bias"), strict=False):
+            sharded.spec = replace(sharded.spec, name=f"final_norm.{kind}")
+        self._table = vocabulary_table(build, "output.weight")
+        self.weight = self._table.param
 
-    def loss(self, x: Tensor, context: Context, grad_scale: Tensor | None) -> Tensor:
-        hidden = self.norm(x)
+    def forward(self, x: Tensor, context: Context) -> FusedLoss:
+        build, batch, hidden = self.build, context.batch, self.norm(x)
+        # A forward that is only checked must add nothing to the table's gradient.
+        grad_scale = None if context.recomputing else context.grad_scale
         total, grad = fused_linear_cross_entropy(
             hidden,
-            self.table,
-            context.batch.labels.flatten(),
-            context.batch.loss_mask.flatten(),
+            self._table,
+            batch.labels.flatten(),
+            batch.loss_mask.flatten(),
             grad_scale,
-            self.build.parallel,
-            self.build.kernels,
+            build.parallel,
+            build.kernels,
+            build.config.logit_softcap,
         )
-        if grad is not None:
-            hidden.backward(grad)
-        return total
+        return FusedLoss(total if build.tp_rank == 0 else None, hidden, grad)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """fp32 [this rank's tokens, vocabulary]. Unlike `forward`, it holds all of them at once."""
+        build = self.build
+        own = F.linear(copy_to_tensor_parallel_region(build, self.norm(x)), self.weight)
+        logits = gather_columns(own, self._table.spec, build.parallel).float()
+        softcap = build.config.logit_softcap
+        return softcap * (logits / softcap).tanh() if softcap else logits

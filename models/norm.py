@@ -8,22 +8,22 @@ from megazero.sharding.spec import Constant, ParamSpec
 
 
 class Norm(nn.Module):
-    def __init__(self, build: BuildContext, name: str, *, per_head: bool = False) -> None:
+    """The config's kind of norm, over the last dimension: the hidden size, a head, or `width`."""
+
+    def __init__(
+        self, build: BuildContext, width: int | None = None, *, per_head: bool = False
+    ) -> None:
         super().__init__()
         config = self.config = build.config
         self.kernels = build.kernels
         self.rms = config.norm == "rmsnorm"
-        shape = (config.head_size if per_head else config.hidden_size,)
+        shape = (width or (config.head_size if per_head else config.hidden_size),)
         # A rank sees only its own heads and, with sequence parallelism, only its own tokens.
         partial = per_head or build.parallel.sequence_parallel
-        starts = {"weight": 0 if config.zero_centered_gain else 1} | (
-            {} if self.rms else {"bias": 0}
-        )
+        gain = 0 if config.zero_centered_gain else 1
         self.sharded_params = [
-            build.parallel.declare(
-                ParamSpec(f"{name}.{kind}", shape, Constant(start), partial_gradient=partial)
-            )
-            for kind, start in starts.items()
+            build.parallel.declare(ParamSpec("", shape, Constant(start), partial_gradient=partial))
+            for start in ([gain] if self.rms else [gain, 0])
         ]
         self.weight = self.sharded_params[0].param
         self.bias = None if self.rms else self.sharded_params[1].param

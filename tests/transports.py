@@ -31,6 +31,13 @@ class LateTransport(Transport):
 
         return Work(finish)
 
+    def all_to_all(self, output, source, output_splits, splits):
+        if output.is_floating_point():
+            output.fill_(torch.nan)
+        return Work(
+            lambda: Transport.all_to_all(self, output, source, output_splits, splits).wait()
+        )
+
     def exchange(self, sends, receives):
         for tensor in receives.values():
             tensor.fill_(torch.nan)

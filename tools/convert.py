@@ -11,7 +11,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 from megazero import cli
 from megazero.config.command_line import CommandParser, destination
 from megazero.errors import RunError, UsageError
-from megazero.models.registry import hf_from_model
+from megazero.models.registry import family_of, model_from_hf
 
 _CONFIG = "config.json"
 
@@ -33,19 +33,23 @@ def main(argv: Sequence[str]) -> int:
         default="float32",
         help="of the weights (default: float32, which loses nothing)",
     )
+    add("--model", metavar="FILE.py:NAME", help="the run's own ModelSpec, if it had one")
     flags = parser.parse_args(argv)
-    _export(flags.load, flags.to, flags.dtype)
+    _export(flags.load, flags.to, flags.dtype, flags.model)
     return 0
 
 
-def _export(source: Path, target: Path, dtype_name: str) -> None:
+def _export(source: Path, target: Path, dtype_name: str, reference: str | None) -> None:
     import torch  # Not sooner, so that help and refusals are instant.
 
     from megazero.checkpoint import series, storage
     from megazero.checkpoint.export import write_weights
     from megazero.checkpoint.export_tokenizer import complete_tokenizer
+    from megazero.checkpoint.huggingface import counterparts
+    from megazero.sharding.spec import ParamSpec
     from megazero.models.generation import Generator
-    from megazero.training.run_metadata import stored_model, stored_tokenizer
+    from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
+    from megazero.training.exporting import exported_configs
 
     if target.exists() and not (
         target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
@@ -53,13 +57,17 @@ def _export(source: Path, target: Path, dtype_name: str) -> None:
         raise UsageError(f"--to {target} is not an empty folder; name another, or remove it")
     checkpoint = series.open_weights(source)
     model, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
-    config = hf_from_model(model) | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    config |= dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eod)
+    spec = stored_spec(checkpoint, reference)
+    documents = exported_configs(checkpoint, spec, tokenizer)
+    config = documents[_CONFIG] | {"dtype": dtype_name, "torch_dtype": dtype_name}
+    family = spec if spec.to_hf else family_of(config)
+    plain_gains = family.from_hf and not model_from_hf(config, family).zero_centered_gain
     dtype = getattr(torch, dtype_name)
-    specs = [
-        sharded.spec
-        for sharded in Generator(model, dtype, torch.device("cpu")).sharded_params.values()
-    ]
+    whole = Generator(model, dtype, torch.device("meta"), spec)
+    specs = [sharded.spec for sharded in whole.sharded_params.values()]
+    # A buffer is exported if the family names it.
+    buffers = (ParamSpec(name, tuple(x.shape)) for name, x in whole.buffers.items())
+    specs += [buffer for buffer in buffers if counterparts(buffer, family)]
 
     staged = storage.unfinished(target / "export")
     try:
@@ -70,8 +78,10 @@ def _export(source: Path, target: Path, dtype_name: str) -> None:
     try:
         if notice := complete_tokenizer(tokenizer.save(staged), staged, tokenizer.eod):
             print(f"megazero: {notice}", file=sys.stderr)
-        write_weights(checkpoint, specs, model, dtype, staged)
-        (staged / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        add_one = bool(model.zero_centered_gain and plain_gains)
+        write_weights(checkpoint, specs, family, dtype, staged, add_one_to_gains=add_one)
+        for name, document in (documents | {_CONFIG: config}).items():
+            (staged / name).write_text(json.dumps(document, indent=2) + "\n")
         # Last comes the file without which nothing takes the folder for a model.
         for path in sorted(staged.iterdir(), key=lambda path: path.name == _CONFIG):
             path.rename(target / path.name)
@@ -79,7 +89,8 @@ def _export(source: Path, target: Path, dtype_name: str) -> None:
         raise RunError(f"exporting to {target} failed: {error}") from None
     finally:
         storage.remove(staged)
-    print(f"exported {checkpoint.folder} to {target}, as {config['architectures'][0]}")
+    kind = (config.get("architectures") or [config["model_type"]])[0]
+    print(f"exported {checkpoint.folder} to {target}, as {kind}")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def _parser() -> CommandParser:
         metavar="DIR",
         help="a --save folder, or one checkpoint",
     )
+    add("--model", metavar="FILE.py:NAME", help="the run's own ModelSpec, if it had one")
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
 
     def number(flag: str, kind: Kind, default: float, meaning: str) -> None:
@@ -59,7 +60,9 @@ def _generate(flags: argparse.Namespace) -> str:
     from megazero.models.generation import Generator, sample
     from megazero.sharding.boxes import Box
     from megazero.training.machine import turn_off_tf32
-    from megazero.training.run_metadata import stored_model, stored_record, stored_tokenizer
+    from megazero.training.run_metadata import stored_model, stored_record, stored_spec, stored_tokenizer
+    from megazero.training.buffers import load_buffers
+    from megazero.training.exporting import end_tokens
 
     checkpoint = open_weights(flags.load)
     config, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
@@ -76,10 +79,12 @@ def _generate(flags: argparse.Namespace) -> str:
     device, trained_in = use_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]
     dtype = getattr(torch, trained_in) if device.type == "cuda" else torch.float32
     turn_off_tf32()
-    model = Generator(config, dtype, device)
+    model = Generator(config, dtype, device, stored_spec(checkpoint, flags.model))
     for name, sharded in model.sharded_params.items():
-        sharded.bind(torch.empty(sharded.spec.shape, dtype=dtype, device=device))
+        sharded.bind(torch.empty(sharded.spec.shape, dtype=sharded.param.dtype, device=device))
         checkpoint.read_into(sharded.param, name, Box.whole(sharded.spec.shape))
+    load_buffers(model.buffers, checkpoint)
+    ends = end_tokens(checkpoint, tokenizer)
     tokens = sample(
         model,
         prompt or [tokenizer.eod or 0],
@@ -89,7 +94,7 @@ def _generate(flags: argparse.Namespace) -> str:
         top_k=flags.top_k,
         random=torch.Generator().manual_seed(flags.seed),
     )
-    return tokenizer.decode([*prompt, *takewhile(lambda token: token != tokenizer.eod, tokens)])
+    return tokenizer.decode([*prompt, *takewhile(lambda token: token not in ends, tokens)])
 
 
 if __name__ == "__main__":

@@ -36,6 +36,11 @@ def main(argv: Sequence[str]) -> int:
         return 0
     world, ignored = launched_world_size(), unset_harmful_variables()
     config = parse_run(argv, world_size=world, defaults=_DEFAULTS).config
+    if config.data.custom and not config.model.vocab_size:
+        from megazero.data.tokenizers import load_tokenizer
+
+        size = load_tokenizer(config.tokenizer).vocab_size
+        config = replace(config, model=replace(config.model, vocab_size=size))
     small = miniature(config, config.layout if world else local_layout(config.layout), _STEPS)
     import torch
 

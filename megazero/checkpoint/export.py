@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megazero.checkpoint import storage
-from megazero.checkpoint.huggingface import Counterpart, counterparts
+from megazero.checkpoint.huggingface import Counterpart, TensorMap, counterparts
 from megazero.checkpoint.reader import Checkpoint
 from megazero.checkpoint.tensor_file import PIECE_BYTES, encode
 from megazero.config.model import ModelConfig
@@ -22,18 +22,27 @@ FILE_BYTES = 5 * 10**9  # A larger model goes into several files, with an index.
 def write_weights(
     checkpoint: Checkpoint,
     specs: Sequence[ParamSpec],
-    config: ModelConfig,
+    family: TensorMap,
     dtype: torch.dtype,
     folder: Path,
+    *,
+    add_one_to_gains: bool,
 ) -> None:
+    """`add_one_to_gains` is for zero-centred gains, where the family has plain ones."""
+    if unknown := [spec.name for spec in specs if not counterparts(spec, family)]:
+        raise UsageError(f"hf_names has no name for {unknown[0]}, so the export would lose it")
+
     def pieces(name: str, theirs: Counterpart) -> Iterator[Tensor]:
         dim, box = int(theirs.transposed), theirs.box
+        if not box.shape:
+            yield checkpoint.read(name).to(dtype)
+            return
         rows = max(1, PIECE_BYTES // (4 * box.numel // box.shape[dim]))
         for first in range(0, box.shape[dim], rows):
             piece = box.along(dim, box.start[dim] + first, min(rows, box.shape[dim] - first))
             values = torch.empty(piece.shape, dtype=torch.float32, device="cpu")
             checkpoint.read_into(values, name, piece)
-            if config.zero_centered_gain and name.endswith("norm.weight"):
+            if add_one_to_gains and name.endswith("norm.weight"):
                 values += 1
             values = values.to(dtype)
             if dtype == torch.float16 and values.isinf().any():
@@ -43,7 +52,7 @@ def write_weights(
     files: list[list[tuple[str, Counterpart]]] = []
     room = total = 0
     for spec in specs:
-        for theirs in counterparts(spec, config):
+        for theirs in counterparts(spec, family):
             size = theirs.box.numel * dtype.itemsize
             if size > room:
                 files.append([])

@@ -1,43 +1,33 @@
-"""Our parameters as the tensors of transformers' GPT-2 and Llama."""
+"""Our parameters as the tensors of a Hugging Face model."""
 
 import json
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 
+from megazero.checkpoint.tensor_file import PIECE_BYTES
 from megazero.config.hub import locate
-from megazero.config.model import ModelConfig
 from megazero.errors import UsageError
 from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.spec import ParamSpec
 
-# Our module -> theirs. {} is the block's number; a fused module lists one for each segment.
-_GPT2 = {
-    "embedding": ["transformer.wte"],
-    "positions": ["transformer.wpe"],
-    "layers.{}.attention_norm": ["transformer.h.{}.ln_1"],
-    "layers.{}.attention.qkv": ["transformer.h.{}.attn.c_attn"],
-    "layers.{}.attention.out": ["transformer.h.{}.attn.c_proj"],
-    "layers.{}.mlp_norm": ["transformer.h.{}.ln_2"],
-    "layers.{}.mlp.up": ["transformer.h.{}.mlp.c_fc"],
-    "layers.{}.mlp.down": ["transformer.h.{}.mlp.c_proj"],
-    "final_norm": ["transformer.ln_f"],
-    "output": ["lm_head"],
-}
-_LLAMA = {
-    "embedding": ["model.embed_tokens"],
-    "layers.{}.attention_norm": ["model.layers.{}.input_layernorm"],
-    "layers.{}.attention.qkv": [f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
-    "layers.{}.attention.out": ["model.layers.{}.self_attn.o_proj"],
-    "layers.{}.mlp_norm": ["model.layers.{}.post_attention_layernorm"],
-    "layers.{}.mlp.up": ["model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"],
-    "layers.{}.mlp.down": ["model.layers.{}.mlp.down_proj"],
-    "final_norm": ["model.norm"],
-    "output": ["lm_head"],
-}
+# Older files hold these masks and frequencies, which transformers computes anew too.
+_DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+
+
+class TensorMap(Protocol):
+    """This part of a ModelSpec."""
+
+    @property
+    def hf_names(self) -> Mapping[str, Sequence[str]]: ...
+
+    @property
+    def hf_transposed(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -46,21 +36,27 @@ class Counterpart:
 
     name: str
     box: Box
-    transposed: bool  # GPT-2's blocks keep their matrices as [in, out].
+    transposed: bool  # It is kept as [in, out].
 
 
-def counterparts(spec: ParamSpec, config: ModelConfig) -> list[Counterpart]:
-    gpt2 = config.positions == "learned"
-    module, kind = spec.name.rsplit(".", 1)
-    numbers = re.findall(r"\d+", module)
-    modules = (_GPT2 if gpt2 else _LLAMA)[re.sub(r"\d+", "{}", module)]
-    names = [f"{theirs.format(*numbers)}.{kind}" for theirs in modules]
-    whole = Box.whole(spec.shape)
-    if len(names) == 1:
-        return [Counterpart(names[0], whole, gpt2 and bool(numbers) and len(spec.shape) == 2)]
+def counterparts(spec: ParamSpec, family: TensorMap) -> list[Counterpart]:
+    """Empty for a parameter that the family does not know."""
+    number = re.match(r"layers\.(\d+)\.", spec.name)
+    pattern = spec.name.replace(number[0], "layers.{}.", 1) if number else spec.name
+    module, _, kind = pattern.rpartition(".")
+    theirs = family.hf_names.get(pattern) or [f"{x}.{kind}" for x in family.hf_names.get(module, ())]
+    names, whole = [name.format(number and number[1]) for name in theirs], Box.whole(spec.shape)
+    transposed = family.hf_transposed and bool(number) and len(spec.shape) == 2
+    if len(names) < 2:
+        return [Counterpart(name, whole, transposed) for name in names]
+    if len(names) != len(spec.segments):
+        raise UsageError(
+            f"{spec.name} has {max(1, len(spec.segments))} segments, and stands for the "
+            f"{len(names)} tensors {', '.join(names)}; give it another name, or those segments"
+        )
     found, start = [], 0
     for name, segment in zip(names, spec.segments, strict=True):
-        found.append(Counterpart(name, whole.along(0, start, segment.length), False))
+        found.append(Counterpart(name, whole.along(0, start, segment.length), transposed))
         start += segment.length
     return found
 
@@ -84,9 +80,9 @@ def weight_files(name_or_dir: str) -> list[Path]:
 class HuggingFaceWeights:
     """Reads just the boxes that are asked for."""
 
-    def __init__(self, name_or_dir: str, config: ModelConfig) -> None:
-        self._source = name_or_dir
-        self._config = config
+    def __init__(self, name_or_dir: str, family: TensorMap, *, tied: bool) -> None:
+        """`tied` is what the model's config.json says."""
+        self._source, self._family = name_or_dir, family
         self._files: dict[str, Any] = {}
         for path in weight_files(name_or_dir):
             try:
@@ -94,19 +90,48 @@ class HuggingFaceWeights:
             except SafetensorError as error:
                 raise UsageError(f"{path} is damaged: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
+        ends = [ParamSpec(f"{end}.weight", ()) for end in ("embedding", "output")]
+        # Of a tied pair, the files may hold either or both.
+        self._tied = [x.name for end in ends for x in counterparts(end, family)] if tied else []
 
-    def read(self, part: LocalChunk) -> None:
-        for theirs in counterparts(part.spec, self._config):
-            if wanted := theirs.box.overlap(part.box):
+    def has_own_head(self) -> bool:
+        """Whether a model that says it is tied holds two different tables. transformers unties it."""
+        keys = list(filter(None, map(self._key, self._tied)))
+        if len(keys) < 2:
+            return False
+        first, second = (self._files[key].get_slice(key) for key in keys)
+        if first.get_shape() != second.get_shape():
+            return True
+        height, width = first.get_shape()
+        rows = max(1, PIECE_BYTES // (4 * width))
+        pieces = (slice(row, min(row + rows, height)) for row in range(0, height, rows))
+        return not all(torch.equal(first[x].float(), second[x].float()) for x in pieces)
+
+    def knows(self, spec: ParamSpec) -> bool:
+        return bool(counterparts(spec, self._family))
+
+    def left_over(self, specs: Iterable[ParamSpec]) -> list[str]:
+        """The files' tensors that none of these parameters reads."""
+        names = [theirs.name for spec in specs for theirs in counterparts(spec, self._family)]
+        used = set(map(self._key, (*names, *self._tied)))
+        return [key for key in self._files if key not in used and not _DERIVED.fullmatch(key)]
+
+    def read(self, chunk: LocalChunk) -> None:
+        for theirs in counterparts(chunk.spec, self._family):
+            if wanted := theirs.box.overlap(chunk.box):
                 step = -1 if theirs.transposed else 1
                 stored = self._open(theirs.name, theirs.box.shape[::step])
                 values = stored[wanted.within(theirs.box).slices[::step]]
-                target = part.view[wanted.within(part.box).slices]
+                target = chunk.view[wanted.within(chunk.box).slices]
                 target.copy_(values.T if theirs.transposed else values)
 
-    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+    def _key(self, name: str) -> str | None:
         # A model saved without its head, as GPT-2 was, lacks the first word of each name.
-        found = next((key for key in (name, name.partition(".")[2]) if key in self._files), None)
+        return next((key for key in (name, name.partition(".")[2]) if key in self._files), None)
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+        names = (name, *self._tied) if name in self._tied else (name,)
+        found = next(filter(None, map(self._key, names)), None)
         if found is None:
             raise UsageError(f"{self._source} has no tensor {name}")
         stored = self._files[found].get_slice(found)

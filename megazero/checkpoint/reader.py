@@ -1,10 +1,10 @@
 """Loading: each rank reads the boxes that it holds, from whichever ranks wrote them."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from megazero.zero.param_group import FlatParamGroup
     from megazero.zero.state import ShardedState
 
+# The names of an update rule's state, with what they start from.
+OptimizerState = Mapping[str, float]
+
 
 class Checkpoint:
     """One checkpoint's folder. Nothing here communicates; `verify` it before trusting a read."""
@@ -34,9 +37,12 @@ class Checkpoint:
         self._offsets = cache(lambda shard: read_offsets(self.path(shard)))
         self._cuts = cache(lambda number: np.array(manifest.cuts[number], np.int64))
 
+    def has(self, name: str) -> bool:
+        return name in self._manifest.files
+
     def path(self, name: str) -> Path:
         """Of one of its files."""
-        if name not in self._manifest.files:
+        if not self.has(name):
             raise DamagedCheckpoint(f"{self.folder} was saved without {name}")
         return self.folder / name
 
@@ -128,7 +134,7 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path, topology: Topology, *, optimizer: bool = True) -> Checkpoint:
-    """Collective. The ranks check its files between them, and all hear of any damage.
+    """Collective. The ranks check its files between them, and all raise on any damage.
 
     Without `optimizer`, the files of the optimizer's state are not needed.
     """
@@ -144,69 +150,68 @@ def open_checkpoint(folder: Path, topology: Topology, *, optimizer: bool = True)
 def load_state(
     checkpoint: Checkpoint,
     state: "ShardedState",
-    optimizer_state: Mapping[str, float] | None = None,
+    optimizer_state: OptimizerState | Callable[["FlatParamGroup"], OptimizerState] | None = None,
     *,
     strict: bool = True,
 ) -> None:
     """Collective. Set the weights and, given an update rule's `state`, that and the step counts.
 
-    Unless `strict`, a parameter that only one side has is passed over. A checkpoint that does not
-    fit is refused before anything changes.
+    Where units have rules of their own, a function gives each one's state. Unless `strict`, a
+    parameter that only one side has is passed over. A checkpoint that does not fit is refused
+    before anything changes.
     """
     topology, stored = state.placement.topology, checkpoint.tensors
-    ours = {
-        sharded.spec.name: sharded.spec.shape
+    states = {
+        unit: optimizer_state(unit) if callable(optimizer_state) else optimizer_state
         for unit in state.units
-        for sharded in unit.sharded_params
     }
-    stages = topology.pipeline.all_gather_object(ours)
-    shapes = {name: tuple(shape) for stage in stages for name, shape in stage.items()}
-    if problems := list(_misfits(checkpoint, shapes, optimizer_state, strict)):
+    ours = {
+        spec.name: (spec.shape, None if kinds is None else list(kinds))
+        for unit, kinds in states.items()
+        for spec in unit.specs
+    }
+    if problems := list(_misfits(checkpoint, state.gather_by_name(ours), strict)):
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise UsageError(f"{checkpoint.folder} does not fit: {'; '.join(problems[:5])}{more}")
 
-    def read(part: LocalChunk, kind: str | None = None) -> None:
-        if (tensor := stored.get(part.spec.name)) and kind in (None, *tensor.state):
-            checkpoint.read_into(part.view, part.spec.name, part.box, kind)
+    def read(chunk: LocalChunk, kind: str | None = None) -> None:
+        if (tensor := stored.get(chunk.spec.name)) and kind in (None, *tensor.state):
+            checkpoint.read_into(chunk.view, chunk.spec.name, chunk.box, kind)
 
     def read_unit(unit: "FlatParamGroup") -> None:
         steps = [
             stored[s.spec.name].steps if s.spec.name in stored else 0 for s in unit.sharded_params
         ]
-        if unit.trainable or any(steps):  # One that was frozen since may be thawed again.
+        if unit.trainable or any(steps):  # One that was frozen since may be unfrozen again.
             unit.add_master()
-        for part in unit.local_chunks(unit.weights):
-            read(part)
-        if optimizer_state is None:
+        for chunk in unit.local_chunks(unit.weights):
+            read(chunk)
+        if (kinds := states[unit]) is None:
             return
         unit.steps.copy_(torch.tensor(steps))
-        for kind, start in optimizer_state.items():
+        for kind, start in kinds.items():
             if any(steps) or kind in unit.state:
-                for part in unit.local_chunks(unit.add_state(kind, start).fill_(start)):
-                    read(part, kind)
+                for chunk in unit.local_chunks(unit.add_state(kind, start).fill_(start)):
+                    read(chunk, kind)
 
     state.synchronize()
     together(topology, f"loading {checkpoint.folder}", lambda: list(map(read_unit, state.units)))
     state.fill(lambda _: None)  # The shards are set: this hands them to the model.
 
 
-def _misfits(
-    checkpoint: Checkpoint,
-    shapes: Mapping[str, tuple[int, ...]],
-    optimizer_state: Mapping[str, float] | None,
-    strict: bool,
-) -> Iterator[str]:
-    for name, shape in shapes.items():
+def _misfits(checkpoint: Checkpoint, parameters: Mapping[str, Any], strict: bool) -> Iterator[str]:
+    """`parameters` are the model's: each one's shape, and its optimizer state if that is loaded."""
+    for name, (shape, optimizer_state) in parameters.items():
         if (tensor := checkpoint.tensors.get(name)) is None:
             if strict:
                 yield f"it has no tensor {name}"
-        elif tensor.shape != shape:
-            yield f"its {name} has the shape {tensor.shape}, and the model's {shape}"
+        elif tensor.shape != tuple(shape):
+            yield f"its {name} has the shape {tensor.shape}, and the model's {tuple(shape)}"
         elif optimizer_state is not None and tensor.steps and {*tensor.state} != {*optimizer_state}:
             yield (
                 f"its optimizer kept {list(tensor.state)} for {name}, "
                 f"and this one keeps {list(optimizer_state)}"
             )
     for name, tensor in checkpoint.tensors.items():
-        if strict and tensor.parameter and name not in shapes:
+        if strict and tensor.parameter and name not in parameters:
             yield f"the model has no parameter {name}"

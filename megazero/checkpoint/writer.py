@@ -1,4 +1,4 @@
-"""Saving: each rank writes the boxes that it answers for, and the first one commits them."""
+"""Saving: each rank writes the boxes that it owns, and the first one commits them."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -69,8 +69,7 @@ class Save:
         self._first, self._activity = topology.world.rank == 0, f"saving {folder}"
         contents.state.synchronize()
         self._refuse_after_mismatch()
-        stages = topology.pipeline.all_gather_object(_describe_parameters(contents))
-        parameters = {name: entry for stage in stages for name, entry in stage.items()}
+        parameters = contents.state.gather_by_name(_describe_parameters(contents))
         staged = together(topology, self._activity, lambda: self._prepare(contents, parameters))
         staged, parameters = topology.world.broadcast_object([staged, parameters])
         self._staged = folder.with_name(staged)
@@ -147,17 +146,13 @@ class Save:
                 self._boxes[name].append([*box.start, *box.shape])
 
         for unit in state.units:
-            names = [
-                sharded.spec.name
-                for sharded in unit.sharded_params
-                if sharded.spec.name in self._tensors
-            ]
+            names = [spec.name for spec in unit.specs if spec.name in self._tensors]
             kinds = dict.fromkeys(kind for name in names for kind in self._tensors[name].state)
             for kind in (None, *kinds):
-                for part in state.owned(unit, unit.weights if kind is None else unit.state[kind]):
-                    stored = self._tensors.get(part.spec.name)
+                for chunk in state.owned(unit, unit.weights if kind is None else unit.state[kind]):
+                    stored = self._tensors.get(chunk.spec.name)
                     if stored and kind in (None, *stored.state):
-                        add(part.spec.name, part.box, part.view, kind)
+                        add(chunk.spec.name, chunk.box, chunk.view, kind)
         for name, tensor in contents.tensors.items() if self._first else ():
             self._tensors[name] = StoredTensor(tuple(tensor.shape), tensor.dtype, False, 0)
             self._boxes[name] = []

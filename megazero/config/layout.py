@@ -1,17 +1,21 @@
 """The layout: settings that change how fast a run goes and never what it computes."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from megazero.config.axes import DEFAULT_ORDER, listed_axes, zero_axes
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
 
 _USUAL_ROUNDS = 3
+_MOST_LOCAL_RANKS = 8
 
 
 @dataclass(frozen=True)
 class ZeroConfig:
     stage: int = 0
-    shard_size: int | None = None  # None: all data-parallel ranks.
+    shard_size: int | None = None  # Ranks per shard group (HSDP). None: all of `zero_size`.
     offload_optimizer: bool = False
     offload_param: bool = False
     overlap: bool = True
@@ -42,20 +46,30 @@ class LayoutConfig:
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
-    order: str = "tp-dp-pp"  # The leftmost axis varies fastest.
+    order: str = DEFAULT_ORDER  # The leftmost axis varies fastest.
     micro_batch_size: int = 1
     sequence_parallel: bool = False
-    tp_comm_overlap: bool = False  # Cut the matmuls even where whole ones are timed as faster.
+    tp_comm_overlap: bool = False  # Split the matmuls even where unsplit ones are timed as faster.
     schedule: ScheduleName = "1f1b"
-    chunks: int = 1  # Model chunks a pipeline rank; above 1 only when interleaved.
+    chunks: int = 1  # Model chunks per pipeline rank; above 1 only when interleaved.
     extra_layers: int = 0  # The embedding and the loss, where they may fill a stage alone.
     vocab_multiple: int = 128  # Each rank pads its vocabulary rows to a multiple of this.
     zero: ZeroConfig = ZeroConfig()
     recompute: RecomputeConfig = RecomputeConfig()
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """By axis."""
+        return {axis.name: getattr(self, axis.name) for axis in listed_axes()}
+
+    @property
     def world_size(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return math.prod(self.sizes.values())
+
+    @property
+    def zero_size(self) -> int:
+        """How many ranks hold the same parameters: the most that can share a ZeRO shard group."""
+        return math.prod(getattr(self, axis) for axis in zero_axes())
 
     @property
     def overlap_rounds(self) -> list[int]:
@@ -70,3 +84,17 @@ class LayoutConfig:
         if self.tp_comm_overlap:
             return cut
         return [*cut, 0] if self.sequence_parallel else [0, *cut]
+
+
+def local_layout(layout: LayoutConfig) -> LayoutConfig:
+    """With every axis that was in use still in use, on at most eight ranks if that allows it."""
+    sizes: dict[str, Any] = layout.sizes
+    while math.prod(sizes.values()) > _MOST_LOCAL_RANKS and max(sizes.values()) > 2:
+        largest = max(sizes, key=sizes.__getitem__)
+        sizes[largest] = max(2, min(sizes[largest] // 2, _MOST_LOCAL_RANKS))
+    small = replace(layout, **sizes)
+    zero, ranks = layout.zero, small.zero_size
+    if zero.shard_size and ranks < layout.zero_size:
+        hybrid = zero.shard_size < layout.zero_size and ranks % 2 == 0
+        zero = replace(zero, shard_size=ranks // 2 if hybrid else ranks)
+    return replace(small, zero=zero)

@@ -27,17 +27,27 @@ def local_layout(layout: LayoutConfig) -> LayoutConfig:
 
 def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     """`config` in `layout`, on mock data, with sizes that leave remainders wherever they may."""
+    spec, custom = config.plugins.spec, config.data.custom
+    # A user's dataset decides its samples' length and tokens.
+    seq_length = config.data.seq_length if custom else layout.tensor * -(-24 // layout.tensor)
+    micro_batch_size = min(layout.micro_batch_size, 2)
+    if layout.sequence_parallel and micro_batch_size * seq_length % layout.tensor:
+        micro_batch_size = layout.tensor
     layout = replace(
         layout,
-        micro_batch_size=min(layout.micro_batch_size, 2),
+        micro_batch_size=micro_batch_size,
         chunks=min(layout.chunks, 2),
         vocab_multiple=min(layout.vocab_multiple, 8),
     )
-    seq_length = layout.tensor * -(-24 // layout.tensor)
     model = _small_model(config.model, config.layout.tensor, layout, seq_length)
     # Stages that hold only the embedding or the loss stay so.
     if (blockless := config.layout.pipeline * config.layout.chunks - config.model.num_layers) > 0:
         model = replace(model, num_layers=max(1, layout.pipeline * layout.chunks - blockless))
+    elif spec.block:  # A user's blocks may differ by their number.
+        model = replace(model, num_layers=max(model.num_layers, min(config.model.num_layers, 32)))
+    if custom:
+        model = replace(model, vocab_size=config.model.vocab_size)
+    model = spec.miniature(model) if spec.miniature else model
     batch = layout.micro_batch_size * layout.data * (layout.pipeline + 1)
     scale = config.precision.loss_scale
     return replace(
@@ -46,12 +56,13 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         layout=layout,
         data=DataConfig(
             seq_length,
-            mock=True,
+            mock=not custom,
+            custom=custom,
             eod_mask_loss=config.data.eod_mask_loss,
             reset_position_ids=config.data.reset_position_ids,
             reset_attention_mask=config.data.reset_attention_mask,
         ),
-        tokenizer=TokenizerConfig("null", vocab_size=model.vocab_size),
+        tokenizer=config.tokenizer if custom else TokenizerConfig("null", vocab_size=model.vocab_size),
         training=TrainingConfig(
             BatchSchedule(((0, batch),)), steps, steps * batch, config.training.seed, None, 0
         ),
@@ -84,4 +95,9 @@ def _small_model(model: ModelConfig, tensor: int, layout: LayoutConfig, length: 
         max_positions=length,
         vocab_size=max(37, layout.tensor + 1),
         init_std=0.1,
+        window=model.window and min(model.window, 7),
+        window_pattern=(True,) if all(model.window_pattern) else (True, False),
+        attention_softcap=model.attention_softcap and 1.0,  # Small enough to bend small values.
+        logit_softcap=model.logit_softcap and 2.0,
+        padding_token=None if model.padding_token is None else 1,
     )

@@ -8,6 +8,7 @@ the fields by name, so a new one needs a default that leaves older models as the
 # One flag a line reads as a table.
 # ruff: noqa: E501
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -196,6 +197,11 @@ class ModelConfig:
     def rotary_size(self) -> int:
         """How many of a head's channels are rotated."""
         return int(self.head_size * self.rotary_percent)
+
+    @property
+    def residual_init_std(self) -> float:
+        """Smaller for what is added to the residual stream, which sums two such terms a layer."""
+        return self.init_std / math.sqrt(2 * self.num_layers)
 
     @property
     def gated_mlp(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from megazero.config.data import DataConfig
+from megazero.data.custom import CustomSamples, Fields
 from megazero.data.samples import Samples
 from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch
@@ -17,7 +18,7 @@ from megazero.sharding.randomness import digest
 
 
 def load_step(
-    samples: Samples,
+    samples: Samples | CustomSamples,
     config: DataConfig,
     *,
     first: int,
@@ -48,31 +49,51 @@ def load_step(
 
 
 def _micro_batch(
-    samples: Samples, config: DataConfig, numbers: range, stop: int, seed: int, eod: int | None
+    samples: Samples | CustomSamples, config: DataConfig, numbers: range, stop: int, seed: int, eod: int | None
 ) -> MicroBatch:
     # NumPy throughout: PyTorch's operators would start a thread pool beside the training thread.
-    rows = np.zeros((len(numbers), config.seq_length + 1), np.int64)
-    loss_mask = np.zeros((len(numbers), config.seq_length), np.float32)
-    for row, number in enumerate(range(numbers.start, min(numbers.stop, stop))):
-        sample = samples[number]
-        rows[row, : len(sample)], loss_mask[row, : len(sample) - 1] = sample, 1
-    tokens, labels = rows[:, :-1].copy(), rows[:, 1:].copy()
+    filled = range(numbers.start, min(numbers.stop, stop))
+    if isinstance(samples, CustomSamples):
+        fields = _custom_rows(samples, filled, len(numbers))
+    else:
+        fields = _packed_rows(samples, filled, len(numbers), config.seq_length)
+    tokens, labels, loss_mask = (fields.pop(key) for key in ("tokens", "labels", "loss_mask"))
     positions = np.tile(np.arange(config.seq_length), (len(numbers), 1))
     if config.eod_mask_loss:
         loss_mask[tokens == eod] = 0
     starts = np.zeros_like(positions)
     if config.reset_position_ids or config.reset_attention_mask:
         starts[:, 1:] = np.maximum.accumulate((tokens[:, :-1] == eod) * positions[:, 1:], axis=1)
+    positions = fields.pop("positions", positions - starts if config.reset_position_ids else positions)
     return MicroBatch(
         tokens=torch.from_numpy(tokens),
         labels=torch.from_numpy(labels),
         loss_mask=torch.from_numpy(loss_mask),
-        positions=torch.from_numpy(positions - starts if config.reset_position_ids else positions),
+        positions=torch.from_numpy(positions),
         seeds=torch.tensor([digest(seed, number) for number in numbers], dtype=torch.int32),
         document_starts=(
             torch.from_numpy(starts.astype(np.int32)) if config.reset_attention_mask else None
         ),
+        extras={key: torch.from_numpy(values) for key, values in fields.items()},
     )
+
+
+def _packed_rows(samples: Samples, numbers: range, rows: int, seq_length: int) -> Fields:
+    tokens = np.zeros((rows, seq_length + 1), np.int64)
+    loss_mask = np.zeros((rows, seq_length), np.float32)
+    for row, number in enumerate(numbers):
+        sample = samples[number]
+        tokens[row, : len(sample)], loss_mask[row, : len(sample) - 1] = sample, 1
+    return {"tokens": tokens[:, :-1].copy(), "labels": tokens[:, 1:].copy(), "loss_mask": loss_mask}
+
+
+def _custom_rows(samples: CustomSamples, numbers: range, rows: int) -> Fields:
+    template = samples.dataset.template
+    fields = {key: np.zeros((rows, *like.shape), like.dtype) for key, like in template.items()}
+    for row, number in enumerate(numbers):
+        for key, values in samples[number].items():
+            fields[key][row] = values
+    return fields
 
 
 class Prefetcher:
@@ -124,11 +145,6 @@ class Prefetcher:
             remaining = iter(steps)
             while self._room.acquire() and not self._closed:
                 step = next(remaining)
-                self._ready.put([_pinned(batch) for batch in step] if pin else step)
+                self._ready.put([batch.pin_memory() for batch in step] if pin else step)
         except BaseException as error:  # StopIteration too: the consumer raises it in its turn.
             self._ready.put(error)
-
-
-def _pinned(batch: MicroBatch) -> MicroBatch:
-    tensors = {name: tensor for name, tensor in vars(batch).items() if tensor is not None}
-    return replace(batch, **{name: tensor.pin_memory() for name, tensor in tensors.items()})

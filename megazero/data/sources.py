@@ -49,6 +49,10 @@ class Sources(NamedTuple):
         contents = [[(s.documents.fingerprint, s.part, s.weight) for s in split] for split in self]
         return hashlib.sha256(repr(contents).encode()).hexdigest()[:32]
 
+    @property
+    def training_fingerprint(self) -> str:
+        return Sources(self.train, [], []).fingerprint
+
 
 def check_sources(config: DataConfig) -> None:
     """Refuse missing, truncated and mismatched files, all in one message."""

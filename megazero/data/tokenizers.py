@@ -17,6 +17,7 @@ _GPT2_END = "<|endoftext|>"
 # Tried in this order when no file beside a tokenizer.json says which token ends a document.
 _USUAL_ENDS = (_GPT2_END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _HUGGING_FACE_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+CHAT_TEMPLATE = "chat_template.jinja"
 
 
 class Tokenizer(Protocol):
@@ -144,6 +145,9 @@ class _HuggingFace(_Backed):
         super().__init__(backend, end)
         saved = json.dumps(settings | {"eos_token": end}, indent=2)
         self._files = {"tokenizer.json": text.encode(), "tokenizer_config.json": saved.encode()}
+        if (template := path.with_name(CHAT_TEMPLATE)).is_file():
+            with _reading(template, "a chat template"):
+                self._files[CHAT_TEMPLATE] = template.read_bytes()
 
     def save(self, folder: Path) -> TokenizerConfig:
         _write(folder, self._files)
@@ -174,7 +178,7 @@ def _find_tokenizer_json(path: Path, name: str) -> Path:
 def _download(name: str) -> Path:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".json"):
         raise UsageError(f"--tokenizer-model {name} does not exist")
-    wanted = ["tokenizer.json", "config.json", *_HUGGING_FACE_SETTINGS]
+    wanted = ["tokenizer.json", "config.json", CHAT_TEMPLATE, *_HUGGING_FACE_SETTINGS]
     with _reading(name, "a file, a folder or a model on the Hugging Face Hub (--tokenizer-model)"):
         return download_files(name, wanted)
 

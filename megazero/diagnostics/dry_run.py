@@ -7,10 +7,14 @@ from importlib.util import find_spec
 
 from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.config.units import in_units
+from megazero.data.custom import CustomSamples, CustomSources
+from megazero.data.samples import Samples
+from megazero.training.data_loaders import open_data
 from megazero.data.loader import load_step
-from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu, meta_gpu
 from megazero.distributed.comm_stats import Operation
 from megazero.distributed.fake import FakeTopology
+from megazero.kernels.interface import Kernels
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.kernels.selection.choice import Choice
 from megazero.pipeline.batch import MicroBatch
@@ -33,8 +37,13 @@ class DryRun:
 
 def blank_step(config: RunConfig) -> list[MicroBatch]:
     """A rank's micro-batches of a step at the final batch size, with no samples in them."""
+    samples: Samples | CustomSamples = []
+    if config.data.custom:  # Its fields have shapes of their own.
+        sources = open_data(config, None)
+        assert isinstance(sources, CustomSources) and sources.train is not None
+        samples = CustomSamples(sources.train, 0)
     return load_step(
-        [],
+        samples,
         config.data,
         first=0,
         count=config.training.batch.final_size,
@@ -47,16 +56,22 @@ def blank_step(config: RunConfig) -> list[MicroBatch]:
     )
 
 
+def dry_run_kernels(fused: bool) -> Kernels:
+    plain = torch_kernels()
+    if not fused:
+        return plain
+    # Triton's optimizer needs a real device, and PyTorch's holds no more than it does.
+    return replace(triton_kernels(), sum_squares=plain.sum_squares, adamw=plain.adamw)
+
+
 def dry_run(config: RunConfig, rank: int) -> DryRun:
     """A step, with all that earlier steps would have left in memory."""
     started = time.perf_counter()
     topology = FakeTopology(config.layout, rank)
     fused = config.runtime.kernel_backend != "torch" and find_spec("triton") is not None
-    kernels = torch_kernels()
-    if fused:  # Triton's optimizer needs a real device, and PyTorch's holds no more than it does.
-        kernels = replace(triton_kernels(), sum_squares=kernels.sum_squares, adamw=kernels.adamw)
+    kernels = dry_run_kernels(fused)
     samples = blank_step(config)
-    with meta_gpu() as gpu:
+    with meta_gpu(MetaGpu()) as gpu:
         eager = replace(config, runtime=RuntimeConfig())
         trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))
         state = trainer.engine.state

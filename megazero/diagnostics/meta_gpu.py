@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -89,15 +89,18 @@ class MetaGpu(TensorMemory):
         return result
 
 
+Gpu = TypeVar("Gpu", bound=MetaGpu)
+
+
 @contextmanager
-def meta_gpu() -> Iterator[MetaGpu]:
+def meta_gpu(gpu: Gpu) -> Iterator[Gpu]:
     """Inside, code that asks whether a meta tensor is on a GPU takes the GPU's branch."""
     with (
         patch.object(Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
         patch.object(F, "scaled_dot_product_attention", _fused_attention),
         # A GPU's RMSNorm is one kernel too, and saves what LayerNorm's does.
         patch.object(F, "rms_norm", lambda x, size, gain, _: F.layer_norm(x, size, gain)),
-        MetaGpu() as gpu,
+        gpu,
     ):
         yield gpu
 

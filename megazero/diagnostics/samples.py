@@ -13,7 +13,9 @@ from megazero.data.mixed_samples import MixedSamples
 from megazero.data.samples import Excerpt
 from megazero.data.sources import Source, open_sources
 from megazero.errors import UsageError
-from megazero.training.data_history import DataHistory, continued, stored_history
+from megazero.training.data_history import DataHistory, continued, continued_custom, stored_history
+from megazero.training.data_loaders import open_data
+from megazero.data.custom import CustomSamples, CustomSources
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, stored_progress
 from megazero.training.run_metadata import RunMetadata, stored_record
@@ -29,26 +31,25 @@ class Sample(NamedTuple):
 
 def find_samples(job: Job, iteration: int) -> tuple[Iterator[Sample], list[str]]:
     """Also gives notices."""
-    config, progress, history = job.config, Progress(), DataHistory()
-    sources = open_sources(config.data, config.model.vocab_size, job.eod)
-    indexer, start = Indexer(config.data, sources), choose_start(RunMetadata(job, sources))
+    config, progress, record, notices = job.config, Progress(), None, list[str]()
+    sources = open_data(config, job.eod)
+    start = choose_start(RunMetadata(job, sources))
     if start.folders and not start.finetune:
-        record = stored_record(series.first_sound(start.folders, Checkpoint, indexer.notices))
-        progress, history = (
-            stored_progress(record),
-            stored_history(record, config, job.eod, indexer),
-        )
+        record = stored_record(series.first_sound(start.folders, Checkpoint, notices))
+        progress = stored_progress(record)
         config = resumed_config(config, progress)
+    if iteration > (last := max(config.training.iterations, progress.iteration)):
+        raise UsageError(f"--iteration {iteration} is past the run's last, which is {last}")
+    if isinstance(sources, CustomSources):
+        numbers = _numbers(continued_custom(record, config, progress), iteration)
+        assert sources.train is not None
+        own = CustomSamples(sources.train, numbers.stop, config.training.seed)
+        return (_custom_sample(own, number) for number in numbers), notices
+    indexer = Indexer(config.data, sources)
+    history = stored_history(record, config, job.eod, indexer) if record else DataHistory()
     if iteration > progress.iteration:
-        if iteration > (last := max(config.training.iterations, progress.iteration)):
-            raise UsageError(f"--iteration {iteration} is past the run's last, which is {last}")
         history = continued(history, config, progress, sources, indexer)
-    numbers = history.samples_of(iteration)
-    if numbers is None:
-        raise UsageError(
-            f"what iteration {iteration} read is not recorded: the run's settings changed under "
-            "an older megazero; give the flags and a checkpoint of that time"
-        )
+    numbers = _numbers(history, iteration)
     mix = history.mix_at(numbers.start)
     keyed = _with_former(by_key(sources.train), mix, config)
     samples = MixedSamples(mix, keyed, numbers, indexer)
@@ -57,7 +58,24 @@ def find_samples(job: Job, iteration: int) -> tuple[Iterator[Sample], list[str]]
         packed, index = samples.locate(number)
         return Sample(number, packed.documents.name, packed.excerpts(index), packed[index].tolist())
 
-    return map(read, numbers), indexer.notices
+    return map(read, numbers), notices + indexer.notices
+
+
+def _numbers(history: DataHistory, iteration: int) -> range:
+    if (numbers := history.samples_of(iteration)) is None:
+        raise UsageError(
+            f"what iteration {iteration} read is not recorded: the run's settings changed under "
+            "an older megazero, or it read another kind of data; give the flags and a checkpoint "
+            "of that time"
+        )
+    return numbers
+
+
+def _custom_sample(samples: CustomSamples, number: int) -> Sample:
+    """Its item stands in for a document."""
+    tokens = samples[number]["tokens"].tolist()
+    item = Excerpt(samples.locate(number), 0, len(tokens))
+    return Sample(number, samples.dataset.name, [item], tokens)
 
 
 def _with_former(present: dict[str, Source], mix: Mix, config: RunConfig) -> dict[str, Source]:

@@ -4,11 +4,10 @@ import math
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from megazero.checkpoint.errors import together
 from megazero.config.layout import LayoutConfig
 from megazero.config.optimization import PrecisionConfig
 from megazero.config.run import RunConfig, RuntimeConfig
+from megazero.data.tokenizers import load_tokenizer
 from megazero.distributed.devices import use_device
 from megazero.distributed.rendezvous import leave
 from megazero.distributed.topology import Topology
@@ -25,6 +25,7 @@ from megazero.errors import RunError, UsageError
 from megazero.optim.optimizer import StepResult
 from megazero.pipeline.batch import MicroBatch
 from megazero.training import tp_overlap
+from megazero.training.buffers import differing_buffer
 from megazero.training.job import Job
 from megazero.training.replicas import find_drift
 from megazero.training.resuming import Run, start_run
@@ -40,6 +41,7 @@ class Step:
     loss: float
     norm: float
     gradients: dict[str, Tensor]  # Before clipping and Adam, which hide a wrong scale.
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def verify(config: RunConfig, scratch: Path) -> None:
             problems.append(f"in {dtype}, {found[0].what} differs from one process's")
         if drift := find_drift(trainer.engine.state):
             problems.append(drift)
+        if odd := differing_buffer(trainer.engine.buffers(), topology):
+            problems.insert(0, odd)
     everyone = topology.world.all_gather_object(problems)
     if problem := next((theirs[0] for theirs in everyone if theirs), None):
         raise RunError(f"mismatch: {problem}")
@@ -96,21 +100,19 @@ def fp32_tolerance(kernel_names: Mapping[str, str]) -> float:
 
 def observed_step(trainer: Trainer, batches: Sequence[MicroBatch]) -> Step:
     """A training step, with the whole gradient that it used."""
-    state, update = trainer.engine.state, trainer.optimizer.step
     gradients: dict[str, Tensor] = {}
 
-    def look_then_update(*args: Any) -> StepResult:
+    def observe() -> None:
+        state, scale = trainer.engine.state, trainer.scaler.scale
         whole = state.assemble(lambda unit: unit.gradients.shard if unit.has_gradient else None)
-        gradients.update({name: grad / trainer.scaler.scale for name, grad in whole.items()})
-        return update(*args)
+        gradients.update({name: grad / scale for name, grad in whole.items()})
 
-    with patch.object(trainer.optimizer, "step", look_then_update):
-        report = trainer.step(batches)
-    return Step(report.loss, report.grad_norm, gradients)
+    report = trainer.step(batches, before_update=observe)
+    return Step(report.loss, report.grad_norm, gradients, report.metrics)
 
 
 def _job(config: RunConfig) -> Job:
-    return Job(config, config.model.vocab_size - 1, (), {})
+    return Job(config, load_tokenizer(config.tokenizer).eod, (), {})
 
 
 def _train(run: Run, count: int) -> list[Step]:
@@ -163,6 +165,9 @@ def _deviations(steps: list[Step], reference: list[Step], tolerance: float) -> l
             Deviation("the loss", number, abs(got.loss / want.loss - 1), tolerance),
             Deviation("the gradient's norm", number, abs(got.norm / want.norm - 1), tolerance),
         ]
+        for name, mean in want.metrics.items():
+            error = abs(got.metrics[name] - mean) / max(abs(mean), 0.01)
+            found.append(Deviation(f"the metric {name}", number, error, tolerance))
         for name, wanted in want.gradients.items():
             # A hundredth of the global norm is added for gradients that are truly zero.
             size = wanted.norm().item() + want.norm / 100

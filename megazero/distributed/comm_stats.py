@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from megazero.distributed.work import Work
 
+ALL_TO_ALL = "all_to_all"  # The one collective whose size may differ between ranks.
 _KEPT = 4096
 
 
@@ -13,7 +14,7 @@ _KEPT = 4096
 class Operation:
     group: str
     kind: str
-    elements: int
+    elements: int  # Of an all-to-all: this rank's input.
     dtype: str
     peer: int | None = None  # The root or the other end, group-local.
     reduction: str | None = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megazero.config.layout import LayoutConfig
-from megazero.distributed.topology import Topology
+from megazero.distributed.topology import GroupKey, Topology
 from megazero.distributed.transport import Reduction, Transport
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.distributed.work import Work
@@ -26,7 +26,7 @@ class FakeTopology(Topology):
                 "or enlarge the world with --nproc or --data-parallel-size"
             )
         self._place = rank, size
-        super().__init__(layout.tensor, layout.pipeline, layout.data, order=layout.order)
+        super().__init__(order=layout.order, timeout=None, **layout.sizes)
         self.comm_stats.recent = deque()
 
     def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
@@ -35,8 +35,8 @@ class FakeTopology(Topology):
     def _uses_nccl(self, on_host: bool) -> bool:
         return False
 
-    def _connect(self, partition: Sequence[Sequence[int]], on_host: bool) -> Transport | None:
-        own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
+    def _connect(self, key: GroupKey) -> Transport | None:
+        own = next((sorted(ranks) for ranks in key.partition if self._rank in ranks), None)
         return _Echo(own.index(self._rank), len(own)) if own else None
 
 
@@ -49,13 +49,24 @@ class _Echo(Transport):
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
         return Work(buffers=tensor)
 
-    def all_gather(self, whole: Tensor, part: Tensor) -> Work:
-        if not whole.is_meta:
-            whole.copy_(part.repeat(self.size))
-        return Work(buffers=(whole, part))
+    def all_gather(self, full: Tensor, shard: Tensor) -> Work:
+        if not full.is_meta:
+            full.copy_(shard.repeat(self.size))
+        return Work(buffers=(full, shard))
 
-    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Work:
-        return Work(buffers=(whole, part))
+    def reduce_scatter(self, shard: Tensor, full: Tensor) -> Work:
+        return Work(buffers=(full, shard))
+
+    def all_to_all(
+        self, output: Tensor, source: Tensor, output_splits: Sequence[int], splits: Sequence[int]
+    ) -> Work:
+        """A peer returns what it was sent, so split sizes that are exchanged fit each other."""
+        if not output.is_meta:
+            received = output.zero_().split(list(output_splits) or len(output) // self.size)
+            sent = source.split(list(splits) or len(source) // self.size)
+            for theirs, ours in zip(received, sent, strict=True):
+                theirs[: len(ours)].copy_(ours[: len(theirs)])
+        return Work(buffers=(output, source))
 
     def broadcast(self, tensor: Tensor, root: int) -> Work:
         return Work(buffers=tensor)

@@ -1,12 +1,11 @@
-"""The rank grid: arithmetic alone, for any number of named axes."""
+"""The rank grid: arithmetic alone, over the axes of `config/axes.py`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from megazero.config.axes import AXES, order_problem, parse_order
 from megazero.errors import UsageError
-
-AXES = {"tp": "tensor", "dp": "data", "pp": "pipeline"}
 
 
 @dataclass(frozen=True)
@@ -15,28 +14,39 @@ class RankGrid:
 
     @classmethod
     def ordered(cls, order: str, **sizes: int) -> "RankGrid":
-        """`order` is written as "tp-dp-pp"."""
-        if sorted(order.split("-")) != sorted(AXES):
-            raise UsageError(f"the order {order!r} must name tp, dp and pp once, as in tp-dp-pp")
-        return cls({AXES[short]: sizes[AXES[short]] for short in order.split("-")})
+        """`order` is written as "tp-dp-pp". An axis without a size has one rank."""
+        if problem := order_problem(order):
+            raise UsageError(f"the order {order!r} {problem}")
+        return cls({axis: sizes.get(axis, 1) for axis in parse_order(order)})
 
     @property
     def size(self) -> int:
         return math.prod(self.sizes.values())
 
+    def size_along(self, *axes: str) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
     def coordinates(self, rank: int) -> dict[str, int]:
         return {axis: rank // self.stride(axis) % size for axis, size in self.sizes.items()}
 
-    def lines(self, axis: str) -> list[list[int]]:
-        """Every set of ranks that differ only along `axis`, in the order of that coordinate."""
-        stride, size = self.stride(axis), self.sizes[axis]
-        firsts = (rank for rank in range(self.size) if rank // stride % size == 0)
-        return [[first + index * stride for index in range(size)] for first in firsts]
+    def lines(self, *axes: str) -> list[list[int]]:
+        """Every set of ranks that differ only along `axes`, each in ascending order."""
+        offsets = self._ranks_along(axes)
+        firsts = self._ranks_along(self.sizes.keys() - axes)
+        return [[first + offset for offset in offsets] for first in firsts]
 
     def describe(self, rank: int) -> str:
         place = self.coordinates(rank)
-        return f"rank {rank} ({', '.join(f'{axis} {place[axis]}' for axis in AXES.values())})"
+        shown = (axis.name for axis in AXES if not axis.optional or self.sizes[axis.name] > 1)
+        return f"rank {rank} ({', '.join(f'{axis} {place[axis]}' for axis in shown)})"
 
     def stride(self, axis: str) -> int:
         names = list(self.sizes)
-        return math.prod(self.sizes[name] for name in names[: names.index(axis)])
+        return self.size_along(*names[: names.index(axis)])
+
+    def _ranks_along(self, axes: Iterable[str]) -> list[int]:
+        """Those whose other coordinates are zero, in ascending order."""
+        ranks = [0]
+        for stride, size in sorted((self.stride(axis), self.sizes[axis]) for axis in axes):
+            ranks = [rank + index * stride for index in range(size) for rank in ranks]
+        return ranks

@@ -1,13 +1,14 @@
 """A set of ranks that communicate. Every rank that goes in or comes out is group-local."""
 
 import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megazero.distributed.comm_stats import CommStats, Operation
+from megazero.distributed.comm_stats import ALL_TO_ALL, CommStats, Operation
 from megazero.distributed.transport import Reduction, Transport
 from megazero.distributed.watchdog.flight_recorder import Account, Place
 from megazero.distributed.work import Work
@@ -54,11 +55,23 @@ class Group:
         share = 1 if root == self.rank else 0
         self._start("broadcast", flat, share, lambda via: via.broadcast(flat, root), root).wait()
 
-    def all_gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, shard: Tensor) -> Tensor:
         """Every member's tensor, stacked in rank order."""
-        whole = part.new_empty((self.size, *part.shape))
-        self.start_all_gather(whole, part).wait()
-        return whole
+        full = shard.new_empty((self.size, *shard.shape))
+        self.start_all_gather(full, shard).wait()
+        return full
+
+    def all_to_all(
+        self,
+        source: Tensor,
+        output_splits: Sequence[int] | None = None,
+        splits: Sequence[int] | None = None,
+    ) -> Tensor:
+        """The rows that the members sent to this rank, in rank order. See `start_all_to_all`."""
+        shape = source.shape if output_splits is None else (sum(output_splits), *source.shape[1:])
+        output = source.new_empty(shape)
+        self.start_all_to_all(output, source, output_splits, splits).wait()
+        return output
 
     def barrier(self) -> None:
         token = torch.zeros(1, device=self.device)
@@ -90,20 +103,54 @@ class Group:
             "all_reduce", flat, share, lambda via: via.all_reduce(flat, reduction), None, reduction
         )
 
-    def start_all_gather(self, whole: Tensor, part: Tensor) -> Work:
-        """Fill `whole` with the members' parts. `part` may be this rank's slice of it."""
-        whole, part = self._whole_and_part(whole, part)
-        if self.size == 1 and whole.data_ptr() != part.data_ptr():
-            whole.copy_(part)
-        return self._start("all_gather", whole, self._others, lambda v: v.all_gather(whole, part))
+    def start_all_gather(self, full: Tensor, shard: Tensor) -> Work:
+        """Fill `full` with the members' shards. `shard` may be this rank's slice of it."""
+        full, shard = self._full_and_shard(full, shard)
+        if self.size == 1 and full.data_ptr() != shard.data_ptr():
+            full.copy_(shard)
+        return self._start("all_gather", full, self._others, lambda v: v.all_gather(full, shard))
 
-    def start_reduce_scatter(self, part: Tensor, whole: Tensor) -> Work:
-        """Fill `part` with the sum of this rank's slice of `whole`, which it may be."""
-        whole, part = self._whole_and_part(whole, part)
-        if self.size == 1 and whole.data_ptr() != part.data_ptr():
-            part.copy_(whole)
+    def start_reduce_scatter(self, shard: Tensor, full: Tensor) -> Work:
+        """Fill `shard` with the sum of this rank's slice of `full`, which it may be."""
+        full, shard = self._full_and_shard(full, shard)
+        if self.size == 1 and full.data_ptr() != shard.data_ptr():
+            shard.copy_(full)
         return self._start(
-            "reduce_scatter", whole, self._others, lambda via: via.reduce_scatter(part, whole)
+            "reduce_scatter", full, self._others, lambda via: via.reduce_scatter(shard, full)
+        )
+
+    def start_all_to_all(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_splits: Sequence[int] | None = None,
+        splits: Sequence[int] | None = None,
+    ) -> Work:
+        """Send `splits[r]` rows of `source` to rank r, and receive `output_splits[r]` from it.
+
+        All members give both lists, or else neither, for equal splits. A rank that has no rows to
+        send or to receive calls it all the same.
+        """
+        if (splits is None) != (output_splits is None):
+            raise ValueError("all_to_all takes both lists of split sizes, or neither")
+        first = 0 if splits is None else 1  # Uneven splits may give another number of rows.
+        if output.shape[first:] != source.shape[first:] or output.dtype != source.dtype:
+            raise ValueError(
+                f"all_to_all cannot fill {output.dtype} of shape {tuple(output.shape)} "
+                f"from {source.dtype} of shape {tuple(source.shape)}"
+            )
+        received, sent = self._in_elements(output, output_splits), self._in_elements(source, splits)
+        output, source = self._flat(output), self._flat(source)
+        if sent and sent[self.rank] != received[self.rank]:
+            raise ValueError(
+                f"rank {self.rank} must receive from itself what it sends to itself, "
+                f"but its split sizes are {splits} to send and {output_splits} to receive"
+            )
+        if self.size == 1:
+            output.copy_(source)
+        share = 1 - sent[self.rank] / max(1, source.numel()) if sent else self._others
+        return self._start(
+            ALL_TO_ALL, source, share, lambda via: via.all_to_all(output, source, received, sent)
         )
 
     def start_send(self, tensor: Tensor, peer: int) -> Work:
@@ -143,7 +190,8 @@ class Group:
         """It runs for every operation of every layer, so it makes few calls."""
         transport, account, stats = self._transport, self._account, self._comm_stats
         size = tensor.nbytes
-        if transport is None or size == 0:
+        # In an all-to-all, a rank that sends nothing may still receive.
+        if transport is None or (size == 0 and kind != ALL_TO_ALL):
             return Work()
         key = kind, size, tensor.dtype, peer, reduction
         if key not in self._described:
@@ -154,11 +202,8 @@ class Group:
         operation, place = self._described[key]
         stats.recent.append(operation)
         stats.bytes_sent[self.name] += round(share_sent * size)
-        if account and place:
-            pending = account.start(place, launch, transport)
-        else:
-            pending = launch(transport)
-        return stats.timed(kind, pending) if stats.timed else pending
+        work = account.start(place, launch, transport) if account and place else launch(transport)
+        return stats.timed(kind, work) if stats.timed else work
 
     def _flat(self, tensor: Tensor, peer: int = 0) -> Tensor:
         if not 0 <= peer < self.size:
@@ -177,9 +222,24 @@ class Group:
             flat = torch.view_as_real(flat)
         return flat.view(-1)
 
-    def _whole_and_part(self, whole: Tensor, part: Tensor) -> tuple[Tensor, Tensor]:
-        if whole.numel() != self.size * part.numel():
+    def _in_elements(self, tensor: Tensor, splits: Sequence[int] | None) -> list[int]:
+        """Split sizes in rows, as elements of the flat tensor. Equal splits are an empty list."""
+        shape = tensor.shape
+        if splits is None:
+            if shape and shape[0] % self.size == 0:
+                return []
+            raise ValueError(f"the shape {tuple(shape)} has no {self.size} equal splits of rows")
+        if len(splits) != self.size or min(splits) < 0 or (sum(splits),) != shape[:1]:
             raise ValueError(
-                f"{self.size} parts of {part.numel()} elements do not make {whole.numel()}"
+                f"the split sizes {list(splits)} do not divide the rows of the shape "
+                f"{tuple(shape)} between {self.size} ranks"
             )
-        return self._flat(whole), self._flat(part)
+        row = math.prod(shape[1:]) * (2 if tensor.dtype.is_complex else 1)
+        return [rows * row for rows in splits]
+
+    def _full_and_shard(self, full: Tensor, shard: Tensor) -> tuple[Tensor, Tensor]:
+        if full.numel() != self.size * shard.numel():
+            raise ValueError(
+                f"{self.size} shards of {shard.numel()} elements do not make {full.numel()}"
+            )
+        return self._flat(full), self._flat(shard)

@@ -1,12 +1,22 @@
 """The one object that says where a rank stands along every axis."""
 
+import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
+from megazero.config.axes import (
+    AXES,
+    DEFAULT_ORDER,
+    describe_sizes,
+    loss_axes,
+    sample_axes,
+    zero_axes,
+)
+from megazero.config.values import listing
 from megazero.distributed.comm_stats import CommStats
 from megazero.distributed.devices import local_device, uses_nccl
 from megazero.distributed.grid import RankGrid
@@ -17,17 +27,31 @@ from megazero.distributed.watchdog.processes import delay_aborts
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import UsageError
 
-_Partition = tuple[tuple[int, ...], ...]
+Axes = str | Sequence[str]  # One axis, or several to flatten.
 # A message's kernel spins beside compute until its peer is ready, and holds an SM for each of its
 # thread blocks. NCCL would take up to 32 over NVLink, for a rate that a pipeline does not need.
 _MESSAGE_BLOCKS = 4
 
 
+class GroupKey(NamedTuple):
+    """Groups with equal keys are one group."""
+
+    partition: tuple[tuple[int, ...], ...]  # Of the world, in global ranks.
+    on_host: bool
+    owner: str | None  # The name of a group that does not share its communicator.
+
+
 class Topology:
-    """The world as a tensor x data x pipeline grid, with this rank's `Group` along each axis.
+    """The world as a grid of named axes, with this rank's `Group` along each.
 
     All ranks build it together, with the same arguments. `data` defaults to what is left,
-    and `timeout` to what `init_distributed` was given.
+    and `timeout` to what `init_distributed` was given. `other_sizes` are those of further axes.
+
+    Three groups are flattened from the axes that the table marks for them:
+
+    - `data`: the ranks that read other samples.
+    - `loss`: those that compute the loss of other tokens, and so sum their token counts.
+    - `zero`: those that hold the same parameters, sum their gradients and share ZeRO shards.
     """
 
     def __init__(
@@ -36,51 +60,65 @@ class Topology:
         pipeline: int = 1,
         data: int | None = None,
         *,
-        order: str = "tp-dp-pp",
+        order: str = DEFAULT_ORDER,
         timeout: timedelta | None = None,
+        **other_sizes: int,
     ) -> None:
+        sizes = {axis.name: 1 for axis in AXES}
+        if unknown := other_sizes.keys() - sizes.keys():
+            raise TypeError(f"Topology has no axis {min(unknown)}, only {listing(sizes, 'and')}")
         self._rank, size, self.device, self.watchdog = self._join(timeout)
-        if data is None and min(tensor, pipeline) > 0:
-            data = max(1, size // (tensor * pipeline))
-        if data is None or min(tensor, pipeline, data) < 1 or tensor * pipeline * data != size:
-            raise UsageError(
-                f"tensor {tensor} x pipeline {pipeline} x data {data} does not make the "
-                f"{size} ranks of this job"
-            )
+        sizes |= {"tensor": tensor, "pipeline": pipeline, **other_sizes}
+        if data is None and min(sizes.values()) > 0:
+            data = max(1, size // math.prod(sizes.values()))
+        sizes["data"] = data or 0
+        if min(sizes.values()) < 1 or math.prod(sizes.values()) != size:
+            given = describe_sizes({**sizes, "data": data})
+            raise UsageError(f"{given} does not make the {size} ranks of this job")
         self.comm_stats = CommStats()
-        self.grid = RankGrid.ordered(order, tensor=tensor, pipeline=pipeline, data=data)
+        self.grid = RankGrid.ordered(order, **sizes)
         self.watchdog.name_ranks(self.grid.describe)
-        self._groups: dict[tuple[_Partition, bool], Group] = {}
-        self.tensor = self._along("tensor")
-        self.data = self._along("data")
-        self.pipeline = self._along("pipeline")
+        self._groups: dict[GroupKey, Group] = {}
+        self.axes = {axis: self.flatten(axis, axis) for axis in sizes}
+        self.tensor, self.pipeline = self.axes["tensor"], self.axes["pipeline"]
+        self.data = self.flatten("data", sample_axes())
+        self.zero = self.flatten("zero", zero_axes())
+        self.loss = self.flatten("loss", loss_axes())
         self.world = self._group("world", [range(size)])
 
     def __repr__(self) -> str:
         return f"Topology({self.grid.describe(self._rank)} of {self.grid.size})"
 
+    def flatten(self, name: str, axes: Axes, *, own_communicator: bool = False) -> Group:
+        """The ranks that differ only along `axes`, numbered in the order of their global ranks.
+
+        The whole world calls this together. Groups of the same ranks share one communicator, and
+        so one queue of operations, except for a group that asks for its `own_communicator`.
+        """
+        return self._group(name, self.grid.lines(*_names(axes)), own_communicator=own_communicator)
+
     def subgroup(
-        self, name: str, axis: str, members: Sequence[Sequence[int]], *, on_host: bool = False
+        self, name: str, axes: Axes, members: Sequence[Sequence[int]], *, on_host: bool = False
     ) -> Group:
-        """Split the groups along `axis` into `members`, given in that axis's ranks.
+        """Split the groups along `axes` into `members`, given in those groups' ranks.
 
         The whole world calls this together. A rank that is not listed is alone. A group
-        `on_host` carries CPU tensors, and has a queue of its own.
+        `on_host` carries CPU tensors, and shares no queue with those that carry the device's.
         """
-        lines = self.grid.lines(axis)
-        return self._group(
-            name, [[line[index] for index in part] for line in lines for part in members], on_host
-        )
+        parts = [
+            [line[i] for i in part] for line in self.grid.lines(*_names(axes)) for part in members
+        ]
+        return self._group(name, parts, on_host=on_host)
 
-    def blocks(self, name: str, axis: str, size: int) -> Group:
-        """Subgroups of `size` neighbours along `axis`."""
-        firsts = range(0, self.grid.sizes[axis], size)
-        return self.subgroup(name, axis, [range(first, first + size) for first in firsts])
+    def blocks(self, name: str, axes: Axes, size: int) -> Group:
+        """Subgroups of `size` neighbours along `axes`."""
+        firsts = range(0, self.grid.size_along(*_names(axes)), size)
+        return self.subgroup(name, axes, [range(first, first + size) for first in firsts])
 
-    def across_blocks(self, name: str, axis: str, size: int) -> Group:
+    def across_blocks(self, name: str, axes: Axes, size: int) -> Group:
         """Subgroups of the ranks that have the same place in their block of `size`."""
-        length = self.grid.sizes[axis]
-        return self.subgroup(name, axis, [range(place, length, size) for place in range(size)])
+        length = self.grid.size_along(*_names(axes))
+        return self.subgroup(name, axes, [range(place, length, size) for place in range(size)])
 
     def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:
         """This process's rank, the size of its world, its device and its watchdog."""
@@ -88,44 +126,49 @@ class Topology:
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         return rank, size, local_device(), Watchdog.running() or Watchdog()
 
-    def _along(self, axis: str) -> Group:
-        return self._group(axis, self.grid.lines(axis))
-
-    def _group(self, name: str, parts: Sequence[Sequence[int]], on_host: bool = False) -> Group:
+    def _group(
+        self,
+        name: str,
+        parts: Sequence[Sequence[int]],
+        *,
+        on_host: bool = False,
+        own_communicator: bool = False,
+    ) -> Group:
         partition = tuple(tuple(part) for part in parts if len(part) > 1)
         if not partition:
             return Group(name, None, self.comm_stats)
-        # Groups of the same ranks are one group: each costs NCCL memory.
-        if (partition, on_host) not in self._groups:
+        # Each communicator costs NCCL memory.
+        key = GroupKey(partition, on_host, name if own_communicator else None)
+        if key not in self._groups:
             what = f"setting up the {name} groups of {len(partition[0])}"
-            transport = self.watchdog.connect(what, lambda: self._connect(partition, on_host))
+            transport = self.watchdog.connect(what, lambda: self._connect(key))
             own = next((sorted(ranks) for ranks in partition if self._rank in ranks), None)
             on_gpu = self.device.type == "cuda" and not on_host
             if own and self._uses_nccl(on_host):
                 account = self.watchdog.account(name, own, on_gpu, warm_up=True)
-                warm_up(Group(name, transport, CommStats(), account), self._is_pipeline(partition))
+                warm_up(Group(name, transport, CommStats(), account), self._is_pipeline(key))
             account = self.watchdog.account(name, own, on_gpu) if own else None
-            self._groups[partition, on_host] = Group(name, transport, self.comm_stats, account)
-        return self._groups[partition, on_host]
+            self._groups[key] = Group(name, transport, self.comm_stats, account)
+        return self._groups[key]
 
     def _uses_nccl(self, on_host: bool) -> bool:
         return not on_host and uses_nccl(self.device)
 
-    def _is_pipeline(self, partition: _Partition) -> bool:
-        return list(map(list, partition)) == self.grid.lines("pipeline")
+    def _is_pipeline(self, key: GroupKey) -> bool:
+        return key.owner is None and list(map(list, key.partition)) == self.grid.lines("pipeline")
 
-    def _connect(self, partition: _Partition, on_host: bool) -> Transport | None:
-        device = torch.device("cpu") if on_host else self.device
+    def _connect(self, key: GroupKey) -> Transport | None:
+        device = torch.device("cpu") if key.on_host else self.device
         if device.type == "cpu":
             delay_aborts()
-        nccl = self._uses_nccl(on_host)
-        linked = nccl and self._is_pipeline(partition)
+        nccl = self._uses_nccl(key.on_host)
+        linked = nccl and self._is_pipeline(key)
         transport = None
-        for ranks in partition:  # Every rank must see every group made, its own or not.
+        for ranks in key.partition:  # Every rank must see every group made, its own or not.
             if nccl:
                 made = _nccl_group(ranks)
             else:
-                made = dist.new_group(list(ranks), BACKEND_TIMEOUT, "gloo" if on_host else None)
+                made = dist.new_group(list(ranks), BACKEND_TIMEOUT, "gloo" if key.on_host else None)
             links = self._link_neighbours(ranks) if linked else None
             if self._rank in ranks:
                 kind = ExchangeTransport if device.type == "cpu" else Transport
@@ -156,6 +199,10 @@ def warm_up(group: Group, neighbours: bool) -> None:
             elif group.rank == target:
                 group.start_receive(token, source).wait()
     token.item()  # On a GPU only a read makes the host wait.
+
+
+def _names(axes: Axes) -> Sequence[str]:
+    return [axes] if isinstance(axes, str) else axes
 
 
 def _ring(size: int) -> list[tuple[int, int]]:

@@ -17,7 +17,7 @@ from megazero.config.deepspeed.parse import EngineConfig
 from megazero.config.run import TrainingConfig
 from megazero.distributed.topology import Topology
 from megazero.engine import saving
-from megazero.engine.optimizers import groups_by_parameter, hand_over, is_adamw
+from megazero.engine.optimizers import disable_own_step, groups_by_parameter, is_adamw
 from megazero.engine.sharded_model import ShardedModel
 from megazero.errors import RunError, UsageError
 from megazero.kernels.selection.choice import choose_kernels
@@ -82,7 +82,7 @@ class Engine(nn.Module):
         self._bad_steps = 0
         topology.watchdog.step = 1
         if optimizer is not None:
-            hand_over(optimizer)
+            disable_own_step(optimizer)
         for notice in (*config.notices, *choice.notices):
             self._log(notice)
 
@@ -116,7 +116,7 @@ class Engine(nn.Module):
             raise UsageError(f"backward needs a loss with one element, and got {got}")
         micro_batches = self._config.accumulation_steps if scale_wrt_gas else 1
         self._model.backward(
-            loss.float() * (self._scaler.scale / (micro_batches * self.topology.data.size)),
+            loss.float() * (self._scaler.scale / (micro_batches * self.topology.loss.size)),
             groups_by_parameter(self._needed_optimizer("backward")),
             last=self.is_gradient_accumulation_boundary(),
             retain_graph=retain_graph,
@@ -149,7 +149,7 @@ class Engine(nn.Module):
         self._model.coordinator.meet(Fence.JOIN)
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        """The module's state dict, whole, on the CPU of every rank. Parameters are fp32."""
+        """The module's state dict, unsharded, on the CPU of every rank. Parameters are fp32."""
         return self._model.full_state_dict()
 
     def full_gradients(self) -> dict[str, Tensor]:

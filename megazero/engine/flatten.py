@@ -1,19 +1,19 @@
 """Moves a caller's parameters into flat buffers, and makes its replicas equal."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
-from megazero.engine.wrap_policy import Bundle, sharded_parameters, spec_of, training_dtype
+from megazero.engine.wrap_policy import sharded_parameters, spec_of, training_dtype, wrap_layers
 from megazero.errors import UsageError
+from megazero.zero.checksum import checksum
 from megazero.zero.dynamic.construction import Shards
-from megazero.zero.dynamic.gathered import checksum, from_root
-from megazero.zero.dynamic.guard import GuardedParam, keeper_of
+from megazero.zero.dynamic.gathered import from_root
+from megazero.zero.dynamic.guard import GuardedParam, manager_of
 from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.state import ShardedState
+from megazero.zero.units import make_units
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
@@ -25,49 +25,68 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def adopt(
-    model: nn.Module, bundles: Sequence[Bundle], config: EngineConfig, topology: Topology
-) -> ShardedState:
-    """Every replica takes the values of its data-parallel group's first rank, a unit at a time."""
-    names, placement = sharded_parameters(model), Placement.of(config.zero, topology)
-    units, copies = [], {}
-    for bundle in bundles:
-        first = bundle.params[0]
-        sharded_params = [
-            GuardedParam(spec_of(p, names[p], topology.tensor.size), p) for p in bundle.params
-        ]
-        dtype = training_dtype(first, names[first], config)
-        unit = FlatParamGroup(
-            names[first], sharded_params, placement, dtype, persistent=bundle.owner is None
+def flatten_model(
+    model: nn.Module, config: EngineConfig, topology: Topology
+) -> tuple[ShardedState, dict[FlatParamGroup, nn.Module | None]]:
+    """Returns the state, and for each unit the module whose call all-gathers it.
+
+    Every replica takes the values of the first. A layer's own memory is freed before the next
+    layer's units are made, so the model is never held twice.
+    """
+    layers, names = wrap_layers(model, config), sharded_parameters(model)
+    placement = Placement.of(config.zero, topology)
+    owners: dict[FlatParamGroup, nn.Module | None] = {}
+    copies: dict[str, int] = {}
+    for layer in layers:
+        name = names[layer.params[0]]
+        units = make_units(
+            {
+                name: [
+                    GuardedParam(spec_of(p, names[p], topology.tensor.size), p)
+                    for p in layer.params
+                ]
+            },
+            placement,
+            dtype=training_dtype(config),
+            persistent=layer.owner is None,
+            bucket_size=config.bucket_size,
         )
-        if unit.trainable:
-            unit.add_master()
-        for index, sharded in enumerate(sharded_params):
-            values = _first_replica(sharded.param, topology)
-            target, source = unit.own_range(index, unit.weights, values)
-            target.copy_(source)
-            sharded.param.grad = None
-            if topology.tensor.size > 1 and sharded.spec.split_dim is None:
-                copies[sharded.spec.name] = checksum(values)
-        unit.publish_weights()
-        units.append(unit)
+        for unit in units[name]:
+            copies |= _move_into(unit, topology)
+            owners[unit] = layer.owner
     _place_buffers(model, config, topology)
     if topology.tensor.size > 1:
-        copies |= {name: checksum(buffer) for name, buffer in buffers_of(model).items()}
+        copies |= {name: int(checksum(buffer)) for name, buffer in buffers_of(model).items()}
         _check_copies(copies, topology)
-    return ShardedState(units, placement)
+    return ShardedState(list(owners), placement), owners
+
+
+def _move_into(unit: FlatParamGroup, topology: Topology) -> dict[str, int]:
+    """Returns the checksums of the parameters that tensor-parallel ranks hold copies of."""
+    copies = {}
+    if unit.trainable:
+        unit.add_master()
+    for index, sharded in enumerate(unit.sharded_params):
+        values = _first_replica(sharded.param, topology)
+        target, source = unit.own_range(index, unit.weights, values)
+        target.copy_(source)
+        sharded.param.grad = None
+        if topology.tensor.size > 1 and sharded.spec.split_dim is None:
+            copies[sharded.spec.name] = int(checksum(values))
+    unit.publish_weights()
+    return copies
 
 
 def _first_replica(param: nn.Parameter, topology: Topology) -> Tensor:
-    if isinstance(shards := keeper_of(param), Shards):
+    if isinstance(shards := manager_of(param), Shards):
         return shards.take(param).flatten()
-    return from_root(topology.data, param, topology.device)
+    return from_root(topology.zero, param, topology.device)
 
 
 def _place_buffers(model: nn.Module, config: EngineConfig, topology: Topology) -> None:
     integers = [(name, p) for name, p in model.named_parameters() if not p.is_floating_point()]
     for name, buffer in (*model.named_buffers(), *integers):
-        values = from_root(topology.data, buffer.to_dense(), topology.device).view(buffer.shape)
+        values = from_root(topology.zero, buffer.to_dense(), topology.device).view(buffer.shape)
         if buffer.is_sparse:
             values = values.to_sparse(buffer.sparse_dim())
         # Rotary frequencies in 16 bits would put distant positions at the wrong angles.

@@ -19,7 +19,7 @@ from megazero.engine.optimizers import build_optimizer, check_optimizer
 from megazero.engine.warmup import WarmupScheduler
 from megazero.errors import UsageError
 from megazero.zero.dynamic.construction import Shards
-from megazero.zero.dynamic.guard import keeper_of
+from megazero.zero.dynamic.guard import manager_of
 
 Config = Mapping[str, Any] | str | PathLike[str]
 
@@ -113,12 +113,12 @@ def _refuse_others(others: Mapping[str, object]) -> None:
 def _topology_for(model: nn.Module, topology: Topology | None) -> Topology:
     """The given one, or else that of zero.Init, or else all ranks as data-parallel."""
     for name, param in model.named_parameters():
-        if (keeper := keeper_of(param)) is None:
+        if (manager := manager_of(param)) is None:
             continue
-        if not isinstance(keeper, Shards):
+        if not isinstance(manager, Shards):
             raise UsageError(f"the parameter {name} belongs to an engine already; use a new model")
-        topology = topology or keeper.topology
-        if keeper.topology.grid != topology.grid:
+        topology = topology or manager.topology
+        if manager.topology.grid != topology.grid:
             raise UsageError(
                 f"zero.Init sharded {name} in another layout; give it the same topology="
             )

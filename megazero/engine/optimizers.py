@@ -18,7 +18,7 @@ def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optim
     entries = list(parameters)
     if not entries:
         raise UsageError("there is nothing to train: the model or model_parameters is empty")
-    # Built around a stand-in, as Adagrad would make whole state for all that it is given.
+    # Built around a stand-in, as Adagrad would make unsharded state for all that it is given.
     optimizer = getattr(torch.optim, config.kind)([nn.Parameter(torch.zeros(1))], **config.params)
     optimizer.param_groups.clear()
     for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
@@ -58,7 +58,7 @@ def is_adamw(optimizer: Optimizer) -> bool:
     )
 
 
-def hand_over(optimizer: Optimizer) -> None:
+def disable_own_step(optimizer: Optimizer) -> None:
     """From now on the engine steps. Calls that would do nothing say so."""
 
     def refuse_step(*_: object) -> None:

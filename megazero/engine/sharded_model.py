@@ -1,18 +1,18 @@
-"""A caller's nn.Module under ZeRO: its calls gather its units, and its gradients reduce them."""
+"""A caller's nn.Module under ZeRO: its calls all-gather its units, and backward reduces them."""
 
 import functools
 import math
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
-from megazero.engine.flatten import adopt, buffers_of
+from megazero.engine.flatten import buffers_of, flatten_model
 from megazero.engine.watched import WatchedForward
-from megazero.engine.wrap_policy import Bundle, divide, sharded_parameters
+from megazero.engine.wrap_policy import sharded_parameters
 from megazero.errors import RunError, UsageError
 from megazero.sharding.parameter import ShardedParam
 from megazero.zero.dynamic.coordinator import ParamCoordinator
@@ -29,27 +29,25 @@ class ShardedModel:
         self.module = module
         self._topology = topology
         self._names: Mapping[Any, str] = sharded_parameters(module)
-        bundles = divide(module, config)
-        self.state = adopt(module, bundles, config, topology)
+        self.state, owners = flatten_model(module, config, topology)
         self._order = VotedOrder(self.state)
         self.coordinator = ParamCoordinator(self.state, self._order)
         self._sharded_params = [
             sharded for unit in self.state.units for sharded in unit.sharded_params
         ]
-        self._used: set[ShardedParam] = (
-            set()
-        )  # In this step: by this rank, and once finished by any.
+        # In this step: by this rank, and once finished by any.
+        self._used: set[ShardedParam] = set()
         self.finished = False  # Whether the shards hold the step's gradient.
         self._pass = ModelPass.NONE
         self._trained: Container[Tensor] = ()
         self._arrivals: Counter[FlatParamGroup] = Counter()
-        # The most gradients that a backward has brought a unit with so many trained parameters.
+        # The most gradients that a backward has brought a unit with N trained parameters.
         self._most_arrivals: dict[tuple[FlatParamGroup, int], int] = {}
         self._expected: dict[FlatParamGroup, tuple[FlatParamGroup, int]] = {}
         for unit in self.state.units:
             for sharded in unit.sharded_params:
                 self._watch_gradient(unit, sharded)
-        self._watch_calls(bundles)
+        self._watch_calls(owners)
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(
             module.__call__, lambda: self.coordinator.calling(()), inner=False
@@ -110,12 +108,12 @@ class ShardedModel:
     def full_state_dict(self) -> dict[str, Tensor]:
         self.coordinator.meet(Fence.FULL_STATE_DICT)
         self.coordinator.keep_direct_edits()
-        wholes = self.state.assemble(lambda unit: unit.weights)
+        tensors = self.state.assemble(lambda unit: unit.weights)
         for name, buffer in buffers_of(self.module).items():
-            first = from_root(self._topology.data, buffer.to_dense().clone(), self._topology.device)
-            wholes[name] = first.view(buffer.shape).cpu()
+            first = from_root(self._topology.zero, buffer.to_dense().clone(), self._topology.device)
+            tensors[name] = first.view(buffer.shape).cpu()
         return {
-            name: wholes[self._names.get(kept, name)] if isinstance(kept, Tensor) else kept
+            name: tensors[self._names.get(kept, name)] if isinstance(kept, Tensor) else kept
             for name, kept in self.module.state_dict(keep_vars=True).items()
         }
 
@@ -123,10 +121,10 @@ class ShardedModel:
         used = self.finish_gradients(Fence.FULL_GRADIENTS, check_copies=True)
         if not used:  # Asked too soon: backward may still come.
             self.clear_gradients()
-        wholes = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
+        tensors = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
         names = {sharded.spec.name for sharded in used}
         return {
-            name: wholes[name].div_(loss_scale) for name in self._names.values() if name in names
+            name: tensors[name].div_(loss_scale) for name in self._names.values() if name in names
         }
 
     def _watch_gradient(self, unit: FlatParamGroup, sharded: ShardedParam) -> None:
@@ -145,7 +143,7 @@ class ShardedModel:
             self._used.add(sharded)
             self._count_arrival(unit)
 
-        # A frozen parameter takes no hook, but keeps one, and may be thawed later.
+        # A frozen parameter takes no hook, but keeps one, and may be unfrozen later.
         trainable = sharded.param.requires_grad
         sharded.param.requires_grad_(True).register_post_accumulate_grad_hook(arrived)
         sharded.param.requires_grad_(trainable)
@@ -170,13 +168,9 @@ class ShardedModel:
         if last or not unit.gradients.persistent:
             self._order.reduce(unit, last=last)
 
-    def _watch_calls(self, bundles: Sequence[Bundle]) -> None:
-        owners = {
-            unit: bundle.owner
-            for unit, bundle in zip(self.state.units, bundles, strict=True)
-            if bundle.owner is not None and not unit.parameters.persistent
-        }
-        unit_of = {sharded.param: unit for unit in owners for sharded in unit.sharded_params}
+    def _watch_calls(self, owners: Mapping[FlatParamGroup, nn.Module | None]) -> None:
+        transient = [unit for unit in owners if not unit.parameters.persistent]
+        unit_of = {sharded.param: unit for unit in transient for sharded in unit.sharded_params}
         for module in self.module.modules():
             below = dict.fromkeys(unit_of[p] for p in module.parameters() if p in unit_of)
             direct = {unit_of.get(param) for param in module.parameters(recurse=False)}

@@ -1,6 +1,5 @@
-"""How a caller's module tree is divided into units."""
+"""How a caller's module tree is divided into layers, like FSDP's auto wrap policy."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,11 +15,11 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
-class Bundle:
-    """The parameters of one unit, which have one type and are all frozen or all trained."""
+class WrappedLayer:
+    """Parameters that are used together. `make_units` divides them by kind and into buckets."""
 
     params: list[nn.Parameter]
-    owner: nn.Module | None  # Its call gathers them. None: they are always whole.
+    owner: nn.Module | None  # Its call all-gathers them. None: they are persistent.
 
 
 def sharded_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
@@ -37,54 +36,40 @@ def sharded_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
     return found
 
 
-def training_dtype(param: nn.Parameter, name: str, config: EngineConfig) -> torch.dtype:
-    """What fp16 or bf16 asks for, and otherwise what the parameter is."""
+def training_dtype(config: EngineConfig) -> torch.dtype | None:
+    """What fp16 or bf16 asks for. Without either, each parameter keeps its own."""
     wanted = config.precision.dtype
-    dtype = param.dtype if wanted == "float32" or param.is_complex() else getattr(torch, wanted)
-    if dtype not in _DTYPES:
-        raise UsageError(f"the parameter {name} is {dtype}; use float32, bfloat16 or float16")
-    return dtype
+    return None if wanted == "float32" else getattr(torch, wanted)
 
 
-def divide(model: nn.Module, config: EngineConfig) -> list[Bundle]:
-    """A unit is a block, or whatever module outside the blocks fits a bucket."""
+def wrap_layers(model: nn.Module, config: EngineConfig) -> list[WrappedLayer]:
+    """A layer is a block, or whatever module outside the blocks fits a bucket."""
     left = sharded_parameters(model)
+    for param, name in left.items():
+        if param.is_complex() or (training_dtype(config) or param.dtype) not in _DTYPES:
+            raise UsageError(
+                f"the parameter {name} is {param.dtype}; use float32, bfloat16 or float16"
+            )
 
-    def bundles(params: Iterable[nn.Parameter], owner: nn.Module | None) -> Iterator[Bundle]:
-        kinds = defaultdict(list)
-        for param in params:
-            if (name := left.pop(param, None)) is not None:
-                kinds[training_dtype(param, name, config), param.requires_grad].append(param)
-        for kind in kinds.values():
-            yield from (Bundle(bucket, owner) for bucket in _buckets(kind, config.bucket_size))
+    def wrap(params: Iterable[nn.Parameter], owner: nn.Module | None) -> Iterator[WrappedLayer]:
+        if unclaimed := [param for param in params if left.pop(param, None) is not None]:
+            yield WrappedLayer(unclaimed, owner)
 
-    def access(module: nn.Module, is_block: bool) -> Iterator[Bundle]:
+    def visit(module: nn.Module, is_block: bool) -> Iterator[WrappedLayer]:
         size = sum(param.numel() for param in module.parameters() if param in left)
         is_container = isinstance(module, _CONTAINERS)
         has_blocks = any(isinstance(inner, _CONTAINERS) for inner in module.modules())
         # The model itself is divided, or nothing would be sharded during its forward.
         indivisible = module is not model and (not has_blocks or (is_block and not is_container))
         if indivisible and size <= config.bucket_size:
-            yield from bundles(module.parameters(), module)
+            yield from wrap(module.parameters(), module)
             return
-        yield from bundles(module.parameters(recurse=False), module)
+        yield from wrap(module.parameters(recurse=False), module)
         for child in module.children():
-            yield from access(child, is_container)
+            yield from visit(child, is_container)
 
     threshold = max(1, config.persistence_threshold) if config.zero.stage == 3 else 0
-    return [*bundles([p for p in left if p.numel() < threshold], None), *access(model, False)]
-
-
-def _buckets(params: list[nn.Parameter], capacity: int) -> Iterator[list[nn.Parameter]]:
-    bucket: list[nn.Parameter] = []
-    size = 0
-    for param in params:
-        if bucket and size + param.numel() > capacity:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(param)
-        size += param.numel()
-    yield bucket
+    return [*wrap([p for p in left if p.numel() < threshold], None), *visit(model, False)]
 
 
 def spec_of(param: nn.Parameter, name: str, tensor_size: int) -> ParamSpec:
@@ -101,5 +86,5 @@ def spec_of(param: nn.Parameter, name: str, tensor_size: int) -> ParamSpec:
         )
     length = shape[dim] * tensor_size
     segments = tuple(Segment(f"{name}/{index}", length // stride) for index in range(stride))
-    whole = (*shape[:dim], length, *shape[dim + 1 :])
-    return ParamSpec(name, whole, split_dim=dim, segments=segments)
+    logical = (*shape[:dim], length, *shape[dim + 1 :])
+    return ParamSpec(name, logical, split_dim=dim, segments=segments)

@@ -72,8 +72,8 @@ class MetricsFile(Sink):
             "peak_memory_bytes": report.peak_memory_bytes,
             **_keys("validation", iteration.validation),
         }
-        norms = iteration.layer_grad_norms
-        self._write(line | {"layer_grad_norms": norms} if norms else line)
+        optional = {"metrics": report.metrics, "layer_grad_norms": iteration.layer_grad_norms}
+        self._write(line | {key: values for key, values in optional.items() if values})
 
     def final_evaluation(self, iteration: int, valid: Losses | None, test: Losses | None) -> None:
         name = "validation" if self._done is None else "final_validation"

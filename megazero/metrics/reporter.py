@@ -102,7 +102,7 @@ class Reporter:
         config, gpu, stopwatch = self._trainer.config, self._summary.gpu, self._stopwatch
         tokens = report.batch_size * config.data.seq_length if computed else math.nan
         tokens_per_second = tokens / report.seconds
-        flops = flops_per_token(config.model, config.data.seq_length) * tokens_per_second
+        flops = self._summary.flops_per_token * tokens_per_second
         teraflops = flops / config.layout.world_size / 1e12
         iteration = Iteration(
             report=report,

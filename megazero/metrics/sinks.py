@@ -88,7 +88,8 @@ class LogLines(Sink):
         milliseconds = 1000 * statistics.fmean(
             each.report.seconds for each in run or self._interval
         )
-        losses = [report.loss for report in reports if not report.skipped]
+        trained = [report for report in reports if not report.skipped]
+        losses = [report.loss for report in trained]
         teraflops = statistics.harmonic_mean([each.teraflops for each in run] or [0])
         not_finite = sum(not math.isfinite(each.report.loss) for each in run)
         fields = [
@@ -99,6 +100,10 @@ class LogLines(Sink):
             f"learning rate: {last.next_learning_rate:.6E}",
             f"global batch size: {last.batch_size:5d}",
             losses and f"lm loss: {statistics.fmean(losses):.6E}",
+            *(
+                f"{name}: {statistics.fmean(report.metrics[name] for report in trained):.6E}"
+                for name in (trained[0].metrics if trained else ())
+            ),
             f"loss scale: {last.loss_scale:.1f}",
             not last.skipped and f"grad norm: {last.grad_norm:.3f}",
             f"number of skipped iterations: {len(reports) - len(losses):3d}",

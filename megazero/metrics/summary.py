@@ -1,5 +1,6 @@
 """What a run is about to do, in a few lines."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from megazero.config.gpus import Gpu, find_gpu
 from megazero.config.layout import LayoutConfig
 from megazero.config.units import in_units
 from megazero.data.mixed_samples import DatasetUse
+from megazero.models.cost import flops_per_token
 from megazero.training.trainer import Trainer
 
 _HOST = "host"
@@ -19,6 +21,7 @@ _HOST = "host"
 @dataclass(frozen=True)
 class Summary:
     parameters: int
+    flops_per_token: float
     device_name: str
     gpu: Gpu | None
     rows: dict[str, str]
@@ -28,7 +31,11 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     """Collective."""
     config, topology = trainer.config, trainer.topology
     model, device = config.model, topology.device
-    parameters = trainer.parameter_count()
+    specs = trainer.parameter_specs()
+    parameters = sum(math.prod(spec.shape) for spec in specs)
+    in_blocks = (spec.shape for spec in specs if spec.name.startswith("layers."))
+    matrices = sum(math.prod(shape) for shape in in_blocks if len(shape) > 1)
+    flops = flops_per_token(model, config.data.seq_length, matrices)
     ranks = topology.world.all_gather_object(_state_bytes(trainer))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     rows = {
@@ -46,7 +53,7 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
         del rows["memory"]  # It counts gradients and optimizer state.
     if device.type == "cuda" and (variables := variables_in_effect()):
         rows["environment"] = variables
-    return Summary(parameters, name, find_gpu(name), rows)
+    return Summary(parameters, flops, name, find_gpu(name), rows)
 
 
 def _batch(trainer: Trainer) -> str:

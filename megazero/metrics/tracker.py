@@ -38,6 +38,7 @@ class Tracker(Sink, ABC):
         if iteration.time_split is not None:
             numbers |= {f"time/{use}": time for use, time in asdict(iteration.time_split).items()}
         numbers |= {f"grad-norm/{name}": x for name, x in iteration.layer_grad_norms.items()}
+        numbers |= {f"metrics/{name}": value for name, value in report.metrics.items()}
         self._write_finite(report.iteration, numbers)
 
     def final_evaluation(self, iteration: int, valid: Losses | None, test: Losses | None) -> None:

@@ -4,7 +4,7 @@ from megazero.config.optimization import LossScaleConfig
 
 
 class LossScaler:
-    """Lives on the host: the step's one read tells it of an overflow."""
+    """Lives on the host: the step's one device read tells it of an overflow."""
 
     def __init__(self, config: LossScaleConfig | None) -> None:
         self._config = config or LossScaleConfig(initial=1.0, dynamic=False)

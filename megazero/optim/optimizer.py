@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,15 +31,30 @@ class StepResult:
 
 class ShardedOptimizer:
     def __init__(
-        self, state: ShardedState, rule: UpdateRule, kernels: Kernels, clip_norm: float
+        self,
+        state: ShardedState,
+        rule: UpdateRule,
+        kernels: Kernels,
+        clip_norm: float,
+        *,
+        group_rules: Mapping[str, UpdateRule] | None = None,
     ) -> None:
+        """`group_rules` replace `rule` for the optimizer groups that they name."""
         self.rule = rule
+        self._group_rules = group_rules or {}
         self._state = state
         self._kernels = kernels
         self._clip_norm = clip_norm
         self._counted = {unit: state.replicated.counted(unit) for unit in state.units}
         self._squares: dict[FlatParamGroup, Tensor] = {}
         self._loss_scale = 1.0
+
+    def rule_of(self, unit: FlatParamGroup) -> UpdateRule:
+        return self._group_rules.get(unit.specs[0].optimizer_group, self.rule)
+
+    def state_of(self, unit: FlatParamGroup) -> Mapping[str, float]:
+        """The names of the unit's optimizer state, with what they start from."""
+        return self.rule_of(unit).state
 
     def step(
         self,
@@ -49,8 +64,8 @@ class ShardedOptimizer:
     ) -> StepResult:
         """Update from the finished gradients, and clear them. A parameter with no settings is left.
 
-        One sum over the world gives every rank the same norm, and so the same verdict. `sums`
-        rides along with it. The only read by the host comes after all work is queued.
+        One all-reduce over the world gives every rank the same norm, so all skip or none does.
+        `sums` is sent in it. The only read by the host comes after all work is queued.
         """
         units = [unit for unit in self._state.units if unit.has_gradient]
         totals = self._local_square_sum(units)
@@ -93,7 +108,7 @@ class ShardedOptimizer:
 
     def add_state(self, unit: FlatParamGroup) -> None:
         unit.add_master()
-        for name, fill in self.rule.state.items():
+        for name, fill in self.state_of(unit).items():
             unit.add_state(name, fill)
 
     def _local_square_sum(self, units: Sequence[FlatParamGroup]) -> Tensor:
@@ -114,7 +129,7 @@ class ShardedOptimizer:
     def _fetch(self, unit: FlatParamGroup) -> tuple[dict[str, Tensor], Work]:
         """A unit's buffers on the device."""
         self.add_state(unit)
-        unit.parameters.wait()  # A gather in flight still reads the shard.
+        unit.parameters.wait()  # An all-gather in flight still reads the shard.
         unit.parameters.release()
         offload = unit.placement.offload
         buffers, arrivals = {_WEIGHTS: unit.parameters.shard, **unit.state}, []
@@ -141,17 +156,19 @@ class ShardedOptimizer:
             unit.steps += active.to(skip.device, non_blocking=True) * (1 - skip)
         else:
             unit.steps += 1 - skip
-        self.rule.apply(
+        rule = self.rule_of(unit)
+        rule.apply(
             Update(
                 master=buffers.get("master", buffers[_WEIGHTS]),
                 grad=unit.gradients.shard,
-                state={name: buffers[name] for name in self.rule.state},
+                state={name: buffers[name] for name in rule.state},
                 half=buffers[_WEIGHTS] if "master" in buffers else None,
                 ranges=unit.layout.ranges,
                 settings=settings,
                 steps=unit.steps,
                 grad_divisor=divisor,
                 skip=skip,
+                specs=unit.specs,
             )
         )
         unit.parameters.start_refresh()  # Runs beside the next updates, and the next forward.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megazero.kernels.interface import AdamSettings, Kernels, Ranges
+from megazero.sharding.spec import ParamSpec
 
 # A parameter's settings, under the keys of a torch.optim parameter group.
 Hyperparameters = Mapping[str, Any]
@@ -15,7 +16,10 @@ Hyperparameters = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Update:
-    """One unit's shard, all on the device. The fields are those of the AdamW kernel."""
+    """One unit's shard, all on the device. But for `specs`, the AdamW kernel's arguments.
+
+    `ranges`, `settings`, `steps` and `specs` have one entry per parameter.
+    """
 
     master: Tensor
     grad: Tensor
@@ -26,12 +30,13 @@ class Update:
     steps: Tensor
     grad_divisor: Tensor
     skip: Tensor
+    specs: Sequence[ParamSpec]  # With the logical shapes, of which a range may be any part.
 
 
 class UpdateRule(Protocol):
     @property
     def state(self) -> Mapping[str, float]:
-        """The names of its state, one value an element, with what they start from."""
+        """The names of its state, one value per element, with what they start from."""
 
     def apply(self, update: Update) -> None: ...
 

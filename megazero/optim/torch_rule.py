@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters, Update
+from megazero.sharding.spec import ParamSpec
 
 _PROBE_SHAPE, _PROBE_CUT, _PROBE_STEPS = (64, 80), 1000, 7
 _PLAIN = {"foreach": False, "fused": False, "capturable": False}
@@ -93,32 +94,35 @@ class TorchRule:
                 stored[name].fill_(float(value))
 
     def _agrees(self, optimizer: Optimizer, settings: Hyperparameters) -> bool:
-        """Whether a matrix gets the same updates whole and in two flat pieces."""
+        """Whether a matrix gets the same updates unsharded and in two flat shards."""
         generator = torch.Generator("cpu").manual_seed(0)
         start, *grads = torch.randn(
             (1 + _PROBE_STEPS, *_PROBE_SHAPE), generator=generator, device="cpu"
         ).mul_(torch.linspace(0.1, 3, _PROBE_SHAPE[0], device="cpu")[:, None])
         settings = {**settings, "lr": 0.01}  # A warm-up's rate of 0 would hide everything.
-        whole, plain = nn.Parameter(start.clone()), _emptied(optimizer)
-        plain.param_groups = [_group(settings, whole)]
-        plain.state[whole] = self._fresh_state(whole)
+        full, plain = nn.Parameter(start.clone()), _emptied(optimizer)
+        plain.param_groups = [_group(settings, full)]
+        plain.state[full] = self._fresh_state(full)
         for grad in grads:
-            whole.grad = grad.clone()
+            full.grad = grad.clone()
             plain.step()
-        self._examples |= {k: v for k, v in plain.state[whole].items() if v is not None}
+        self._examples |= {k: v for k, v in plain.state[full].items() if v is not None}
         self.state = {name: 0.0 for name in self._examples if name != "step"}
 
         self._optimizer = _emptied(optimizer)
         master, one = start.flatten().clone(), start.new_ones(())
         state = {name: torch.zeros_like(master) for name in self.state}
+        specs = [ParamSpec("probe", _PROBE_SHAPE)]
         for step, grad in enumerate(grads, 1):
             for span in ((0, _PROBE_CUT), (_PROBE_CUT, len(master))):
                 flat, steps = grad.flatten(), one[None] * step
                 self.apply(
-                    Update(master, flat, state, None, (span,), [settings], steps, one, 0 * one)
+                    Update(
+                        master, flat, state, None, (span,), [settings], steps, one, 0 * one, specs
+                    )
                 )
-        moved = (whole.detach() - start).norm()
-        return bool((master - whole.detach().flatten()).norm() < 1e-4 * moved)
+        moved = (full.detach() - start).norm()
+        return bool((master - full.detach().flatten()).norm() < 1e-4 * moved)
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(

@@ -9,12 +9,13 @@ from megazero.config.layout import LayoutConfig
 from megazero.distributed.topology import Topology
 from megazero.pipeline.actions import Action, Compute, Pass
 from megazero.pipeline.batch import MicroBatch
-from megazero.pipeline.layers import PipelineModel
+from megazero.pipeline.layers import LOSS, PipelineModel
 from megazero.pipeline.runner import run_program
 from megazero.pipeline.schedules import forward_only, make_schedule
 from megazero.pipeline.simulator import add_transfers
 from megazero.pipeline.stage import MicrobatchState, Stage, Task
-from megazero.zero.param_group import FlatParamGroup, Placement
+from megazero.zero.param_group import Placement
+from megazero.zero.units import make_units
 from megazero.zero.prefetch import StaticPrefetcher
 from megazero.zero.state import ShardedState
 
@@ -27,17 +28,12 @@ class PipelineEngine:
         self._topology = topology
         self._layout = layout
         placement = Placement.of(layout.zero, topology)
-        sharded_params = {
-            name: sharded_params
-            for layers in model.stages.values()
-            for layer in layers
-            for name, sharded_params in layer.units.items()
-        }
-        units = {
-            name: FlatParamGroup(name, own, placement, own[0].param.dtype)
-            for name, own in sharded_params.items()
-        }
-        self.state = ShardedState(list(units.values()), placement)
+        self.layers = [layer for layers in model.stages.values() for layer in layers]
+        owners = {name: own for x in self.layers for name, own in x.params_by_owner.items()}
+        units = make_units(owners, placement)
+        self.state = ShardedState([unit for own in units.values() for unit in own], placement)
+        everyone = topology.pipeline.all_gather_object(list(model.metric_names))
+        self.metric_names = sorted({name for names in everyone for name in names})
         self._stages = {
             number: Stage(layers, units, layout.recompute, layout.schedule == "zero-bubble")
             for number, layers in model.stages.items()
@@ -47,7 +43,8 @@ class PipelineEngine:
     def compute_gradients(self, batches: Sequence[MicroBatch], loss_scale: float = 1.0) -> Tensor:
         """Leave in the shards the gradient of loss_scale * the global batch's mean loss.
 
-        Returns this rank's share of that mean: the shares of the world add up to it.
+        Returns this rank's share of [the language-model loss, *metrics]: the shares of the world
+        add up to those means.
         """
         count = _count_tokens(batches)
         counting = self._topology.data.start_all_reduce(count)
@@ -57,21 +54,21 @@ class PipelineEngine:
             return (loss_scale / count.clamp(min=1)).float()
 
         tasks = {number: stage.training_tasks() for number, stage in self._stages.items()}
-        loss = self._run(batches, tasks, grad_scale)
+        sums = self._run(batches, tasks, grad_scale)
         self.state.finish_gradients()
         counting.wait()
-        return loss / count.clamp(min=1)
+        return sums / count.clamp(min=1)
 
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
         """This rank's share of [the sum of the losses, the number of tokens]."""
         tasks = {n: {Pass.FORWARD: stage.evaluation_tasks()} for n, stage in self._stages.items()}
-        loss = self._run(batches, tasks, None)
-        return torch.stack([loss, _count_tokens(batches) * self._reports_loss])
-
-    @property
-    def _reports_loss(self) -> bool:
         tensor, pipeline = self._topology.tensor, self._topology.pipeline
-        return tensor.rank == 0 and pipeline.rank == pipeline.size - 1
+        counted = tensor.rank == 0 and pipeline.rank == pipeline.size - 1
+        return torch.stack([self._run(batches, tasks, None)[0], _count_tokens(batches) * counted])
+
+    def buffers(self) -> dict[str, Tensor]:
+        """This rank's layers' saved buffers. Every rank of a stage holds the same values."""
+        return {name: x for layer in self.layers for name, x in layer.buffers().items()}
 
     def _program(self, micro_batches: int, training: bool) -> list[Action]:
         if (micro_batches, training) not in self._programs:
@@ -95,13 +92,15 @@ class PipelineEngine:
         )
         last_pass = {(c.stage, c.micro): c.kind for c in computes}
         microbatches: dict[tuple[int, int], MicrobatchState] = {}
-        loss = torch.zeros((), dtype=torch.float64, device=self._topology.device)
+        names = [LOSS, *self.metric_names]
+        sums = torch.zeros(len(names), dtype=torch.float64, device=self._topology.device)
+        sum_of = dict(zip(names, sums, strict=True))
 
         def compute(action: Compute, received: Tensor | None) -> Tensor | None:
             key = action.stage, action.micro
             if action.kind is Pass.FORWARD:
-                context = self.model.context(batches[action.micro], action.stage, training)
-                microbatches[key] = MicrobatchState(context, grad_scale)
+                contexts = self.model.contexts(batches[action.micro], action.stage, training)
+                microbatches[key] = MicrobatchState(contexts, grad_scale)
             microbatch = microbatches[key]
             microbatch.value = received
             for task in tasks[action.stage][action.kind]:
@@ -110,8 +109,8 @@ class PipelineEngine:
             result, microbatch.value = microbatch.value, None
             if action.kind is last_pass[key]:
                 del microbatches[key]
-                if microbatch.loss is not None and self._reports_loss:
-                    loss.add_(microbatch.loss)
+                for name, share in microbatch.sums:
+                    sum_of[name].add_(share)
             return result
 
         run_program(
@@ -121,7 +120,7 @@ class PipelineEngine:
             lambda micro: self.model.activation_buffer(batches[micro]),
             overlap=self._layout.zero.overlap,
         )
-        return loss
+        return sums
 
 
 def _count_tokens(batches: Sequence[MicroBatch]) -> Tensor:

@@ -7,29 +7,37 @@ collectives is written here, as data, and no hook has a say in it.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megazero.config.layout import RecomputeConfig
 from megazero.pipeline.actions import Pass
-from megazero.pipeline.layers import Layer, LossLayer
+from megazero.pipeline.layers import LOSS, FusedLoss, Layer, LayerContext, TokenValues
 from megazero.sharding.parameter import DeferredGradients, add_gradients, take_gradients
 from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.prefetch import ParamAccess
+
+
+class Graph(NamedTuple):
+    """What a layer's forward has recorded."""
+
+    x: Tensor | None
+    y: Tensor | None  # None for the head.
+    losses: list[TokenValues]
 
 
 @dataclass
 class MicrobatchState:
     """One micro-batch on its way through a stage."""
 
-    context: Any
+    contexts: Mapping[Layer, LayerContext]
     grad_scale: Callable[[], Tensor] | None  # None when evaluating.
     value: Tensor | None = None  # The activation going forward, or its gradient going back.
-    loss: Tensor | None = None
+    sums: list[tuple[str, Tensor]] = field(default_factory=list)  # Of losses and metrics, by name.
     inputs: dict[Layer, Tensor | None] = field(default_factory=dict)  # Kept for a later forward.
-    graphs: dict[Layer, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
+    graphs: dict[Layer, Graph] = field(default_factory=dict)
     deferred: dict[Layer, DeferredGradients] = field(default_factory=dict)
 
 
@@ -44,12 +52,15 @@ class Stage:
     def __init__(
         self,
         layers: Sequence[Layer],
-        units: Mapping[str, FlatParamGroup],
+        units: Mapping[str, Sequence[FlatParamGroup]],
         recompute: RecomputeConfig,
         split_backward: bool,
     ) -> None:
         self._layers = layers
-        self._units = {layer: tuple(units[name] for name in layer.units) for layer in layers}
+        self._units = {
+            layer: tuple(unit for owner in layer.params_by_owner for unit in units[owner])
+            for layer in layers
+        }
         self._split_backward = split_backward
         self._segments = _segments(layers, recompute)
 
@@ -61,15 +72,15 @@ class Stage:
         backward: list[Task] = []
         weights: list[Task] = []
         for layers, recomputed in self._segments:
-            if recomputed or isinstance(layers[0], LossLayer):
+            if recomputed or layers[0].kind == "head":
                 forward.append(Task(_keep_input, layers[0], ParamAccess()))
-            if not isinstance(layers[0], LossLayer):
+            if layers[0].kind != "head":
                 forward += [self._reading(_pass_on if recomputed else _record, x) for x in layers]
         for layers, recomputed in reversed(self._segments):
             if recomputed:
                 backward += [self._reading(_replay, layer) for layer in layers]
             for layer in reversed(layers):
-                if self._split_backward and layer.is_block:
+                if self._split_backward and layer.kind == "block":
                     backward.append(self._reading(_backward_inputs, layer))
                     weights.append(Task(_backward_weights, layer, self._writing(layer, ())))
                 else:
@@ -93,7 +104,7 @@ def _segments(layers: Sequence[Layer], config: RecomputeConfig) -> list[tuple[li
     blocks = 0
     for layer in layers:
         recomputed = (
-            layer.is_block
+            layer.kind == "block"
             and config.granularity == "full"
             and (config.method == "uniform" or blocks < config.num_layers)
         )
@@ -101,20 +112,35 @@ def _segments(layers: Sequence[Layer], config: RecomputeConfig) -> list[tuple[li
             segments[-1][0].append(layer)
         else:
             segments.append(([layer], recomputed))
-        blocks += layer.is_block
+        blocks += layer.kind == "block"
     return segments
+
+
+def _forward(
+    layer: Layer, microbatch: MicrobatchState, x: Tensor | None, recomputing: bool = False
+) -> tuple[Any, list[TokenValues]]:
+    """The layer's result, and the losses that it adds. A recomputation adds nothing to the sums."""
+    context = microbatch.contexts[layer]
+    context.recomputing = recomputing
+    result = layer.forward(x, context)
+    if isinstance(result, FusedLoss):
+        microbatch.sums += [] if result.total is None else [(LOSS, result.total)]
+    elif layer.kind == "head":
+        context.reported.append(TokenValues(LOSS, result, 1.0))
+    if not context.reported:
+        return result, []
+    reported, context.reported = context.reported, []
+    if context.owns_tokens and not recomputing:
+        mask = context.token_values("loss_mask")
+        for name, values, _ in reported:
+            microbatch.sums.append((name, (values.detach() * mask).sum(dtype=torch.float64)))
+    return result, [loss for loss in reported if loss.weight and loss.values.requires_grad]
 
 
 @torch.no_grad()
 def _evaluate(layer: Layer, microbatch: MicrobatchState) -> None:
-    if isinstance(layer, LossLayer):
-        assert microbatch.value is not None
-        microbatch.loss, microbatch.value = (
-            layer.loss(microbatch.value, microbatch.context, None),
-            None,
-        )
-    else:
-        microbatch.value = layer(microbatch.value, microbatch.context)
+    result, _ = _forward(layer, microbatch, microbatch.value)
+    microbatch.value = None if layer.kind == "head" else result
 
 
 def _keep_input(layer: Layer, microbatch: MicrobatchState) -> None:
@@ -127,8 +153,8 @@ def _leaf(x: Tensor | None) -> Tensor | None:
 
 def _record(layer: Layer, microbatch: MicrobatchState) -> None:
     x = _leaf(microbatch.value)
-    y = layer(x, microbatch.context)
-    microbatch.graphs[layer], microbatch.value = (x, y), y.detach()
+    y, losses = _forward(layer, microbatch, x)
+    microbatch.graphs[layer], microbatch.value = Graph(x, y, losses), y.detach()
 
 
 def _pass_on(layer: Layer, microbatch: MicrobatchState) -> None:
@@ -140,22 +166,27 @@ def _pass_on(layer: Layer, microbatch: MicrobatchState) -> None:
 def _replay(layer: Layer, microbatch: MicrobatchState) -> None:
     """Record the layer again, from its kept input or else from the layer replayed before it."""
     kept = layer in microbatch.inputs
-    x = _leaf(
-        microbatch.inputs.pop(layer) if kept else next(reversed(microbatch.graphs.values()))[1]
-    )
-    microbatch.graphs[layer] = x, layer(x, microbatch.context)
+    x = _leaf(microbatch.inputs.pop(layer) if kept else next(reversed(microbatch.graphs.values())).y)
+    microbatch.graphs[layer] = Graph(x, *_forward(layer, microbatch, x, recomputing=True))
 
 
 def _backward(layer: Layer, microbatch: MicrobatchState) -> None:
-    if isinstance(layer, LossLayer):
-        x = _leaf(microbatch.inputs.pop(layer))
-        assert x is not None and microbatch.grad_scale is not None
-        microbatch.loss = layer.loss(x, microbatch.context, microbatch.grad_scale())
+    assert microbatch.grad_scale is not None
+    context = microbatch.contexts[layer]
+    if layer.kind == "head":
+        x, context.grad_scale = _leaf(microbatch.inputs.pop(layer)), microbatch.grad_scale()
+        fused, losses = _forward(layer, microbatch, x)
+        y, grad = (fused.hidden, fused.grad) if isinstance(fused, FusedLoss) else (None, None)
     else:
-        x, y = microbatch.graphs.pop(layer)
-        if y.requires_grad:  # A frozen embedding has no graph.
-            y.backward(microbatch.value)
-    microbatch.value = None if x is None else x.grad
+        (x, y, losses), grad = microbatch.graphs.pop(layer), microbatch.value
+    # A frozen embedding has no graph.
+    roots, seeds = ([y], [grad]) if y is not None and y.requires_grad else ([], [])
+    for _, values, weight in losses:
+        per_token = context.token_values("loss_mask") * (weight * microbatch.grad_scale())
+        roots.append(values.expand_as(per_token))
+        seeds.append(per_token)
+    torch.autograd.backward(roots, seeds)
+    microbatch.value = None if x is None else torch.zeros_like(x) if x.grad is None else x.grad
     grads = take_gradients(layer.sharded_params)
     if layer in microbatch.deferred:
         microbatch.deferred[layer].writes.append(partial(add_gradients, grads))

@@ -1,9 +1,10 @@
 """The bytes that one micro-batch's tensors take in a layer: what the kernels save and allocate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megazero.kernels.attention import FEWEST_ROWS, LONGEST_WHOLE_MASK, MASK_ROWS, MOST_BLOCKS
 from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
+from megazero.models.assembly import EMBEDDING
 from megazero.planning.shares import Shares
 from megazero.tensor_parallel.loss import chunk_tokens
 
@@ -15,9 +16,25 @@ class Activations:
     working: int  # Beyond `saved`, while a block runs.
     output: int  # While the output layer runs.
     context: int  # By a stage, for as long as the micro-batch is in it.
+    embedding: int = 0  # By a user's embedding, from its forward to its backward.
 
 
-def activations(shares: Shares) -> Activations:
+def activations(shares: Shares, number: int) -> Activations:
+    """With block `number` as the block."""
+    model = shares.config.model
+    sizes, block = _built_in(shares, model.window_of(number)), shares.extra(number)
+    embedding, head = shares.extra(EMBEDDING), shares.extra(model.num_layers)
+    return replace(
+        sizes,
+        saved=sizes.saved + block.saved,
+        deferred=sizes.deferred + block.deferred,
+        working=max(0, sizes.working + block.peak - block.saved),
+        embedding=embedding.saved,
+        output=sizes.output + head.peak,
+    )
+
+
+def _built_in(shares: Shares, window: int | None) -> Activations:
     model, layers, element = shares.config.model, shares.layers, shares.element
     tokens, own, whole = shares.tokens, shares.activation, shares.whole_activation
     qkv, attended, up, down = (
@@ -30,14 +47,15 @@ def activations(shares: Shares) -> Activations:
     upcast = 4 // element if shares.cpu and element < 4 else 0  # The CPU's fp32 copies.
 
     # Each norm's input and output, and the input of each matmul and of each kernel between.
-    mlp = up + down * (2 if model.activation == "swiglu" and not shares.fused else 1)
+    mlp = up + down * (2 if model.gated_mlp and not shares.fused else 1)
     saved = 4 * own + attended + mlp + upcast * 3 * own // 2
+    saved += model.post_norms * (2 * own + upcast * 2 * own)
     if model.hidden_dropout and not shares.fused:
         saved += 2 * own // element  # The masks.
     copied = bool(model.attention_dropout) and not shares.fused
-    attention, scores = _attention(shares, qkv, attended)
+    attention, scores = _attention(shares, qkv, attended, window)
     saved += queries_and_keys * model.qk_norm
-    if shares.layout.recompute.granularity == "selective":
+    if shares.selective:
         saved, scores = saved + qkv, scores + attention - (0 if copied else qkv)
     else:
         saved += attention
@@ -53,13 +71,13 @@ def activations(shares: Shares) -> Activations:
         # Each matmul's input and output gradient. A column-parallel input is gathered later.
         deferred=2 * (own + whole) + qkv + attended + up + down,
         working=2 * own + max(widest + upcast * (down + whole), scores - mlp),
-        output=own * (2 + upcast) + chunks + logits * element
+        output=own * (2 + upcast) + chunks + logits * element * (2 if model.logit_softcap else 1)
         + max(widened, upcast * logits * element),
-        context=4 * tokens * model.rotary_size * rotary,
+        context=4 * tokens * model.rotary_size * rotary * (2 if model.window_rotary_base else 1),
     )  # fmt: skip
 
 
-def _attention(shares: Shares, qkv: int, attended: int) -> tuple[int, int]:
+def _attention(shares: Shares, qkv: int, attended: int, window: int | None) -> tuple[int, int]:
     """What attention saves, with its inputs, and the most that it allocates for masks or scores.
 
     Only PyTorch's kernel writes those out. With dropout it saves copies in place of its inputs.

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from megazero.config.layout import RecomputeConfig
 from megazero.distributed.grid import RankGrid
 from megazero.planning.cluster import Cluster
-from megazero.planning.shares import Matrix, Shares
+from megazero.planning.shares import Block, Linear, Matrix, Shares
+from megazero.planning.tracing import Costs
+from megazero.models.cost import keys_seen
 from megazero.tensor_parallel.loss import chunk_tokens
 
 _ATTENTION_RATE = 0.6  # As a share of a large matmul's.
@@ -45,67 +47,75 @@ class LayerTimes:
             replace(layout, schedule="1f1b", chunks=1, recompute=RecomputeConfig()),
         )
         if key not in shares.block_times:
-            shares.block_times[key] = self._fastest_block()
-        self._block: Passes = shares.block_times[key]
+            shares.block_times[key] = list(map(self._fastest_block, shares.layers.blocks))
+        self._blocks: list[Passes] = shares.block_times[key]  # By kind.
 
-    def _fastest_block(self) -> Passes:
+    def _fastest_block(self, block: Block) -> Passes:
         """As the trainer chooses how to cut the matmuls: by the clock, if it has GPUs."""
-        shares, layers = self._shares, self._shares.layers
+        shares = self._shares
         options = shares.layout.overlap_rounds
         if shares.cpu or shares.config.runtime.deterministic:
             options = options[:1]
-        matrices = layers.qkv, layers.out, layers.up, layers.down
-        linears = [(matrix, self._matmuls(matrix, shares.tokens)) for matrix in matrices]
-        compute = self._block_compute([passes for _, passes in linears])
-        return min((self._block_passes(compute, linears, rounds) for rounds in options), key=sum)
+        linears = [(x, self._matmuls(x.matrix, shares.tokens)) for x in block.linears]
+        compute = self._block_compute(block.number, [passes for _, passes in linears])
+        calls = shares.extra(block.number).calls
+        return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
 
-    def _block_compute(self, linears: list[Passes]) -> Passes:
+    def _block_compute(self, number: int, linears: list[Passes]) -> Passes:
         shares, layers, model = self._shares, self._shares.layers, self._shares.config.model
-        tokens, matmuls = shares.tokens, Passes(*map(sum, zip(*linears, strict=True)))
+        tokens, length, extra = shares.tokens, shares.config.data.seq_length, shares.extra(number)
+        matmuls = Passes(*map(sum, zip(Passes(0, 0), *linears, strict=True)))
+        scores = tokens * layers.out[1] * keys_seen(model.window_of(number), length) + extra.scores
         # Fused kernels skip the half that the causal mask hides. The CPU's blocks are too large to.
-        scores = (
-            4 * tokens * shares.config.data.seq_length * layers.out[1] / (1 if shares.cpu else 2)
-        )
-        attention = scores / (self._cluster.teraflops * 1e12 * _ATTENTION_RATE)
+        flops = 4 * scores * (2 if shares.cpu else 1)
+        attention = flops / (self._cluster.teraflops * 1e12 * _ATTENTION_RATE)
         # The norms and residual sums, the activation, and what attention and rotation move.
         passes = 6 if shares.layout.tensor == 1 and not model.hidden_dropout else 10
+        passes += 8 * model.post_norms
         width = layers.up[0] + layers.down[1] + layers.qkv[0] * (1 + (model.positions == "rope"))
         moved = self._moving(passes * shares.activation + tokens * shares.element * width)
         moved *= 1 if shares.fused else 2
-        replayed = attention if shares.layout.recompute.granularity == "selective" else 0
+        replayed, more = attention if shares.selective else 0, self._traced_seconds(extra)
         return Passes(
-            matmuls.forward + attention + moved,
-            matmuls.backward + 2.5 * attention + replayed + 1.5 * moved,
+            matmuls.forward + attention + moved + more / 3,
+            matmuls.backward + 2.5 * attention + replayed + 1.5 * moved + more * 2 / 3,
             matmuls.weights,
         )
 
+    def _traced_seconds(self, extra: Costs) -> float:
+        """Each tensor that is made is written once, and read about once."""
+        return extra.flops / (self._cluster.teraflops * 1e12) + self._moving(2 * extra.written)
+
     def _block_passes(
-        self, compute: Passes, linears: list[tuple[Matrix, Passes]], rounds: int
+        self, compute: Passes, linears: list[tuple[Linear, Passes]], rounds: int, extra_calls: int
     ) -> Passes:
         """With the tensor-parallel collectives that the matmuls do not hide, and the host."""
         shares, layout, exchange = self._shares, self._shares.layout, self._exchange()
         sequence, split = layout.sequence_parallel, layout.schedule == "zero-bubble"
         forward, backward, weights = compute
         cut = rounds * _ROUND_CALLS or _COLLECTIVE_CALLS * (layout.tensor > 1)
-        ahead = FORWARD_CALLS + _ZERO_CALLS * (not shares.weights_persistent)
-        back = BACKWARD_CALLS + _ZERO_CALLS * (
+        ahead = FORWARD_CALLS + extra_calls // 2 + _ZERO_CALLS * (not shares.weights_persistent)
+        back = BACKWARD_CALLS + extra_calls // 2 + _ZERO_CALLS * (
             2 - shares.weights_persistent - shares.gradients_persistent
         )
-        pairs = zip(linears[::2], linears[1::2], strict=True) if layout.tensor > 1 else ()
-        for (column_matrix, column), (row_matrix, row) in pairs:
-            forward += self._reduction(row_matrix, row.forward, rounds)
+        hiding = 0.0  # The weight gradient of the row-parallel linear that follows.
+        for (matrix, column_parallel), own in reversed(linears) if layout.tensor > 1 else ():
+            if not column_parallel:
+                forward += self._reduction(matrix, own.forward, rounds)
+                backward += self._cut(matrix, own.backward, rounds) if sequence else 0
+                ahead, back, hiding = ahead + cut, back + cut * sequence, own.weights
+                continue
             if split:
-                backward += self._reduction(column_matrix, column.backward, rounds)
+                backward += self._reduction(matrix, own.backward, rounds)
             else:
-                backward += self._beyond(exchange * (1 if sequence else 2), column.weights)
-            ahead, back = ahead + cut, back + (cut if split else _COLLECTIVE_CALLS)
+                backward += self._beyond(exchange * (1 if sequence else 2), own.weights)
+            back += cut if split else _COLLECTIVE_CALLS
             if sequence:
-                forward += self._cut(column_matrix, column.forward, rounds)
-                backward += self._cut(row_matrix, row.backward, rounds)
-                # The column-parallel linear's input is gathered again for its weight's gradient.
-                weights += self._beyond(exchange, row.weights) if split else 0
-                backward += 0 if split else self._beyond(exchange, column.backward)
-                ahead, back = ahead + cut, back + cut + _COLLECTIVE_CALLS
+                forward += self._cut(matrix, own.forward, rounds)
+                # Its input is gathered again for its weight's gradient.
+                weights += self._beyond(exchange, hiding) if split else 0
+                backward += 0 if split else self._beyond(exchange, own.backward)
+                ahead, back = ahead + cut, back + _COLLECTIVE_CALLS
         both = self._with_host(backward + weights, back)
         return Passes(self._with_host(forward, ahead), both - weights, weights)
 
@@ -146,6 +156,7 @@ class LayerTimes:
         loss = self._moving(size * table[0] * shares.element * (3 if shares.fused else 6))
         chunk = sum(self._matmuls(table, size)) + loss + self._tensor.gather(0)
         seconds = shares.tokens / size * self._with_host(chunk, BACKWARD_CALLS)
+        seconds += self._traced_seconds(shares.extra(shares.config.model.num_layers))
         return self._beside(seconds, 2 * self._exchange())
 
     def _matmuls(self, matrix: Matrix, tokens: int) -> Passes:

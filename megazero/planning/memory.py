@@ -9,7 +9,7 @@ from megazero.planning.activations import activations
 from megazero.planning.shares import Shares, StageShape, Units, UnitSize
 
 _BATCH_BYTES = 28  # For a token: itself, its label, its position and its mask.
-_PERSISTENT_SCATTERS = 4  # So many reductions of persistent gradients may be in flight.
+_PERSISTENT_SCATTERS = 4  # Reductions of persistent gradients that may be in flight at once.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class MemoryModel:
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._sizes = activations(shares)
+        self._blocks = [activations(shares, block.number) for block in shares.layers.blocks]
+        self._sizes = self._blocks[0]  # For what is not a block's.
         self._split = shares.layout.schedule == "zero-bubble"
         self._surge = cache(self._backward_surge)
 
@@ -67,6 +68,9 @@ class MemoryModel:
         whole = sum(unit.whole * count for unit, count in units.items())
         shard = sum(unit.shard * count for unit, count in units.items())
         weights = shares.element * (whole if shares.weights_persistent else shard)
+        if frozen := [(unit, count) for unit, count in units.items() if not unit.trainable]:
+            whole -= sum(unit.whole * count for unit, count in frozen)
+            shard -= sum(unit.shard * count for unit, count in frozen)
         optimizer = 4 * shares.optimizer_copies * shard
         return Memory(
             weights=0 if zero.offload_param else weights,
@@ -83,11 +87,15 @@ class MemoryModel:
         schedule, count = shares.short_schedule()
         stages = dict(list(enumerate(shares.stages))[rank :: shares.layout.pipeline])
         held = {number: self._held(stage) for number, stage in stages.items()}
+        put_off = {
+            number: self._split * sum(self._blocks[kind].deferred for kind in stage.blocks)
+            for number, stage in stages.items()
+        }
         # Messages: one that is arriving, and the last one to each neighbour.
         live = 3 * shares.activation if shares.layout.pipeline > 1 else 0
         highest: dict[tuple[int, bool, bool], int] = {}
         for action in schedule[rank]:
-            deferred = stages[action.stage].blocks * self._sizes.deferred * self._split
+            deferred = put_off[action.stage]
             if action.kind is Pass.FORWARD:
                 live += held[action.stage]
             elif action.kind is Pass.WEIGHTS:
@@ -103,7 +111,8 @@ class MemoryModel:
         """What a stage's forward leaves for its backward."""
         recomputed, run = self._shares.recomputed(stage)
         kept = (1 + -(-recomputed // run)) * self._shares.activation
-        return kept + (stage.blocks - recomputed) * self._sizes.saved + self._sizes.context
+        saved = sum(self._blocks[kind].saved for kind in stage.blocks[recomputed:])
+        return kept + saved + self._sizes.context + self._sizes.embedding * stage.first
 
     def _backward_surge(self, stage: StageShape, first: bool, final: bool) -> tuple[int, int]:
         """The activations and buffers that a stage's backward adds, at its fullest."""
@@ -114,12 +123,14 @@ class MemoryModel:
         steps: list[tuple[Units, int, int, int]] = []
         if stage.last:
             steps.append((layers.output, 0, 0, sizes.output))
-        for block in reversed(range(stage.blocks)):
-            replays = block < recomputed and (block + 1 == recomputed or (block + 1) % run == 0)
-            replayed = (block % run + 1) * sizes.saved - shares.activation if replays else 0
-            left = sizes.deferred * self._split
-            working = max(sizes.working, (left - sizes.saved) + sizes.working // 2)
-            steps.append((layers.block, replayed, left - sizes.saved, working))
+        for block, kind in reversed(list(enumerate(stage.blocks))):
+            own, replayed = self._blocks[kind], 0
+            if block < recomputed and (block + 1 == recomputed or (block + 1) % run == 0):
+                segment = stage.blocks[block - block % run : block + 1]
+                replayed = sum(self._blocks[other].saved for other in segment) - shares.activation
+            left = own.deferred * self._split
+            working = max(own.working, (left - own.saved) + own.working // 2)
+            steps.append((layers.blocks[kind].units, replayed, left - own.saved, working))
         if stage.first:
             steps.append(
                 (layers.embedding, 0, 0, shares.whole_activation * (1 + 4 // shares.element))
@@ -158,5 +169,5 @@ class MemoryModel:
         """Whole gradients above stage 1, and on the CPU the slices that a rank receives."""
         shares = self._shares
         sent = on_wire if shares.layout.zero.overlap else ()
-        whole = 0 if shares.gradients_persistent else sum(u.whole for u in (*open_units, *sent))
+        whole = 0 if shares.gradients_persistent else sum(u.whole for u in (*open_units, *sent) if u.trainable)
         return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))

@@ -18,7 +18,7 @@ from megazero.errors import UsageError
 _DEFAULTS = {"lr": 1, "train_tokens": 100 * 10**9}
 _GPT2_VOCABULARY = 50257
 _DATA = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
-_VOCABULARY = ("vocab_size", "init_from_hf", "tokenizer_type", "tokenizer_model", "vocab_file")
+_VOCABULARY = ("vocab_size", "init_from_hf", "hf_config", "tokenizer_type", "tokenizer_model", "vocab_file")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def read_request(argv: Sequence[str], gpus: int) -> Request:
     settings.drop(
         "deepspeed_config", "nproc", "split", *_DATA, *(flag.name for flag in LAYOUT.flags)
     )
-    settings.settle({"micro_batch_size": 1, "mock_data": True})
+    settings.settle({"micro_batch_size": 1, "mock_data": not settings.given("dataset")})
     if not any(map(settings.given, _VOCABULARY)):
         settings.settle({"vocab_size": _GPT2_VOCABULARY})
         settings.notices.append(f"without --vocab-size the plan takes GPT-2's {_GPT2_VOCABULARY}")

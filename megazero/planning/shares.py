@@ -1,6 +1,8 @@
 """What each rank of a layout holds and runs, as the trainer's own code divides it."""
 
-from collections import Counter
+import math
+from importlib.util import find_spec
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
@@ -8,16 +10,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megazero.config.layout import LayoutConfig, ScheduleName
+from megazero.config.layout import LayoutConfig, RecomputeConfig, ScheduleName
 from megazero.config.run import RunConfig
 from megazero.distributed.fake import FakeTopology
 from megazero.kernels.selection.backends import torch_kernels
-from megazero.models.decoder import Decoder, stage_blocks
+from megazero.models.decoder import build_context, stage_blocks
+from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
+from megazero.models.spec import DECODER
+from megazero.config.optimization import BatchSchedule
+from megazero.diagnostics.dry_run import blank_step
+from megazero.pipeline.batch import MicroBatch
+from megazero.planning.tracing import Costs, extra_costs
+from megazero.tensor_parallel.linear_function import ParallelLinear
 from megazero.pipeline.actions import Schedule
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.schedules import make_schedule
 from megazero.zero.flat import FlatLayout
 
+_NOTHING = Costs()
 Matrix = tuple[int, ...]  # Outputs and inputs, on one rank.
 
 
@@ -27,27 +37,42 @@ class UnitSize(NamedTuple):
     name: str
     whole: int
     shard: int
+    trainable: bool
 
 
 Units = tuple[UnitSize, ...]
 
 
+class Linear(NamedTuple):
+    matrix: Matrix
+    column_parallel: bool
+
+
+class Block(NamedTuple):
+    """One kind of block, on a rank."""
+
+    number: int  # Of the first block of its kind.
+    units: Units
+    linears: tuple[Linear, ...]
+
+
 @dataclass(frozen=True)
 class Layers:
-    """The three kinds of layer on a rank. A tied table is the same unit at both ends."""
+    """The kinds of layer on a rank. A tied table is the same unit at both ends."""
 
     embedding: Units
-    block: Units
+    blocks: tuple[Block, ...]
     output: Units
+    table: Matrix
+    # The built-in block's. A user's block is priced by how it differs from that.
     qkv: Matrix
     out: Matrix
     up: Matrix
     down: Matrix
-    table: Matrix
 
 
 class StageShape(NamedTuple):
-    blocks: int
+    blocks: tuple[int, ...]  # Each one's kind: its place in `Layers.blocks`.
     first: bool
     last: bool
 
@@ -56,54 +81,83 @@ class Partitioner:
     """Remembers what layouts have in common, as a search asks about thousands."""
 
     def __init__(self, config: RunConfig) -> None:
-        self.config = config
+        self.config, self.spec = config, config.plugins.spec
         self.dtype: torch.dtype = getattr(torch, config.precision.dtype)
         self.layers = cache(self._layers)
         self.stages = cache(self._stages)
         self.schedule = cache(make_schedule)
+        self.traced = cache(self._traced)
         self.block_times: dict[object, Any] = {}
-        self._one_block_model = cache(self._build)
+        self._layer = cache(self._build)
+        self._batch = cache(self._blank_batch)
+        firsts: dict[object, int] = {}
+        numbers = [firsts.setdefault(self._kind(n), n) for n in range(config.model.num_layers)]
+        self._examples = list(firsts.values())
+        self.kinds = tuple(map(self._examples.index, numbers))  # Of each block.
 
-    def _build(self, tensor: int, vocab_multiple: int) -> list[Layer]:
+    def _kind(self, number: int) -> object:
+        """Blocks cost the same if they have the same modules, shapes, switches and windows."""
+        if self.spec.block is None:
+            return self.config.model.window_of(number)
+        return tuple(
+            (
+                (path, type(module)),
+                tuple((p.shape, p.requires_grad) for p in module.parameters(recurse=False)),
+                tuple(x for x in vars(module).values() if isinstance(x, bool | None)),
+                getattr(module, "window", None),
+            )
+            for path, module in self._layer(True, 1, 1, number).module.named_modules()
+        )
+
+    def _build(self, own: bool, tensor: int, vocab_multiple: int, number: int) -> Layer:
         layout = LayoutConfig(tensor=tensor, vocab_multiple=vocab_multiple)
-        model = replace(self.config.model, num_layers=1)
-        decoder = Decoder(model, layout, FakeTopology(layout), torch_kernels(), seq_length=1)
-        return decoder.stages[0]
+        config = replace(self.config, layout=layout)
+        build = build_context(config, FakeTopology(layout), torch_kernels())
+        return make_layer(self.spec if own else DECODER, build, number, seed=0)[0]
 
     def _layers(self, tensor: int, vocab_multiple: int, shards: int) -> Layers:
+        def layer(number: int, own: bool = True) -> Layer:
+            return self._layer(own and self.spec.has_own_layers, tensor, vocab_multiple, number)
+
         def units(layer: Layer) -> Units:
-            flats = {
-                name: FlatLayout(
-                    [sharded.spec.local_shape(tensor) for sharded in sharded_params], 0, shards
-                )
-                for name, sharded_params in layer.units.items()
-            }
-            return tuple(UnitSize(name, flat.size, flat.shard_size) for name, flat in flats.items())
+            shapes = defaultdict(list)
+            for owner, sharded_params in layer.params_by_owner.items():
+                for param in (sharded.param for sharded in sharded_params):
+                    shapes[owner, param.requires_grad].append(tuple(param.shape))
+            flats = {key: FlatLayout(own, 0, shards) for key, own in shapes.items()}
+            return tuple(UnitSize(k[0], x.size, x.shard_size, k[1]) for k, x in flats.items())
 
-        def matrix(layer: Layer, name: str) -> Matrix:
-            specs = (
-                sharded.spec
-                for sharded_params in layer.units.values()
-                for sharded in sharded_params
-            )
-            return next(spec for spec in specs if spec.name.endswith(name)).local_shape(tensor)
+        def linears(layer: Layer) -> tuple[Linear, ...]:
+            found = (x for x in layer.module.modules() if isinstance(x, ParallelLinear))
+            return tuple(Linear(tuple(x.sharded_params[0].param.shape), x.splits_output) for x in found)
 
-        embedding, block, output = self._one_block_model(tensor, vocab_multiple)
         return Layers(
-            embedding=units(embedding),
-            block=units(block),
-            output=units(output),
-            **{name: matrix(block, f".{name}.weight") for name in ("qkv", "out", "up", "down")},
-            table=matrix(embedding, "embedding.weight"),
+            units(layer(EMBEDDING)),
+            tuple(Block(n, units(layer(n)), linears(layer(n))) for n in self._examples),
+            units(layer(self.config.model.num_layers)),
+            tuple(layer(EMBEDDING, own=False).sharded_params[0].param.shape),
+            *(linear.matrix for linear in linears(layer(0, own=False))),
         )
 
     def _stages(self, pipeline: int, chunks: int) -> tuple[list[StageShape], list[int]]:
         """Each stage, and the ranks at the ends of each run of ranks whose stages are alike."""
         layout = LayoutConfig(pipeline=pipeline, chunks=chunks)
         blocks = stage_blocks(self.config.model, layout, self.config.data.seq_length)
-        stages = [StageShape(len(b), s == 0, s == len(blocks) - 1) for s, b in enumerate(blocks)]
+        stages = [
+            StageShape(self.kinds[own.start : own.stop], stage == 0, stage == len(blocks) - 1)
+            for stage, own in enumerate(blocks)
+        ]
         runs = [list(run) for _, run in groupby(range(pipeline), lambda r: stages[r::pipeline])]
         return stages, sorted({rank for run in runs for rank in (run[0], run[-1])})
+
+    def _blank_batch(self, size: int) -> MicroBatch:
+        training = replace(self.config.training, batch=BatchSchedule(((0, size),)))
+        layout = LayoutConfig(micro_batch_size=size)
+        return blank_step(replace(self.config, layout=layout, training=training))[0]
+
+    def _traced(self, layout: LayoutConfig, number: int, fused: bool) -> Costs:
+        config = replace(self.config, layout=layout)
+        return extra_costs(config, number, self._batch(layout.micro_batch_size), fused)
 
 
 class Shares:
@@ -112,6 +166,7 @@ class Shares:
     def __init__(self, partitioner: Partitioner, layout: LayoutConfig, *, cpu: bool) -> None:
         config, zero = partitioner.config, layout.zero
         self._partitioner, self.block_times = partitioner, partitioner.block_times
+        self.kinds = partitioner.kinds
         self.config, self.layout, self.cpu = config, layout, cpu
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
@@ -136,22 +191,53 @@ class Shares:
         optimizer = self.config.optimizer
         return (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (self.element < 4)
 
+    def extra(self, number: int) -> Costs:
+        """What a micro-batch costs in that layer beyond the built-in one."""
+        layout, length = self.layout, self.config.data.seq_length
+        if is_built_in(self._partitioner.spec, number, self.config.model.num_layers):
+            return _NOTHING
+        # Costs grow with the samples, so as few are traced as the layout allows.
+        samples = layout.tensor // math.gcd(layout.tensor, length) if layout.sequence_parallel else 1
+        felt = LayoutConfig(
+            tensor=layout.tensor,
+            micro_batch_size=samples,
+            sequence_parallel=layout.sequence_parallel,
+            schedule="zero-bubble" if layout.schedule == "zero-bubble" else "1f1b",
+            vocab_multiple=layout.vocab_multiple,
+            recompute=RecomputeConfig("selective" if self.selective else "none"),
+        )
+        one = self._partitioner.traced(felt, number, self.fused and find_spec("triton") is not None)
+        scaled = Costs._make(cost * (layout.micro_batch_size // samples) for cost in one)
+        return scaled._replace(calls=one.calls)
+
+    @property
+    def selective(self) -> bool:
+        return self.layout.recompute.granularity == "selective"
+
+    def block_units(self, stage: StageShape) -> Units:
+        blocks = self.layers.blocks
+        if len(blocks) == 1:
+            return blocks[0].units * len(stage.blocks)
+        return tuple(unit for kind in stage.blocks for unit in blocks[kind].units)
+
     def stages_of(self, rank: int) -> list[StageShape]:
         return self.stages[rank :: self.layout.pipeline]
 
     def units_of(self, rank: int) -> Counter[UnitSize]:
         stages, layers = self.stages_of(rank), self.layers
         ends = layers.embedding * stages[0].first + layers.output * stages[-1].last
-        blocks = sum(stage.blocks for stage in stages)
-        return Counter(dict.fromkeys(ends, 1) | dict.fromkeys(layers.block, blocks))
+        units = Counter(dict.fromkeys(ends, 1))
+        for kind, block in enumerate(layers.blocks):
+            units.update(dict.fromkeys(block.units, sum(s.blocks.count(kind) for s in stages)))
+        return +units
 
     def recomputed(self, stage: StageShape) -> tuple[int, int]:
         """How many of a stage's blocks backward runs again, and how many of those at a time."""
         recompute = self.layout.recompute
         if recompute.granularity != "full" or not stage.blocks:
             return 0, 1
-        count = min(recompute.num_layers, stage.blocks)
-        return (stage.blocks, count) if recompute.method == "uniform" else (count, 1)
+        count = min(recompute.num_layers, len(stage.blocks))
+        return (len(stage.blocks), count) if recompute.method == "uniform" else (count, 1)
 
     def short_schedule(self) -> tuple[Schedule, int]:
         """The schedule with just enough micro-batches for its steady state, and their number."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from megazero.models.assembly import EMBEDDING
 from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
 from megazero.planning.cluster import Cluster
@@ -29,9 +30,12 @@ class TimeModel(LayerTimes):
     def in_any_schedule(self) -> float:
         """A bound from the blocks alone: a rank's share, or one micro-batch through them all."""
         shares = self._shares
-        block = self._stage_passes(StageShape(1, False, False))
-        shared = sum(block) * shares.micro_batches / shares.layout.pipeline
-        return shares.config.model.num_layers * max(shared, block.forward + self._block.backward)
+        shared = alone = 0.0
+        for kind, own in enumerate(self._blocks):
+            block, count = self._stage_passes(StageShape((kind,), False, False)), shares.kinds.count(kind)
+            shared += count * sum(block) * shares.micro_batches / shares.layout.pipeline
+            alone += count * (block.forward + own.backward)
+        return max(shared, alone)
 
     def at_least(self) -> float:
         """A bound that needs no simulation: a rank's own work, after the stages before it."""
@@ -62,10 +66,16 @@ class TimeModel(LayerTimes):
         shares, layers = self._shares, self._shares.layers
         stages, units, count = shares.stages_of(rank), shares.units_of(rank), shares.micro_batches
         whole = sum(unit.whole * copies for unit, copies in units.items())
-        # Gathers and scatters of an activation. Sequence parallelism gathers two inputs again.
-        each_block = 10 if shares.layout.sequence_parallel else 8
+        # Gathers and scatters of an activation: a linear's all-reduce is two. Under sequence
+        # parallelism a column-parallel one gathers its input again. A recomputation repeats half.
+        each_block = [
+            sum(2 + (x.column_parallel and shares.layout.sequence_parallel) for x in block.linears)
+            for block in layers.blocks
+        ]
         halves = sum(
-            each_block * s.blocks + 4 * shares.recomputed(s)[0] + 2 * (s.first + s.last)
+            sum(each_block[kind] for kind in s.blocks)
+            + sum(len(layers.blocks[kind].linears) for kind in s.blocks[: shares.recomputed(s)[0]])
+            + 2 * (s.first + s.last)
             for s in stages
         )
         gathered = shares.element * whole
@@ -87,11 +97,16 @@ class TimeModel(LayerTimes):
         return sum(sum(self._passes(stage)) for stage in self._shares.stages_of(rank))
 
     def _stage_passes(self, stage: StageShape) -> Passes:
-        shares, layout, block = self._shares, self._shares.layout, self._block
-        forward, backward, weights = (stage.blocks * seconds for seconds in block)
-        backward += shares.recomputed(stage)[0] * block.forward
+        shares, layout = self._shares, self._shares.layout
+        forward = backward = weights = 0.0
+        recomputed = stage.blocks[: shares.recomputed(stage)[0]]
+        for kind, block in enumerate(self._blocks):
+            count = stage.blocks.count(kind)
+            forward, weights = forward + count * block.forward, weights + count * block.weights
+            backward += count * block.backward + recomputed.count(kind) * block.forward
         if stage.first:
             embedding = self._moving(4 * shares.whole_activation) + self._exchange()
+            embedding += self._traced_seconds(shares.extra(EMBEDDING)) / 2
             forward, backward = forward + embedding, backward + embedding
         if stage.last:
             backward += self._output()
@@ -103,8 +118,8 @@ class TimeModel(LayerTimes):
         forward = self._beside(forward, self._gather(read_forward, gather))
         returning = self._gather(read_backward, gather)
         if not shares.gradients_persistent:
-            written = {*read_forward, *read_backward} - {*shares.layers.block}
-            returning += self._scatter((*written, *shares.layers.block * stage.blocks))
+            ends = {*shares.layers.embedding * stage.first, *shares.layers.output * stage.last}
+            returning += self._scatter((*ends, *shares.block_units(stage)))
         return Passes(forward, self._beside(backward + weights, returning) - weights, weights)
 
     def _with_messages(self, stage: StageShape) -> Passes:
@@ -118,7 +133,7 @@ class TimeModel(LayerTimes):
     def _reads(self, stage: StageShape) -> tuple[Units, Units]:
         """The units that a stage's forward reads, and its backward."""
         layers = self._shares.layers
-        blocks = layers.block * stage.blocks
+        blocks = self._shares.block_units(stage)
         return layers.embedding * stage.first + blocks, blocks + layers.output * stage.last
 
     def _between_steps(self, rank: int) -> float:

@@ -81,19 +81,19 @@ def chunks_of(
 ) -> Iterator[LocalChunk]:
     """What `flat` holds, where it is elements `start` onwards of a tensor-parallel rank's share.
 
-    Padding belongs to no part, and no part crosses from one fused segment into the next.
+    Padding belongs to no chunk, and no chunk crosses from one fused segment into the next.
     """
     offset = 0
     for local in cut_range(spec.local_shape(ranks), start, start + flat.numel()):
         view = flat[offset : offset + local.numel].view(local.shape)
         offset += local.numel
         if (dim := spec.split_dim) is None:
-            yield LocalChunk(spec, local, view, rank == 0)
+            (unsplit,) = spec.flat_tp_slices(rank, ranks)
+            yield LocalChunk(spec, local, view, unsplit.is_first_copy(rank))
             continue
-        for piece in spec.tp_slices(rank, ranks):
-            if held := local.overlap(local.along(dim, piece.local_start, piece.length)):
-                logical_start = held.start[dim] - piece.local_start + piece.start
+        for tp_slice in spec.tp_slices(rank, ranks):
+            if held := local.overlap(local.along(dim, tp_slice.local_start, tp_slice.length)):
+                logical_start = held.start[dim] - tp_slice.local_start + tp_slice.start
                 box = held.along(dim, logical_start, held.shape[dim])
-                yield LocalChunk(
-                    spec, box, view[held.within(local).slices], rank % piece.copies == 0
-                )
+                values = view[held.within(local).slices]
+                yield LocalChunk(spec, box, values, tp_slice.is_first_copy(rank))

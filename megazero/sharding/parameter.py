@@ -50,6 +50,8 @@ class ShardedParam:
         # that fills it with zeros.
         self.written = False
         self.deferred: DeferredGradients | None = None  # While set, it takes all gradient work.
+        # False for a copy whose gradient is all of what another rank adds to their sum already.
+        self.contributes = True
         self._sink: Tensor | None = None
 
     @classmethod
@@ -63,6 +65,17 @@ class ShardedParam:
             # Autograd would round a bias's or a gain's gradient to the parameter's type.
             sharded.param.grad_dtype = torch.float32
             sharded._sink = placeholder(shape, torch.float32, device).requires_grad_()
+        return sharded
+
+    @classmethod
+    def adopt(
+        cls, param: nn.Parameter, spec: ParamSpec, dtype: torch.dtype, device: torch.device
+    ) -> "ShardedParam":
+        """A plain parameter, whole on every rank. It stays the object that its module holds."""
+        sharded = cls.declare(spec, 1, dtype, device)
+        sharded.param.requires_grad_(param.requires_grad)
+        torch.utils.swap_tensors(param, sharded.param)
+        sharded.param = param
         return sharded
 
     def operand(self) -> Tensor:
@@ -103,7 +116,7 @@ class ShardedParam:
 
     def write(self, add: Callable[[Tensor, bool], None]) -> None:
         """Have `add(main_grad, written)` add to the gradient, now or when deferred work is done."""
-        if not self.param.requires_grad:
+        if not (self.param.requires_grad and self.contributes):
             return
         if self.deferred is None:
             self._write(add)
@@ -126,7 +139,7 @@ def take_gradients(sharded_params: Iterable[ShardedParam]) -> dict[ShardedParam,
         for leaf in (sharded.param, sharded._sink):
             if leaf is not None and (grad := leaf.grad) is not None:
                 leaf.grad = None
-                if sharded.param.requires_grad:
+                if sharded.param.requires_grad and sharded.contributes:
                     grads[sharded] = grads[sharded] + grad if sharded in grads else grad
     return grads
 

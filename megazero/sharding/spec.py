@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+DEFAULT_GROUP = "default"
+
 
 @dataclass(frozen=True)
 class Normal:
@@ -32,11 +34,14 @@ class TPSlice:
     length: int
     copies: int  # How many neighbouring tensor-parallel ranks hold it.
 
+    def is_first_copy(self, rank: int) -> bool:
+        return rank % self.copies == 0
+
 
 @dataclass(frozen=True)
 class ParamSpec:
     name: str  # The same in every layout.
-    shape: tuple[int, ...]  # Logical: whole and unpadded.
+    shape: tuple[int, ...]  # Logical: unsharded and unpadded.
     init: Normal | Constant | None = None
     split_dim: int | None = None  # None: every tensor-parallel rank holds all of it.
     segments: tuple[Segment, ...] = ()
@@ -45,6 +50,10 @@ class ParamSpec:
     partial_gradient: bool = False
     tied: bool = False  # Held by the first pipeline stage and the last.
     embedding: bool = False  # An embedding or the output layer.
+    optimizer_group: str = DEFAULT_GROUP  # Chooses its update rule.
+    # Its gradient is summed, and ZeRO shards it, over these axes. None: all of `Topology.zero`'s.
+    # Along one that is left out, ranks hold parameters of other names, as pipeline stages do.
+    gradient_axes: tuple[str, ...] | None = None
 
     @property
     def decays(self) -> bool:
@@ -53,35 +62,38 @@ class ParamSpec:
     def tp_slices(self, rank: int, ranks: int) -> list[TPSlice]:
         """What tensor-parallel rank `rank` holds, along the split dimension."""
         assert self.split_dim is not None
-        pieces, start, local_start = [], 0, 0
+        slices, start, local_start = [], 0, 0
         for segment in self.segments or (Segment(self.name, self.shape[self.split_dim]),):
             grains = segment.length // segment.grain
             first = grains * rank // ranks
             count = max(1, grains * (rank + 1) // ranks - first)
             length = count * segment.grain
             copies = max(1, ranks // grains)
-            pieces.append(TPSlice(start + first * segment.grain, local_start, length, copies))
+            slices.append(TPSlice(start + first * segment.grain, local_start, length, copies))
             start += segment.length
             local_start += length
-        return pieces
+        return slices
 
     def local_shape(self, ranks: int) -> tuple[int, ...]:
         """The same on every rank, so that tensor-parallel peers have equal flat buffers."""
         if self.split_dim is None:
             return self.shape
-        longest = sum(piece.length for piece in self.tp_slices(ranks - 1, ranks))
+        longest = sum(tp_slice.length for tp_slice in self.tp_slices(ranks - 1, ranks))
         padded = -(-longest // self.pad_to) * self.pad_to
         return (*self.shape[: self.split_dim], padded, *self.shape[self.split_dim + 1 :])
 
     def flat_tp_slices(self, rank: int, ranks: int) -> list[TPSlice]:
-        """The pieces, counted in elements of the flattened parameter."""
+        """The slices, counted in elements of the flattened parameter."""
         if self.split_dim == 0:
             row = math.prod(self.shape[1:])
             return [
                 TPSlice(
-                    piece.start * row, piece.local_start * row, piece.length * row, piece.copies
+                    tp_slice.start * row,
+                    tp_slice.local_start * row,
+                    tp_slice.length * row,
+                    tp_slice.copies,
                 )
-                for piece in self.tp_slices(rank, ranks)
+                for tp_slice in self.tp_slices(rank, ranks)
             ]
         copies = ranks if self.split_dim is None else 1
         return [TPSlice(0, 0, math.prod(self.local_shape(ranks)), copies)]

@@ -1,6 +1,7 @@
 """How activations are spread over a tensor-parallel group, between its matmuls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,13 +22,18 @@ class TensorParallel:
     device: torch.device
     overlap: bool = True
     rounds: int = 0  # Of messages that a collective is cut into: see overlap.py. 0: uncut.
+    # The parameters made for the layer that is being built, until it is walked.
+    declared: list[ShardedParam] = field(default_factory=list, compare=False)
 
     @property
     def token_slices(self) -> int:
         return self.group.size if self.sequence_parallel else 1
 
-    def declare(self, spec: ParamSpec) -> ShardedParam:
-        return ShardedParam.declare(spec, self.group.size, self.dtype, self.device)
+    def declare(self, spec: ParamSpec, dtype: torch.dtype | None = None) -> ShardedParam:
+        """A spec without a name gets the parameter's path in its layer."""
+        sharded = ShardedParam.declare(spec, self.group.size, dtype or self.dtype, self.device)
+        self.declared.append(sharded)
+        return sharded
 
     def own_tokens(self, x: Tensor) -> Tensor:
         """This rank's rows of something that every rank has whole."""
@@ -66,3 +72,13 @@ class TensorParallel:
         if not self.overlap:
             pending.wait()
         return pending
+
+
+class Build(Protocol):
+    """What a parallel layer needs of a model's BuildContext."""
+
+    @property
+    def parallel(self) -> TensorParallel: ...
+
+    @property
+    def init_std(self) -> float: ...

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from megazero.distributed.work import Work
+from megazero.kernels import bias as biases
 from megazero.kernels.matmul import accumulate_wgrad, matmul, write_wgrad
 from megazero.sharding.parameter import DeferredGradients
 from megazero.sharding.spec import Constant, Normal, ParamSpec, Segment
-from megazero.tensor_parallel.context import TensorParallel
+from megazero.tensor_parallel.context import Build, TensorParallel
 from megazero.tensor_parallel.linear_function import AccumulatingLinear, ParallelLinear
 from megazero.tensor_parallel.overlap import gather_matmul, matmul_reduce
 
@@ -28,29 +29,33 @@ class _Linear(ParallelLinear):
 
 
 class ColumnParallelLinear(_Linear):
-    """Each rank computes some of the outputs, for all tokens."""
+    """[this rank's tokens, in_features] -> [all tokens, this rank's share of out_features].
+
+    Matrices that are fused, such as q, k and v, are given as Segments, and each is split.
+    """
+
+    splits_output = True
 
     def __init__(
         self,
-        parallel: TensorParallel,
-        name: str,
-        inputs: int,
-        outputs: Sequence[Segment],
+        build: Build,
+        in_features: int,
+        out_features: int | Sequence[Segment],
         *,
-        bias: bool,
-        std: float,
+        bias: bool = False,
+        std: float | None = None,
     ) -> None:
-        def spec(kind: str, shape: tuple[int, ...], init: Normal | Constant) -> ParamSpec:
-            # Ranks that share a key/value head each use it for their own queries only.
-            return ParamSpec(
-                f"{name}.{kind}", shape, init, 0, tuple(outputs), partial_gradient=True
-            )
+        segments = (Segment("", out_features),) if isinstance(out_features, int) else out_features
 
-        width = sum(segment.length for segment in outputs)
+        def spec(shape: tuple[int, ...], init: Normal | Constant) -> ParamSpec:
+            # Ranks that share a key/value head each use it for their own queries only.
+            return ParamSpec("", shape, init, 0, tuple(segments), partial_gradient=True)
+
+        width = sum(segment.length for segment in segments)
         super().__init__(
-            parallel,
-            spec("weight", (width, inputs), Normal(std)),
-            spec("bias", (width,), Constant(0)) if bias else None,
+            build.parallel,
+            spec((width, in_features), Normal(build.init_std if std is None else std)),
+            spec((width,), Constant(0)) if bias else None,
         )
 
     def forward(self, x: Tensor, *, add_bias: bool = True, bias_gradient: bool = True) -> Tensor:
@@ -98,32 +103,34 @@ class ColumnParallelLinear(_Linear):
 
 
 class RowParallelLinear(_Linear):
-    """Each rank has some of the inputs. The caller adds the bias, fused with what follows."""
+    """[all tokens, this rank's share of in_features] -> [this rank's tokens, out_features]."""
+
+    splits_output = False
 
     def __init__(
         self,
-        parallel: TensorParallel,
-        name: str,
-        inputs: Segment,
-        outputs: int,
+        build: Build,
+        in_features: int,
+        out_features: int,
         *,
-        bias: bool,
-        std: float,
+        bias: bool = False,
+        std: float | None = None,
     ) -> None:
-        bias_spec = ParamSpec(
-            f"{name}.bias", (outputs,), Constant(0), partial_gradient=parallel.sequence_parallel
-        )
+        parallel, init = build.parallel, Normal(build.init_std if std is None else std)
+        partial = parallel.sequence_parallel
         super().__init__(
             parallel,
-            ParamSpec(f"{name}.weight", (outputs, inputs.length), Normal(std), 1, (inputs,)),
-            bias_spec if bias else None,
+            ParamSpec("", (out_features, in_features), init, 1),
+            ParamSpec("", (out_features,), Constant(0), partial_gradient=partial) if bias else None,
         )
 
-    def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, *, add_bias: bool = True, add_to: Tensor | None = None) -> Tensor:
         """On one rank and in eager mode, the result may be added to `add_to` in place."""
         if add_to is not None:
-            return AccumulatingLinear.apply(add_to, x, self.weight, self)
-        return self.linear(x, self.weight, None, x.shape[0] // self.parallel.token_slices)
+            y = AccumulatingLinear.apply(add_to, x, self.weight, self)
+        else:
+            y = self.linear(x, self.weight, None, x.shape[0] // self.parallel.token_slices)
+        return biases.add_bias(y, self.bias_operand()) if add_bias else y
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return matmul_reduce(self.parallel, x, weight.T)

@@ -18,6 +18,8 @@ _layers: weakref.WeakValueDictionary[int, "ParallelLinear"] = weakref.WeakValueD
 
 
 class ParallelLinear(nn.Module):
+    splits_output: bool  # Otherwise its input is split.
+
     def __init__(self, sharded_params: list[ShardedParam]) -> None:
         super().__init__()
         self.sharded_params = sharded_params
@@ -89,10 +91,8 @@ def _compiled_backward(
     grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool
 ) -> Tensor:
     layer = _layers[int(handle)]
-    if (
-        layer.sharded_params[0].deferred is not None
-    ):  # Compiled code reuses these as soon as we return.
-        grad, x = grad.clone(), x.clone()
+    if layer.sharded_params[0].deferred is not None:
+        grad, x = grad.clone(), x.clone()  # Compiled code reuses these as soon as we return.
     return layer.matmul_backward(grad, x, weight, biased)
 
 

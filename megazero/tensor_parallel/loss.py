@@ -28,10 +28,12 @@ def fused_linear_cross_entropy(
     grad_scale: Tensor | None,
     parallel: TensorParallel,
     kernels: Kernels,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The masked sum of the tokens' losses and, given a `grad_scale`, the gradient of `hidden`.
 
-    The gradients are those of grad_scale * sum; the table's is added to its `main_grad`.
+    The gradients are those of grad_scale * sum; the table's is added to its `main_grad`. With
+    a `softcap`, a logit z counts as softcap * tanh(z / softcap).
     """
     group, weight = parallel.group, table.param
     (rows,) = table.spec.tp_slices(group.rank, group.size)
@@ -47,6 +49,9 @@ def fused_linear_cross_entropy(
     for index, (target, weights) in enumerate(zip(targets, masks, strict=True)):
         if index:
             logits = matmul(x, weight.T)
+        if softcap:
+            squashed = logits.div_(softcap).tanh_()
+            logits = squashed * softcap
         statistics = kernels.logit_statistics(logits, target, rows.length)
         log_sum_exp, target_logit = statistics
         if group.size > 1:
@@ -56,11 +61,15 @@ def fused_linear_cross_entropy(
         losses.append(log_sum_exp - target_logit)
         if grad_scale is not None:
             kernels.logit_gradients(logits, target, rows.length, log_sum_exp, weights * grad_scale)
+            if softcap:
+                torch.ops.aten.tanh_backward(logits, squashed, grad_input=logits)
             grad, reducing = parallel.start_reduce(matmul(logits, weight))
             grads.append(grad)
             accumulate_wgrad(table, logits.T, x)
             reducing.wait()
         del logits  # Before the next chunk's are made.
+        if softcap:
+            del squashed
         if following:
             x, gathering = following
             gathering.wait()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megazero.config.model import MODEL_SETTINGS, may_change
+from megazero.training.job import Job
 from megazero.config.run import RunConfig
 from megazero.errors import UsageError
 from megazero.training.progress import (
@@ -18,29 +20,9 @@ Ranges = list[range]
 # Section -> field -> what a user knows it by. The layout is absent: it may change freely.
 NAMES = {
     "model": {
-        "num_layers": "--num-layers",
-        "hidden_size": "--hidden-size",
-        "ffn_hidden_size": "--ffn-hidden-size",
-        "num_heads": "--num-attention-heads",
-        "num_kv_heads": "--num-query-groups",
-        "head_size": "--kv-channels",
-        "max_positions": "--max-position-embeddings",
-        "vocab_size": "--vocab-size",
-        "positions": "--position-embedding-type",
-        "rotary_base": "--rotary-base",
-        "rotary_percent": "--rotary-percent",
-        "rotary_interleaved": "--rotary-interleaved",
-        "rope_scaling": "--use-rope-scaling",
-        "norm": "--normalization",
-        "norm_epsilon": "--norm-epsilon",
-        "zero_centered_gain": "--apply-layernorm-1p",
-        "qk_norm": "--qk-layernorm",
-        "activation": "the activation (--swiglu, --no-bias-gelu-fusion)",
-        "linear_bias": "the use of biases (--disable-bias-linear)",
-        "qkv_bias": "the use of attention's input biases (--add-qkv-bias)",
-        "tied_embeddings": "the embeddings' tie (--untie-embeddings-and-output-weights)",
-        "attention_dropout": "--attention-dropout",
-        "hidden_dropout": "--hidden-dropout",
+        field: setting.label
+        for field, setting in MODEL_SETTINGS.items()
+        if setting.resume != "unchecked"
     },
     "learning_rate": {
         "peak": "--lr",
@@ -79,8 +61,6 @@ _DIGESTS = {
     "data": "the data (--data-path, its weights or --split) is not the checkpoint's",
     "tokenizer": "the tokenizer (--tokenizer-type and its files) is not the checkpoint's",
 }
-# Long-context fine-tuning changes these on purpose; the weights keep their shapes and meanings.
-_TUNABLE = ("rotary_base", "rope_scaling", "norm_epsilon")
 
 
 def name_changes(
@@ -89,11 +69,14 @@ def name_changes(
     """Notices of what may change. Raises for what may not."""
     config = metadata.job.config
     checkpointing, notices, refused = config.checkpoint, [], {}
-    for section, field, change in _differences(config, record):
+    for section, field, change in _differences(metadata.job, record):
         remedy = None
         if section == "model":
-            free = field.endswith("dropout") or (weights_only and field in _TUNABLE)
-            if not (free or (field == "max_positions" and config.model.positions != "learned")):
+            rule = MODEL_SETTINGS[field].resume
+            free = rule == "free" or (weights_only and rule == "finetune")
+            if field == "model_type":
+                remedy = "Give the run's own ModelSpec with --model, or none for a built-in model."
+            elif not (free and may_change(field, config.model)):
                 remedy = "The model must stay as it is: its flags are in settings.json there."
         elif weights_only:
             continue
@@ -129,7 +112,7 @@ def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) 
     """
     config, stored = metadata.job.config, record["digests"]
     exempt = ("iterations",) if is_finished(record) else ("iterations", "batch")
-    changes = [change for _, field, change in _differences(config, record) if field not in exempt]
+    changes = [change for _, field, change in _differences(metadata.job, record) if field not in exempt]
     data = "training_data" if "training_data" in stored else "data"
     for key, name in ((data, "data"), ("tokenizer", "tokenizer")):
         if metadata.digests[key] != stored[key]:
@@ -144,7 +127,8 @@ def is_finished(record: dict[str, Any]) -> bool:
     return record["progress"]["iteration"] >= record["config"]["training"]["iterations"]
 
 
-def _differences(config: RunConfig, record: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def _differences(job: Job, record: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    config = job.config
     ours = as_stored(resumed_config(config, stored_progress(record)))
     theirs = completed(record["config"], config)
     same_lengths = schedule_scale(config, theirs) is not None
@@ -153,6 +137,7 @@ def _differences(config: RunConfig, record: dict[str, Any]) -> Iterator[tuple[st
         for field, name in names.items():
             now, before = ours[section][field], theirs[section][field]
             unchanged = field in SCHEDULE_LENGTHS and same_lengths
+            unchanged |= section == "model" and field in job.left_to_import
             if now == before or unchanged or (constant and field == "decay_samples"):
                 continue
             if field == "iterations" and not config.training.budget.iterations:

@@ -51,15 +51,32 @@ def continued(
     history: DataHistory, config: RunConfig, progress: Progress, sources: Sources, indexer: Indexer
 ) -> DataHistory:
     """`history`, followed by what the rest of the run will read."""
-    training, mixes, batches = config.training, history.mixes, history.batches
+    training, mixes = config.training, history.mixes
     samples = samples_left(config, progress) if progress.iteration else range(training.samples)
     previous = mixes[-1] if mixes else None
     mix = plan_mix(previous, sources.train, samples, training.seed, indexer)
     if previous:
         indexer.notices += _changes(previous, mix)
-    if not batches or batches[-1].schedule != training.batch:
-        batches = (*batches, Batches(progress.iteration, progress.consumed_samples, training.batch))
-    return DataHistory((*(old for old in mixes if old.first < mix.first), mix), batches)
+    mixes = (*(old for old in mixes if old.first < mix.first), mix)
+    return DataHistory(mixes, _continued_batches(history, config, progress))
+
+
+def continued_custom(
+    record: dict[str, Any] | None, config: RunConfig, progress: Progress
+) -> DataHistory:
+    """A user's dataset needs no mix: the consumed samples say where it stands."""
+    was_custom = record and record["config"]["data"].get("custom")
+    history = _parsed(record["data_history"]) if record and was_custom else DataHistory()
+    return DataHistory((), _continued_batches(history, config, progress))
+
+
+def _continued_batches(
+    history: DataHistory, config: RunConfig, progress: Progress
+) -> tuple[Batches, ...]:
+    batches, schedule = history.batches, config.training.batch
+    if batches and batches[-1].schedule == schedule:
+        return batches
+    return (*batches, Batches(progress.iteration, progress.consumed_samples, schedule))
 
 
 def _changes(previous: Mix, mix: Mix) -> Iterator[str]:
@@ -84,7 +101,11 @@ def stored_history(
 ) -> DataHistory:
     if "data_history" not in record:
         return _reconstructed(record, reconstructed_mix(record, config, eod, indexer.notices))
-    stored = record["data_history"]
+    custom = record["config"]["data"].get("custom")
+    return DataHistory() if custom else _parsed(record["data_history"])
+
+
+def _parsed(stored: dict[str, Any]) -> DataHistory:
     try:
         batches = (Batches(**b | {"schedule": _schedule(b["schedule"])}) for b in stored["batches"])
         return DataHistory(tuple(map(Mix.from_json, stored["mixes"])), tuple(batches))

@@ -1,5 +1,6 @@
 """A run's samples, as this rank's micro-batches."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ from megazero.data import held_out
 from megazero.data.indexer import Indexer
 from megazero.data.loader import Prefetcher, load_step
 from megazero.data.mix import by_key
-from megazero.data.mixed_samples import MixedSamples
+from megazero.data.mixed_samples import DatasetUse, MixedSamples
+from megazero.data.custom import CustomDataset, CustomSamples, CustomSources, DatasetContext, open_custom
+from megazero.data.tokenizers import load_tokenizer
 from megazero.data.samples import Samples
 from megazero.data.sources import Source, Sources, open_sources
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.pipeline.batch import MicroBatch
-from megazero.training.data_history import DataHistory, continued, samples_left, stored_history
+from megazero.training.data_history import DataHistory, continued, continued_custom, samples_left, stored_history
 from megazero.training.progress import Progress
 
 _HEAVY_EPOCHS = 4  # Beyond this, repeated data is worth much less (Muennighoff et al., 2023).
@@ -24,14 +27,31 @@ class HeldOut(NamedTuple):
     """The samples that one loss is taken over."""
 
     name: str | None  # Its dataset. None for a blend.
-    samples: Samples
+    samples: Samples | CustomSamples
     size: int | None  # How many an evaluation reads. None: all.
 
 
-def open_everywhere(config: RunConfig, topology: Topology, eod: int | None) -> Sources:
+def open_data(config: RunConfig, eod: int | None) -> Sources | CustomSources:
+    if config.plugins.dataset is None:
+        return open_sources(config.data, config.model.vocab_size, eod)
+    make, tokenizer = config.plugins.dataset.load(), load_tokenizer(config.tokenizer)
+    about = config.data.seq_length, config.model.vocab_size, config.training.seed, tokenizer
+    train, valid, test = (DatasetContext(split, *about) for split in ("train", "valid", "test"))
+    trains = not config.training.skip_train
+    sources = CustomSources(
+        open_custom(make, train) if trains else None, open_custom(make, valid), open_custom(make, test)
+    )
+    if trains and sources.train is None:
+        raise UsageError(f'{config.plugins.dataset} gave no samples for the split "train"')
+    return sources
+
+
+def open_everywhere(
+    config: RunConfig, topology: Topology, eod: int | None
+) -> Sources | CustomSources:
     """Collective."""
     with topology.watchdog.busy("opening the datasets"):
-        sources = open_sources(config.data, config.model.vocab_size, eod)
+        sources = open_data(config, eod)
     fingerprints = topology.world.all_gather_object(sources.fingerprint)
     if odd := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
         raise UsageError(
@@ -49,16 +69,22 @@ class DataLoaders:
         config: RunConfig,
         topology: Topology,
         eod: int | None,
-        sources: Sources,
+        sources: Sources | CustomSources,
         progress: Progress,
         record: dict[str, Any] | None = None,
     ) -> None:
         self._config, self._topology, self._eod = config, topology, eod
-        self._indexer = indexer = Indexer(config.data, sources)
         training = config.training
         self.evaluation_size = training.eval_iterations * training.batch.final_size
         self.history = DataHistory()
-        self.train: MixedSamples | None = None
+        self.train: MixedSamples | CustomSamples | None = None
+        self.uses: list[DatasetUse] = []
+        self._notices: list[str] = []
+        if isinstance(sources, CustomSources):
+            self._open_custom(sources, progress, record)
+            return
+        self._indexer = indexer = Indexer(config.data, sources)
+        self._notices = indexer.notices
         with topology.watchdog.busy("building the sample index"):
             if training.skip_train:
                 self.valid = self._whole("validation", sources.valid)
@@ -69,19 +95,20 @@ class DataLoaders:
             self.history = continued(self.history, config, progress, sources, indexer)
             left = samples_left(config, progress)
             self.train = MixedSamples(self.history.mixes[-1], by_key(sources.train), left, indexer)
+            self.uses = self.train.uses
             self.valid = self._validation(sources.valid, progress)
             self.test = self._blended("test", sources.test, self.evaluation_size)
 
     @property
     def notices(self) -> list[str]:
-        uses = self.train.uses if self.train and not self._config.data.mock else []
+        uses = [] if self._config.data.mock else self.uses
         repeated = [
             f"{use.name} will have been read {use.epochs:,.1f} times by the end of the run, and "
             f"more than {_HEAVY_EPOCHS} epochs risk overfitting; give it less weight, or add data"
             for use in uses
             if use.epochs > _HEAVY_EPOCHS
         ]
-        return list(dict.fromkeys([*self._indexer.notices, *repeated]))
+        return list(dict.fromkeys([*self._notices, *repeated]))
 
     def training(self, progress: Progress) -> Prefetcher:
         """The remaining iterations' batches. Those to be skipped are empty: nothing is read."""
@@ -102,6 +129,30 @@ class DataLoaders:
         first = 0 if data.size is None else first % len(samples)
         starts = range(first, min(first + (data.size or len(samples)), len(samples)), size)
         return self._prefetch(self._load(samples, start, size, pad=True) for start in starts)
+
+    def _open_custom(
+        self, sources: CustomSources, progress: Progress, record: dict[str, Any] | None
+    ) -> None:
+        config, training, size = self._config, self._config.training, self.evaluation_size
+
+        def held_out(dataset: CustomDataset | None, whole: bool) -> list[HeldOut]:
+            if dataset is None or not (whole or size):
+                return []
+            if whole or len(dataset) <= size:
+                name = dataset.name if whole else None
+                return [HeldOut(name, CustomSamples(dataset, len(dataset)), None)]
+            return [HeldOut(None, CustomSamples(dataset, sys.maxsize, training.seed), size)]
+
+        self.valid = held_out(sources.valid, training.skip_train or training.full_validation)
+        self.test = held_out(sources.test, training.skip_train)
+        if training.eval_interval and not sources.valid:
+            self._notices.append('--eval-interval has no effect: the dataset has no "valid" split')
+        if train := sources.train:
+            self.history = continued_custom(record, config, progress)
+            stop = samples_left(config, progress).stop
+            self.train = CustomSamples(train, stop, training.seed)
+            tokens = len(train) * config.data.seq_length
+            self.uses = [DatasetUse(train.name, tokens, 1.0, stop / len(train))]
 
     def _validation(self, sources: list[Source], progress: Progress) -> list[HeldOut]:
         training = self._config.training
@@ -129,7 +180,7 @@ class DataLoaders:
         return Prefetcher(steps, self._topology.device)
 
     def _load(
-        self, samples: Samples, first: int, count: int, *, pad: bool = False
+        self, samples: Samples | CustomSamples, first: int, count: int, *, pad: bool = False
     ) -> list[MicroBatch]:
         config, data = self._config, self._topology.data
         return load_step(

@@ -29,10 +29,9 @@ _TOKENIZER_TYPES = {
     "huggingface": "HuggingFaceTokenizer",
     "null": "NullTokenizer",
 }
-# What decides the loss. The layout, the logs and the checkpoint folders are never taken over.
+# What decides the loss, beside the model. The layout, logs, folders and code are never taken over.
 _INHERITED = (
-    *(flag.name for flag in ARCHITECTURE.flags),
-    *("attention_dropout", "hidden_dropout", "seq_length", "micro_batch_size", "bf16", "fp16"),
+    *("seq_length", "micro_batch_size", "bf16", "fp16"),
     *("split", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
 )
 _UNUSED = {"lr": 0, "train_iters": 1, "micro_batch_size": 1}  # Required of every run.
@@ -42,16 +41,14 @@ def resolve_evaluation(argv: Sequence[str], given: Settings, world_size: int | N
     """`given` holds `argv`'s flags alone."""
     checkpoint = _find(given)
     defaults = _UNUSED | (_flags_of(checkpoint, given) if checkpoint else {})
-    settings = gather_settings(argv, defaults)
+    settings = gather_settings(argv, defaults, given.objects)
+    settings.stored_model = stored_model(checkpoint) if checkpoint else None
     parsed = resolve_run(settings, world_size)
     config, notices = parsed.config, parsed.notices
     if config.checkpoint.save:
         notices += ("--save has no effect on an evaluation",)
-    model, scaling = config.model, checkpoint and stored_model(checkpoint).rope_scaling
-    if scaling and model.rope_scaling:  # An imported model's has settings that no flag has.
-        model = replace(model, rope_scaling=replace(scaling, factor=model.rope_scaling.factor))
-    config = replace(config, model=model, checkpoint=replace(config.checkpoint, save=None))
-    return ParsedRun(config, notices, parsed.settings)
+    config = replace(config, checkpoint=replace(config.checkpoint, save=None))
+    return replace(parsed, config=config, notices=notices)
 
 
 def _find(given: Settings) -> Checkpoint | None:
@@ -79,7 +76,10 @@ def _with_sound_settings(folder: Path) -> Checkpoint:
 
 def _flags_of(checkpoint: Checkpoint, given: Settings) -> dict[str, Any]:
     stored = stored_settings(checkpoint)
-    names = _INHERITED if any(map(given.given, _DATASETS)) else (*_INHERITED, *_DATASETS)
+    has_data = any(map(given.given, (*_DATASETS, "dataset"))) or "dataset" in given.objects
+    if not has_data and stored_record(checkpoint)["config"]["data"].get("custom"):
+        raise UsageError(f"{checkpoint.folder} was trained on a --dataset; give one to evaluate on")
+    names = _INHERITED if has_data else (*_INHERITED, *_DATASETS)
     flags = {name: stored[name] for name in names if name in stored}
     if not any(map(given.given, _TOKENIZER)):  # Its own copy: the original may have moved.
         own = stored_tokenizer_config(checkpoint)

@@ -1,13 +1,16 @@
 """Stops a run whose numbers have gone bad, and says where."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch
+from megazero.pipeline.layers import Layer
+from megazero.training.buffers import differing_buffer
 from megazero.training.replicas import find_drift
 from megazero.training.trainer import StepReport, Trainer
 
@@ -34,6 +37,8 @@ class Health:
                 f"stopped at iteration {report.iteration}, as copies of a weight have drifted "
                 f"apart (--replica-check-interval): {drift}; suspect the hardware"
             )
+        if due and (odd := differing_buffer(self._trainer.engine.buffers(), self._trainer.topology)):
+            raise Unhealthy(f"stopped at iteration {report.iteration}: {odd}")
         if report.passed_over:
             return self._passed_over(report.iteration)
         if not report.skipped:
@@ -83,29 +88,28 @@ class Health:
         """Run the step again, and look at every layer's output."""
         engine, bad = self._trainer.engine, []
 
-        def inspect(layer: Any, _: object, output: Tensor) -> None:
-            if not output.isfinite().all():
-                bad.append(next(iter(layer.units)))
+        def inspected(layer: Layer, forward: Callable[..., Any], *arguments: Any) -> Any:
+            output = forward(*arguments)
+            if isinstance(output, Tensor) and layer.kind != "head" and not output.isfinite().all():
+                bad.append(layer.name)
+            return output
 
-        layers = [layer for stage in engine.model.stages.values() for layer in stage]
-        hooks = [layer.register_forward_hook(inspect) for layer in layers]
+        for layer in engine.layers:  # The run is about to end, so they need not be put back.
+            layer.forward = partial(inspected, layer, layer.forward)
         engine.compute_gradients(batches)
         engine.state.clear_gradients()
-        for hook in hooks:
-            hook.remove()
         place = next(iter(self._in_forward_order(bad)), "the output layer")
         fp16 = self._trainer.config.precision.dtype == "float16"
         advice = "; fp16 ends at 65504, whatever the loss scale, so use --bf16" if fp16 else ""
         return f"the forward pass overflowed in {place}{advice}"
 
     def _in_forward_order(self, names: Sequence[str]) -> list[str]:
-        """Every rank's `names` of units and parameters, sorted from the input to the output."""
+        """Every rank's `names` of layers and parameters, sorted from the input to the output."""
         places: dict[str, tuple[int, int]] = {}
         for number, layers in self._trainer.engine.model.stages.items():
             for layer in layers:
-                for unit, sharded_params in layer.units.items():
-                    for name in (unit, *(sharded.spec.name for sharded in sharded_params)):
-                        places.setdefault(name, (number, len(places)))
+                for name in (layer.name, *(sharded.spec.name for sharded in layer.sharded_params)):
+                    places.setdefault(name, (number, len(places)))
         everyone = self._trainer.topology.world.all_gather_object([(places[n], n) for n in names])
         ordered = sorted(entry for theirs in everyone for entry in theirs)
         return list(dict.fromkeys(name for _, name in ordered))

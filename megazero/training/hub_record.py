@@ -3,24 +3,28 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megazero.config import hub
 from megazero.config.run import RunConfig
 from megazero.errors import UsageError
 
-_CONFIG = "hub/config.json"  # Of --init-from-hf.
+if TYPE_CHECKING:
+    from megazero.checkpoint.reader import Checkpoint
+
+# Of --init-from-hf or --hf-config. An export keeps what they say beyond the architecture.
+CONFIG, GENERATION_CONFIG = "hub/config.json", "hub/generation_config.json"
 _TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 
 
 def used_pins(config: RunConfig) -> dict[str, hub.Pin]:
-    names = config.training.init_from_hf, config.tokenizer.model
+    names = config.training.hf_source, config.tokenizer.model
     return {name: hub.pins[name] for name in names if name in hub.pins}
 
 
 def hub_metadata(config: RunConfig) -> dict[str, Any]:
     """By model: its revision, and which of its files the checkpoint has."""
-    kept = {config.training.init_from_hf: [_CONFIG]}
+    kept = {config.training.hf_source: [CONFIG]}
     kept.setdefault(config.tokenizer.model, []).extend(_TOKENIZER)
     return {
         name: {"revision": pin.revision, "files": kept[name]}
@@ -28,10 +32,22 @@ def hub_metadata(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def hub_files(config: RunConfig) -> dict[str, bytes]:
-    """Beside the tokenizer's, which every checkpoint has."""
-    name = config.training.init_from_hf
-    return {_CONFIG: hub.locate(name, "config.json").read_bytes()} if name in hub.pins else {}
+def stored_hub_files(checkpoint: "Checkpoint") -> dict[str, bytes]:
+    names = filter(checkpoint.has, (CONFIG, GENERATION_CONFIG))
+    return {name: checkpoint.verified_path(name).read_bytes() for name in names}
+
+
+def hub_files(config: RunConfig, checkpoint: "Checkpoint | None") -> dict[str, bytes]:
+    """Beside the tokenizer's. They pass from the checkpoint that a run loads to those it saves."""
+    source, files = config.training.hf_source, stored_hub_files(checkpoint) if checkpoint else {}
+    if source is None:
+        return files
+    own = {CONFIG: hub.locate(source, "config.json").read_bytes()}
+    if files.get(CONFIG) == own[CONFIG]:
+        return files
+    with suppress(UsageError):  # Many models have none.
+        own[GENERATION_CONFIG] = hub.locate(source, "generation_config.json").read_bytes()
+    return own
 
 
 def pin_from_checkpoint(root: Path, sources: Iterable[str | None]) -> None:
@@ -42,7 +58,7 @@ def pin_from_checkpoint(root: Path, sources: Iterable[str | None]) -> None:
     from megazero.checkpoint import series  # Only now, as it loads torch.
     from megazero.checkpoint.reader import Checkpoint
 
-    def pinned(checkpoint: Checkpoint, revision: str, files: list[str]) -> hub.Pin:
+    def pinned(checkpoint: "Checkpoint", revision: str, files: list[str]) -> hub.Pin:
         return hub.Pin(revision, {Path(f).name: checkpoint.verified_path(f) for f in files})
 
     folders: list[str] = []

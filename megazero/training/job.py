@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from megazero.config.environment import unset_harmful_variables
 from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.hub import Pin
+from megazero.config.model import MODEL_SETTINGS
+from megazero.models.registry import hf_from_model
 from megazero.config.parse import gather_settings, resolve_run
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
@@ -20,7 +23,7 @@ from megazero.training.hub_record import pin_from_checkpoint, used_pins
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
 # All ranks have one, or none does.
-_SHARED_PATHS = ("save", "load", "pretrained_checkpoint", "init_from_hf")
+_SHARED_PATHS = ("save", "load", "pretrained_checkpoint", "init_from_hf", "hf_config", "dataset")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class Job:
     notices: tuple[str, ...]
     settings: Mapping[str, object]  # The resolved flags, as --config reads them.
     pins: Mapping[str, Pin] = field(default_factory=dict)  # Of the models that the Hub gives.
+    left_to_import: frozenset[str] = frozenset()  # See ParsedRun.
+
+    def with_model(self, **fields: Any) -> "Job":
+        """With these fields of the model corrected, in the saved settings too."""
+        model = replace(self.config.model, **fields)
+        flags = {k: v for name in fields for k, v in MODEL_SETTINGS[name].write(model).items()}
+        config = replace(self.config, model=model)
+        return replace(self, config=config, settings={**self.settings, **flags})
 
     def common_settings(self) -> dict[str, str]:
         """What all ranks must agree on. Paths may differ between machines."""
@@ -37,15 +48,18 @@ class Job:
         for name, value in self.settings.items():
             if not any(word in WORKING[name].kind.metavar for word in _LOCAL_KINDS):
                 common[dashed(name)] = str(value)
+        common["the model's type"] = str(self.config.model.model_type)
         common["--skip-train"] = str(self.config.training.skip_train)
         for name, pin in self.pins.items():
             common[f"the Hub's revision of {name}"] = pin.revision
         return common
 
 
-def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
+def prepare_job(
+    argv: Sequence[str], world_size: int | None = None, objects: Mapping[str, object] | None = None
+) -> Job:
     ignored = unset_harmful_variables()
-    settings = gather_settings(argv, {})
+    settings = gather_settings(argv, {}, objects)
     settings.attempt(_pin_resumed_models)
     if settings.attempt(lambda own: own["skip_train"]):
         from megazero.training.evaluation_flags import resolve_evaluation  # It loads torch.
@@ -63,7 +77,8 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
             f"{tokenizer.vocab_size}; leave --vocab-size out, or use the model's own tokenizer"
         )
     seq_length, batch = config.data.seq_length, config.training.batch
-    if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch):
+    spec = config.plugins.spec
+    if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch, spec=spec):
         raise refusal(problems)
     runtime, notices = config.runtime, (*parsed.notices, *ignored)
     if runtime.distributed_backend == "nccl" and not _has_gpu():
@@ -75,12 +90,27 @@ def prepare_job(argv: Sequence[str], world_size: int | None = None) -> Job:
             "use nccl, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
     config = replace(config, model=model, runtime=runtime)
-    return Job(config, tokenizer.eod, notices, parsed.settings, used_pins(config))
+    notices += _export_notices(config)
+    pins = used_pins(config)
+    return Job(config, tokenizer.eod, notices, parsed.settings, pins, parsed.left_to_import)
+
+
+def _export_notices(config: RunConfig) -> tuple[str, ...]:
+    """Better heard now than after the training."""
+    spec = config.plugins.spec
+    if config.training.skip_train or (spec.has_own_layers and not spec.to_hf):
+        return ()
+    try:
+        hf_from_model(config.model, spec)
+    except UsageError as error:
+        return (f"`megazero export` will refuse this model: {error}",)
+    return ()
 
 
 def _pin_resumed_models(settings: Settings) -> None:
     if root := settings["load"]:
-        pin_from_checkpoint(Path(root), (settings["init_from_hf"], settings["tokenizer_model"]))
+        names = ("init_from_hf", "hf_config", "tokenizer_model")
+        pin_from_checkpoint(Path(root), [settings[name] for name in names])
 
 
 def _has_gpu() -> bool:

@@ -36,9 +36,9 @@ def train(job: Job) -> None:
         if config.training.skip_train and not loaders.valid:
             raise UsageError("; ".join(["there is nothing to evaluate", *loaders.notices]))
         folder = SaveFolder(run, Path(save)) if save else None
-        datasets = loaders.train.uses if loaders.train else []
+        settings = run.metadata.job.settings
         # Opening the logs is the last thing that may refuse the command.
-        with Reporter(trainer, job.settings, datasets, _metrics_backup(run, folder)) as reporter:
+        with Reporter(trainer, settings, loaders.uses, _metrics_backup(run, folder)) as reporter:
             kernel_notices = trainer.kernel_choice.notices
             for text in chain(
                 job.notices, lock_notices, kernel_notices, run.notices, loaders.notices

@@ -7,6 +7,11 @@ from pathlib import Path
 from megazero.checkpoint import series
 from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
+from megazero.config.model import MODEL_SETTINGS
+from megazero.data.custom import CustomSources
+from megazero.training.buffers import load_everywhere
+from megazero.training.hub_record import hub_files
+from megazero.training.importing import must_untie
 from megazero.config.run import RunConfig
 from megazero.data.sources import Sources
 from megazero.distributed.topology import Topology
@@ -15,7 +20,7 @@ from megazero.training.data_history import samples_left
 from megazero.training.data_loaders import DataLoaders, open_everywhere
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, resumed_progress
-from megazero.training.run_metadata import RunMetadata, run_id_of, stored_record, stored_settings
+from megazero.training.run_metadata import RunMetadata, run_id_of, stored_model, stored_record, stored_settings
 from megazero.training.starting import Start, choose_start, lies_in
 from megazero.training.trainer import Trainer
 
@@ -51,9 +56,31 @@ def start_run(job: Job, topology: Topology) -> Run:
         checkpoint = _open(start, topology, notices, optimizer=optimizer)
         record, folder = stored_record(checkpoint), str(checkpoint.folder)
         notices += name_changes(metadata, record, folder, weights_only=weights_only)
+        notices += _follow(metadata, checkpoint, weights_only)
+    elif must_untie(config, topology):
+        metadata.job = job.with_model(tied_embeddings=False)
+        notices.append(
+            f"{config.training.init_from_hf} says that its embeddings are tied, but holds an "
+            "output layer of its own; as in transformers, they are not tied"
+        )
+    with topology.watchdog.busy("reading the model's config"):
+        metadata.hub_files = hub_files(config, checkpoint)
     if checkpoint is None or weights_only:
         return _new_run(metadata, sources, topology, start, checkpoint, notices)
     return _resumed_run(metadata, sources, topology, start, checkpoint, notices, optimizer)
+
+
+def _follow(metadata: RunMetadata, checkpoint: Checkpoint, weights_only: bool) -> list[str]:
+    """What the flags leave to --init-from-hf stays as the checkpoint has it. Gives notices."""
+    job, stored = metadata.job, stored_model(checkpoint)
+    fields = job.left_to_import & {"tied_embeddings"} if weights_only else job.left_to_import
+    theirs = {field: getattr(stored, field) for field in sorted(fields)}
+    metadata.job = job.with_model(**theirs)
+    return [
+        f"{MODEL_SETTINGS[field].label} stays the checkpoint's {value}"
+        for field, value in theirs.items()
+        if field.endswith("dropout") and value != getattr(job.config.model, field)
+    ]
 
 
 def _open(start: Start, topology: Topology, notices: list[str], *, optimizer: bool) -> Checkpoint:
@@ -68,7 +95,7 @@ def _open(start: Start, topology: Topology, notices: list[str], *, optimizer: bo
 
 def _new_run(
     metadata: RunMetadata,
-    sources: Sources,
+    sources: Sources | CustomSources,
     topology: Topology,
     start: Start,
     checkpoint: Checkpoint | None,
@@ -80,9 +107,9 @@ def _new_run(
     trainer.progress = progress
     if checkpoint is None:
         with topology.watchdog.busy("setting the initial weights"):
-            trainer.initialize_weights()
+            notices += trainer.initialize_weights()
         return Run(trainer, loaders, metadata, start, notices, None)
-    load_state(checkpoint, trainer.engine.state)
+    _load(trainer, checkpoint, optimizer=False)
     if config.training.skip_train:
         progress.iteration = checkpoint.metadata["progress"]["iteration"]
         notices.append(f"evaluating {checkpoint.folder}")
@@ -93,7 +120,7 @@ def _new_run(
 
 def _resumed_run(
     metadata: RunMetadata,
-    sources: Sources,
+    sources: Sources | CustomSources,
     topology: Topology,
     start: Start,
     checkpoint: Checkpoint,
@@ -106,9 +133,7 @@ def _resumed_run(
     loaders = DataLoaders(config, topology, metadata.job.eod, sources, progress, record)
     trainer = Trainer(config, topology, record["kernels"])
     trainer.progress = progress
-    load_state(
-        checkpoint, trainer.engine.state, trainer.optimizer.rule.state if optimizer else None
-    )
+    _load(trainer, checkpoint, optimizer=optimizer)
     scaling = config.precision.loss_scale
     if scaling and scaling.dynamic and record["config"]["precision"]["loss_scale"]:
         for name, value in record["loss_scale"].items():
@@ -125,6 +150,12 @@ def _resumed_run(
         if config.logging.wandb_project:
             notices.append("this is a branch of that run, so it gets a W&B run of its own")
     return Run(trainer, loaders, metadata, start, notices, checkpoint.folder, True, branched)
+
+
+def _load(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
+    trainer.model.initial_values.clear()
+    load_state(checkpoint, trainer.engine.state, trainer.optimizer.rule.state if optimizer else None)
+    load_everywhere(trainer.engine.buffers(), checkpoint, trainer.topology)
 
 
 def _unfinished_decay(config: RunConfig, progress: Progress) -> list[str]:

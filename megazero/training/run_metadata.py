@@ -12,12 +12,15 @@ from megazero.checkpoint.reader import Checkpoint
 from megazero.config.data import TokenizerConfig
 from megazero.config.model import ModelConfig
 from megazero.config.rope import RopeScaling
-from megazero.config.run import RunConfig
+from megazero.config.plugins import Plugin
+from megazero.config.run import Plugins, RunConfig
+from megazero.models.spec import ModelSpec
+from megazero.data.custom import CustomSources
 from megazero.data.sources import Sources
-from megazero.data.tokenizers import Tokenizer, load_tokenizer
+from megazero.data.tokenizers import CHAT_TEMPLATE, Tokenizer, load_tokenizer
 from megazero.errors import UsageError
 from megazero.training.data_history import DataHistory
-from megazero.training.hub_record import hub_files, hub_metadata
+from megazero.training.hub_record import hub_metadata
 from megazero.training.job import Job
 from megazero.training.progress import Progress
 from megazero.training.trainer import Trainer
@@ -31,9 +34,9 @@ _SETTINGS = "settings.json"
 class RunMetadata:
     """This run's side of it."""
 
-    def __init__(self, job: Job, sources: Sources) -> None:
+    def __init__(self, job: Job, sources: Sources | CustomSources) -> None:
         self.job, self._sources = job, sources
-        self._hub_files = hub_files(job.config)  # Now: they may lie in a checkpoint that is pruned.
+        self.hub_files: dict[str, bytes] = {}
 
     def metadata(
         self, trainer: Trainer, history: DataHistory, origin: dict[str, Any] | None
@@ -54,15 +57,16 @@ class RunMetadata:
 
     def files(self) -> dict[str, bytes]:
         settings = json.dumps(dict(self.job.settings), indent=2) + "\n"
-        return {_SETTINGS: settings.encode(), **self._tokenizer[1], **self._hub_files}
+        return {_SETTINGS: settings.encode(), **self._tokenizer[1], **self.hub_files}
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """Of what no flag's value shows."""
-        tokenizer = [content for _, content in sorted(self._tokenizer[1].items())]
+        files = sorted(self._tokenizer[1].items())
+        tokenizer = [content for name, content in files if not name.endswith(CHAT_TEMPLATE)]
         return {
             "data": self._sources.fingerprint,
-            "training_data": Sources(self._sources.train, [], []).fingerprint,
+            "training_data": self._sources.training_fingerprint,
             "tokenizer": hashlib.sha256(b"".join(tokenizer)).hexdigest()[:32],
         }
 
@@ -91,7 +95,8 @@ def _plain(value: Any) -> Any:
 def _completed(stored: Any, like: Any) -> Any:
     if not (isinstance(stored, dict) and is_dataclass(like)):
         return stored
-    defaults = {f.name: _plain(f.default) for f in fields(like) if f.default is not MISSING}
+    made = {f.name: f.default_factory() for f in fields(like) if f.default_factory is not MISSING}
+    defaults = _plain({f.name: f.default for f in fields(like) if f.default is not MISSING} | made)
     return defaults | {k: _completed(value, getattr(like, k, None)) for k, value in stored.items()}
 
 
@@ -127,9 +132,21 @@ def stored_record(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def stored_model(checkpoint: Checkpoint) -> ModelConfig:
-    model = stored_record(checkpoint)["config"]["model"]
-    scaling = model["rope_scaling"]
-    return ModelConfig(**model | {"rope_scaling": scaling and RopeScaling(**scaling)})
+    return ModelConfig.from_json(stored_record(checkpoint)["config"]["model"])
+
+
+def stored_spec(checkpoint: Checkpoint, reference: str | None) -> ModelSpec:
+    """For a command's --model. Code that a checkpoint names is never imported."""
+    spec = Plugins(Plugin("--model", reference) if reference else None).spec
+    stored = stored_model(checkpoint).model_type
+    if stored != (spec.model_type if reference else None):
+        if stored is None:
+            raise UsageError(f"{checkpoint.folder} holds a built-in model; leave --model out")
+        raise UsageError(
+            f"{checkpoint.folder} holds a model of the type {stored}; give its ModelSpec with "
+            "--model FILE.py:NAME"
+        )
+    return spec
 
 
 def stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:

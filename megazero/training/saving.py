@@ -10,6 +10,7 @@ from collections.abc import Callable
 from megazero.checkpoint import series, storage
 from megazero.checkpoint.errors import on_first_rank
 from megazero.checkpoint.writer import Contents, Save
+from megazero.training.buffers import gather_buffers
 from megazero.training.resuming import Run
 from megazero.training.run_metadata import run_id_of
 from megazero.training.save_folder import SaveFolder
@@ -52,9 +53,10 @@ class Saver:
         if folder is None or iteration == self._saved:
             return
         contents = Contents(run.trainer.engine.state)
+        buffers = gather_buffers(run.trainer.engine.buffers(), run.trainer.topology)
         if self._first:
             metadata = run.metadata.metadata(run.trainer, run.loaders.history, run.start.origin)
-            contents = Contents(contents.state, metadata, files=run.metadata.files())
+            contents = Contents(contents.state, metadata, buffers, run.metadata.files())
         self._pending = Save(
             contents,
             series.folder_of(folder.root, iteration),

@@ -4,6 +4,7 @@ More rounds hide more communication, but cost smaller matmuls and more of the ho
 run on GPUs times one real block in each way.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,8 +15,11 @@ from megazero.config.run import RunConfig
 from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
 from megazero.kernels.selection.choice import Choice
-from megazero.models.block import Block
-from megazero.models.context import BuildContext, Seeds
+from megazero.models.assembly import make_layer
+from megazero.models.context import Context
+from megazero.models.decoder import build_context
+from megazero.models.spec import DECODER
+from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.parameter import take_gradients
 from megazero.tensor_parallel.context import TensorParallel
 
@@ -69,13 +73,10 @@ def _name(rounds: int) -> str:
 def _block_step(
     config: RunConfig, topology: Topology, kernels: Kernels, rounds: int
 ) -> Callable[[], None]:
-    """One block's forward and backward, on scratch weights."""
-    layout, device = config.layout, topology.device
-    dtype, samples = getattr(torch, config.precision.dtype), layout.micro_batch_size
-    parallel = TensorParallel(
-        topology.tensor, layout.sequence_parallel, dtype, device, layout.zero.overlap, rounds
-    )
-    block = Block(BuildContext(config.model, parallel, kernels), 0, recompute_attention=False)
+    """A built-in block's forward and backward, on scratch weights."""
+    build, device = build_context(config, topology, kernels, rounds), topology.device
+    block, _ = make_layer(DECODER, replace(build, recompute_attention=False), 0, seed=0)
+    dtype, shape = build.dtype, (config.layout.micro_batch_size, config.data.seq_length)
     generator = torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:
@@ -85,14 +86,13 @@ def _block_step(
     for sharded in block.sharded_params:
         sharded.bind(noise(*sharded.param.shape))
         sharded.main_grad = torch.empty_like(sharded.param, dtype=torch.float32)
-    tokens = samples * config.data.seq_length
-    x = noise(tokens // parallel.token_slices, config.model.hidden_size)
-    starts = None
-    if config.data.reset_attention_mask:
-        starts = torch.zeros((samples, config.data.seq_length), dtype=torch.int32, device=device)
+    x = noise(math.prod(shape) // build.parallel.token_slices, config.model.hidden_size)
+    zeros = torch.zeros(shape, dtype=torch.int32, device=device)
+    starts = zeros if config.data.reset_attention_mask else None
+    context = Context(MicroBatch(zeros, zeros, zeros, zeros, zeros, starts), True, build.parallel)
 
     def step() -> None:
-        block.transform(x.detach().requires_grad_(), samples, None, starts, Seeds()).backward(x)
+        block.forward(x.detach().requires_grad_(), context).backward(x)
         take_gradients(block.sharded_params)
 
     return step

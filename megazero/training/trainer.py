@@ -2,20 +2,23 @@
 
 import math
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 
-from megazero.checkpoint.huggingface import HuggingFaceWeights
 from megazero.config.run import RunConfig
 from megazero.distributed.rendezvous import init_distributed
 from megazero.distributed.topology import Topology
 from megazero.kernels.selection.choice import Choice, choose_kernels
 from megazero.kernels.selection.workload import Workload
-from megazero.models.decoder import Decoder
+from megazero.models.decoder import Decoder, build_context, own_stages
+from megazero.sharding.spec import ParamSpec, Segment
+from megazero.sharding.boxes import LocalChunk
+from megazero.training.importing import mismatches, open_weights
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
 from megazero.optim.optimizer import ShardedOptimizer
@@ -51,6 +54,7 @@ class StepReport:
     peak_memory_bytes: int  # The highest over the ranks.
     flags: Flags = Flags()
     passed_over: bool = False  # By --iterations-to-skip: nothing was computed.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # What the layers report.
 
     @property
     def skipped(self) -> bool:
@@ -106,13 +110,11 @@ class Trainer:
             )
         kernels = self.kernel_choice.kernels
         self.model = Decoder(
-            config.model,
-            layout,
-            topology,
-            kernels,
+            config.plugins.spec,
+            build_context(config, topology, kernels, rounds),
+            own_stages(config, topology),
             seq_length=seq_length,
-            dtype=dtype,
-            overlap_rounds=rounds,
+            seed=config.training.seed,
         )
         if runtime.compile:
             self.model.compile()
@@ -123,37 +125,55 @@ class Trainer:
         self.scaler = LossScaler(config.precision.loss_scale)
         self.progress = Progress()
 
+    def parameter_specs(self) -> list[ParamSpec]:
+        """Collective. The whole model's, with their names, shapes and segments alone."""
+        own = {
+            spec.name: (spec.shape, [(segment.name, segment.length) for segment in spec.segments])
+            for spec in (s.spec for layer in self.engine.layers for s in layer.sharded_params)
+        }
+        stages = self.topology.pipeline.all_gather_object(own)
+        return [
+            ParamSpec(name, tuple(shape), segments=tuple(Segment(*each) for each in segments))
+            for name, (shape, segments) in ChainMap(*stages[::-1]).items()
+        ]
+
     def parameter_count(self) -> int:
-        """Collective. Of the whole model."""
-        specs = (
-            sharded.spec for unit in self.engine.state.units for sharded in unit.sharded_params
-        )
-        stages = self.topology.pipeline.all_gather_object(
-            {s.name: math.prod(s.shape) for s in specs}
-        )
-        return sum({name: size for stage in stages for name, size in stage.items()}.values())
+        """Collective."""
+        return sum(math.prod(spec.shape) for spec in self.parameter_specs())
 
-    def initialize_weights(self) -> None:
-        training = self.config.training
-        if training.init_from_hf:
-            self.engine.state.fill(
-                HuggingFaceWeights(training.init_from_hf, self.config.model).read
-            )
-        else:
-            self.engine.state.fill(lambda part: initialize(part, training.seed))
+    def initialize_weights(self) -> list[str]:
+        """Collective. Gives notices."""
+        source, notices = self.config.training.init_from_hf, []
+        weights = open_weights(self.config) if source else None
+        if source and weights:
+            notices = mismatches(weights, self.parameter_specs(), source)
 
-    def step(self, batches: Sequence[MicroBatch], flags: Callable[[], Flags] = Flags) -> StepReport:
+        def fill(chunk: LocalChunk) -> None:
+            (weights.read if weights and weights.knows(chunk.spec) else self.model.initialize)(chunk)
+
+        self.engine.state.fill(fill)
+        self.model.initial_values.clear()
+        return notices
+
+    def step(
+        self,
+        batches: Sequence[MicroBatch],
+        flags: Callable[[], Flags] = Flags,
+        before_update: Callable[[], None] = lambda: None,
+    ) -> StepReport:
         """Train on this rank's micro-batches of the next global batch."""
         started, loss_scale = time.perf_counter(), self.scaler.scale
-        loss_share = self.engine.compute_gradients(batches, loss_scale)
-        # Stop requests and peak memory are sent in the gradient norm's all-reduce.
-        sums = torch.cat([loss_share[None], self._stats(flags())])
+        shares = self.engine.compute_gradients(batches, loss_scale)
+        before_update()
+        # Losses, stop requests and peak memory are sent in the gradient-norm all-reduce.
+        sums = torch.cat([shares, self._stats(flags())])
         result = self.optimizer.step(self._settings, loss_scale, sums)
-        loss, *stats = result.sums
+        self.model.after_step(updated=not result.skipped)
+        (loss, *means), stats = result.sums[: len(shares)], result.sums[len(shares) :]
         report = self._end_step(started, loss, result.grad_norm, stats)
         if math.isfinite(loss):  # No loss scale mends a forward that overflowed.
             self.scaler.update(result.skipped)
-        return report
+        return replace(report, metrics=dict(zip(self.engine.metric_names, means, strict=True)))
 
     def pass_over(self, flags: Callable[[], Flags] = Flags) -> StepReport:
         """Consume the next global batch, without reading it."""

@@ -1,4 +1,4 @@
-"""Memory for the whole units that stages 2 and 3 borrow and give back all the time."""
+"""Memory for the unsharded buffers that stages 2 and 3 allocate and free all the time."""
 
 import weakref
 
@@ -29,6 +29,6 @@ class BufferPool:
         best = min((room for room in sizes if length <= room < 1.5 * length), default=None)
         block = self._free.pop(sizes.index(best)) if best else np.empty(length + _ALIGNMENT, "u1")
         start = -block.ctypes.data % _ALIGNMENT
-        lent = block[start : start + length]
-        weakref.finalize(lent, self._free.append, block)
-        return torch.frombuffer(lent, dtype=dtype)
+        view = block[start : start + length]
+        weakref.finalize(view, self._free.append, block)
+        return torch.frombuffer(view, dtype=dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-# In elements: matrix products and vector loads want addresses aligned to 128 bytes.
+# In elements: matmuls and vector loads want addresses aligned to 128 bytes.
 _ALIGNMENT = 64
 
 

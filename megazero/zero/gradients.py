@@ -1,4 +1,4 @@
-"""A unit's fp32 gradient: the whole that backward fills, and this rank's shard of the sum."""
+"""A unit's fp32 gradient: the unsharded buffer that backward fills, and this rank's shard."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ class FlatGrads:
     """Below stage 2 one `persistent` buffer collects the whole step, and is reduced in place.
 
     Otherwise each `open` takes a new buffer, which its reduction then owns and frees. So backward
-    can never refill a buffer that is still on the wire.
+    can never refill a buffer that is still in flight.
     """
 
     def __init__(

@@ -1,17 +1,20 @@
-"""A unit: the parameters that are gathered, reduced and updated together. Usually one block."""
+"""A unit: the parameters that are all-gathered, reduced and updated together. Usually a block."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from megazero.config.axes import zero_axes
 from megazero.config.layout import ZeroConfig
 from megazero.distributed.group import Group
 from megazero.distributed.topology import Topology
 from megazero.sharding.boxes import LocalChunk, chunks_of
 from megazero.sharding.parameter import ShardedParam
+from megazero.sharding.spec import ParamSpec
 from megazero.zero.buffer_pool import BufferPool
 from megazero.zero.flat import FlatLayout
 from megazero.zero.gradients import FlatGrads
@@ -21,28 +24,40 @@ from megazero.zero.parameters import FlatParams
 
 @dataclass(frozen=True)
 class Placement:
-    """What all of a rank's units share. Stage 0 is the case of one rank a shard group."""
+    """The ranks that hold a unit, as HSDP's replicas x shards. At stage 0 each is a replica."""
 
     config: ZeroConfig
     topology: Topology
-    shards: Group  # The data-parallel ranks that divide a unit between them.
+    axes: tuple[str, ...]  # Those of `group`.
+    group: Group  # All that hold the unit: its gradient is summed over them.
+    shards: Group  # Those that divide one copy of it between them.
     replicas: Group  # Those that hold the same shard.
     offload: OffloadStreams
     pool: BufferPool
 
     @classmethod
     def of(cls, config: ZeroConfig, topology: Topology) -> "Placement":
-        size = (config.shard_size or topology.data.size) if config.stage else 1
-        shards = topology.blocks("shard", "data", size)
-        replicas = topology.across_blocks("replica", "data", size)
-        return cls(
-            config,
-            topology,
-            shards,
-            replicas,
-            OffloadStreams(topology.device),
-            BufferPool(topology.device),
-        )
+        """Over `topology.zero`. The whole world calls this together."""
+        axes, device = zero_axes(), topology.device
+        groups = _groups(config, topology, axes, "")
+        return cls(config, topology, axes, *groups, OffloadStreams(device), BufferPool(device))
+
+    def over(self, axes: tuple[str, ...]) -> "Placement":
+        """The same over fewer axes. The whole world calls this together."""
+        if axes == self.axes:
+            return self
+        group, shards, replicas = _groups(self.config, self.topology, axes, f"/{'-'.join(axes)}")
+        return replace(self, axes=axes, group=group, shards=shards, replicas=replicas)
+
+
+def _groups(
+    config: ZeroConfig, topology: Topology, axes: tuple[str, ...], suffix: str
+) -> tuple[Group, Group, Group]:
+    group = topology.flatten(f"zero{suffix}", axes)
+    # The shard size is chosen for `topology.zero`, and need not divide a smaller group.
+    size = math.gcd(config.shard_size or group.size, group.size) if config.stage else 1
+    shards = topology.blocks(f"shard{suffix}", axes, size)
+    return group, shards, topology.across_blocks(f"replica{suffix}", axes, size)
 
 
 class FlatParamGroup:
@@ -57,7 +72,7 @@ class FlatParamGroup:
         *,
         persistent: bool = False,
     ) -> None:
-        """A `persistent` unit keeps its whole parameters at stage 3 too."""
+        """A `persistent` unit keeps its parameters unsharded at stage 3 too."""
         self.name = name
         self.sharded_params = list(sharded_params)
         self.placement = placement
@@ -84,7 +99,11 @@ class FlatParamGroup:
         )
 
     def __repr__(self) -> str:
-        return f"Unit({self.name!r})"
+        return f"FlatParamGroup({self.name!r})"
+
+    @cached_property
+    def specs(self) -> tuple[ParamSpec, ...]:
+        return tuple(sharded.spec for sharded in self.sharded_params)
 
     @cached_property
     def gradients(self) -> FlatGrads:
@@ -133,7 +152,7 @@ class FlatParamGroup:
         """`weights` have been written: make them the model's. Collective."""
         if self.weights is not self.parameters.shard:
             self.parameters.shard.copy_(self.weights)
-        self.parameters.take_over()
+        self.parameters.bind_params()
         self.parameters.start_refresh()
         self.parameters.wait()
 

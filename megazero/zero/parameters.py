@@ -1,4 +1,4 @@
-"""A unit's weights in the model's precision: this rank's shard, and the whole while gathered."""
+"""A unit's weights in the model's precision: this rank's shard, and the all-gathered buffer."""
 
 from collections.abc import Sequence
 
@@ -14,10 +14,10 @@ from megazero.zero.offload import OffloadStreams
 
 
 class FlatParams:
-    """Below stage 3 the whole is `persistent`, and the shard is a slice of it.
+    """Below stage 3 the unsharded buffer is `persistent`, and the shard is a slice of it.
 
-    At stage 3 each gather fills a new buffer and a release only drops references. So a view that
-    somebody kept costs memory, but never shows garbage.
+    At stage 3 each all-gather fills a new buffer and a release only drops references. So a view
+    that somebody kept costs memory, but never shows garbage.
     """
 
     def __init__(
@@ -40,25 +40,25 @@ class FlatParams:
         self._group = group
         self._offload = offload
         self._pool = pool
-        self._nothing = placeholder((), dtype, offload.device)
+        self._placeholder = placeholder((), dtype, offload.device)
         self._gathering: Work | None = None
         if persistent:
-            self.unsharded = self._nothing.new_zeros(layout.size)
+            self.unsharded = self._placeholder.new_zeros(layout.size)
             self.shard = layout.shard_of(self.unsharded)
         elif offloaded:
             self.shard = offload.zeros(layout.shard_size, dtype)
         else:
-            self.shard = self._nothing.new_zeros(layout.shard_size)
+            self.shard = self._placeholder.new_zeros(layout.shard_size)
 
     def start_gather(self) -> None:
-        """Does nothing if the whole is here or on its way."""
+        """Does nothing if the unsharded buffer is here or on its way."""
         if self.unsharded is None:
             self.unsharded = self._pool.empty(self._layout.size, self.shard.dtype)
-            self._gathering = self._start_filling(self.unsharded).then(self._bind)
+            self._gathering = self._start_all_gather(self.unsharded).then(self._bind)
 
-    def start_lending(self) -> Work:
-        """Join a gather for the sake of other ranks, and keep nothing of it."""
-        return self._start_filling(self._pool.empty(self._layout.size, self.shard.dtype))
+    def start_serving_gather(self) -> Work:
+        """Join an all-gather for the sake of other ranks, and keep nothing of it."""
+        return self._start_all_gather(self._pool.empty(self._layout.size, self.shard.dtype))
 
     def wait(self) -> None:
         gathering, self._gathering = self._gathering, None
@@ -76,14 +76,14 @@ class FlatParams:
             assert self.unsharded is not None
             self._gathering = self._group.start_all_gather(self.unsharded, self.shard)
 
-    def take_over(self) -> None:
+    def bind_params(self) -> None:
         """Point the parameters at this buffer, whatever they held before."""
         if self.persistent:
             self._bind()
         else:
             self._unbind()
 
-    def _start_filling(self, unsharded: Tensor) -> Work:
+    def _start_all_gather(self, unsharded: Tensor) -> Work:
         if not self.offloaded:
             return self._group.start_all_gather(unsharded, self.shard)
         own = self._layout.shard_of(unsharded)
@@ -101,4 +101,4 @@ class FlatParams:
     def _unbind(self) -> None:
         self.unsharded = None
         for sharded in self._sharded_params:
-            sharded.unbind(self._nothing)
+            sharded.unbind(self._placeholder)

@@ -9,8 +9,8 @@ from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.saved import save_by_reference
 from megazero.zero.state import ShardedState
 
-# A unit stays gathered if one of the next so many reads wants it, as where forward turns into
-# backward. With the prefetch, no more than that many and the current one are ever whole.
+# A unit stays gathered if one of the next N reads wants it, as where forward turns into backward.
+# With the prefetch, only the units of those reads and of the current one are ever unsharded.
 _REUSE_WINDOW = 2
 
 
@@ -20,9 +20,8 @@ class ParamAccess:
 
     reads: tuple[FlatParamGroup, ...] = ()  # Needs their parameters.
     writes: tuple[FlatParamGroup, ...] = ()  # Adds to their gradients.
-    completes: tuple[
-        FlatParamGroup, ...
-    ] = ()  # Those of `writes` that this micro-batch has finished with.
+    # Those of `writes` that this micro-batch has finished with.
+    completes: tuple[FlatParamGroup, ...] = ()
 
 
 class StaticPrefetcher:
@@ -52,11 +51,13 @@ class StaticPrefetcher:
         for unit in access.writes:
             unit.gradients.open()
 
-        borrowed = [unit for unit in access.reads if not unit.parameters.persistent]
-        with save_by_reference(lambda: borrowed, _expect_unsharded) if borrowed else nullcontext():
+        transient = [unit for unit in access.reads if not unit.parameters.persistent]
+        with (
+            save_by_reference(lambda: transient, _expect_unsharded) if transient else nullcontext()
+        ):
             yield
 
-        for unit in borrowed:
+        for unit in transient:
             if not any(unit in reads for reads in soon):
                 unit.parameters.release()
         for unit in access.completes:

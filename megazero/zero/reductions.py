@@ -8,7 +8,7 @@ from megazero.zero.param_group import FlatParamGroup
 
 
 class Reductions:
-    """Data-parallel ranks must make the same calls in the same order."""
+    """The ranks that hold a unit must make the same calls in the same order."""
 
     def __init__(self, overlap: bool) -> None:
         self._overlap = overlap
@@ -17,8 +17,8 @@ class Reductions:
 
     def start(self, unit: FlatParamGroup, *, last: bool) -> None:
         """Reduce the unit's open gradient. After the step's `last`, its replicas are summed."""
-        # A buffer that is not persistent is memory on loan: keep one on the wire, behind the one
-        # that backward fills.
+        # A buffer that is not persistent costs memory: keep one in flight, behind the one that
+        # backward fills.
         self._finish_scatters(leave=3 if unit.gradients.persistent else 0)
         self._scatters.append((unit, unit.gradients.start_reduce(), last))
         if not self._overlap or unit.placement.shards.size == 1:
@@ -27,7 +27,7 @@ class Reductions:
             self._finish_replica_sums()
 
     def finish(self, units: Iterable[FlatParamGroup]) -> None:
-        """Afterwards each shard holds the sum over all data-parallel ranks."""
+        """Afterwards each shard holds the sum over all ranks that hold its unit."""
         self._finish_scatters()
         for unit in units:
             if unit.has_gradient and not unit.gradients.summed_over_replicas:
@@ -43,6 +43,6 @@ class Reductions:
                 self._replica_sums[unit] = unit.gradients.start_replica_sum()
 
     def _finish_replica_sums(self) -> None:
-        for pending in self._replica_sums.values():
-            pending.wait()
+        for work in self._replica_sums.values():
+            work.wait()
         self._replica_sums.clear()

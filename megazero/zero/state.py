@@ -1,10 +1,12 @@
 """A rank's share of the model's state."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megazero.config.axes import zero_axes
 from megazero.sharding.boxes import LocalChunk
 from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.reductions import Reductions
@@ -19,15 +21,25 @@ class ShardedState:
         self.placement = placement
         self.reductions = Reductions(placement.config.overlap)
         self.replicated = ReplicatedGradSync(units, placement.topology)
+        topology = placement.topology
+        ours = {axis for unit in units for axis in zero_axes() if axis not in unit.placement.axes}
+        unshared = set().union(*topology.pipeline.all_gather_object(sorted(ours)))
+        # The ranks that hold other parameters. Between them they have every name in the model.
+        self._model_group = topology.flatten("model", ["pipeline", *unshared])
+
+    def gather_by_name(self, ours: Mapping[str, Any]) -> dict[str, Any]:
+        """From a JSON value for each of this rank's parameters, that of each in the model."""
+        everyone = self._model_group.all_gather_object(ours)
+        return {name: value for theirs in everyone for name, value in theirs.items()}
 
     def fill(self, source: Callable[[LocalChunk], None]) -> None:
-        """Set the weights: `source` writes each of this rank's parts. No rank sees more."""
+        """Set the weights: `source` writes each of this rank's chunks. No rank sees more."""
         self.synchronize()
         for unit in self.units:
             if unit.trainable:
                 unit.add_master()
-            for part in unit.local_chunks(unit.weights):
-                source(part)
+            for chunk in unit.local_chunks(unit.weights):
+                source(chunk)
             unit.publish_weights()
 
     def synchronize(self) -> None:
@@ -47,33 +59,26 @@ class ShardedState:
             unit.clear_gradients()
 
     def owned(self, unit: FlatParamGroup, shard: Tensor) -> Iterable[LocalChunk]:
-        """The parts of `shard` that this rank answers for: each has one owner in the world."""
-        if self.placement.replicas.rank > 0:
-            return []
-        later_stage = self.replicated.ends.rank > 0
-        return [
-            part
-            for part in unit.local_chunks(shard)
-            if part.first_copy and not (part.spec.tied and later_stage)
-        ]
+        """The chunks of `shard` that this rank owns: each has one owner in the world."""
+        chunks = unit.local_chunks(shard)
+        return [c for c in chunks if self.replicated.owns(unit, c.spec, c.first_copy)]
 
     def assemble(self, shard_of: Callable[[FlatParamGroup], Tensor | None]) -> dict[str, Tensor]:
-        """Whole fp32 tensors by name, on the CPU of every rank. The device holds one at a time."""
+        """Full fp32 tensors by name, on the CPU of every rank. The device holds one at a time."""
         self.placement.offload.synchronize()
         topology = self.placement.topology
         shapes: dict[str, tuple[int, ...]] = {}
-        parts: list[LocalChunk] = []
+        chunks: list[LocalChunk] = []
         for unit in self.units:
             if (shard := shard_of(unit)) is not None:
                 shapes |= {sharded.spec.name: sharded.spec.shape for sharded in unit.sharded_params}
-                parts += self.owned(unit, shard)
-        wholes = {}
-        for stage in topology.pipeline.all_gather_object(shapes):
-            for name, shape in stage.items():
-                whole = torch.zeros(shape, dtype=torch.float32, device=topology.device)
-                for part in parts:
-                    if part.spec.name == name:
-                        whole[part.box.slices] = part.view.to(topology.device)
-                topology.world.all_reduce(whole)
-                wholes[name] = whole.cpu()
-        return wholes
+                chunks += self.owned(unit, shard)
+        tensors = {}
+        for name, shape in self.gather_by_name(shapes).items():
+            full = torch.zeros(shape, dtype=torch.float32, device=topology.device)
+            for chunk in chunks:
+                if chunk.spec.name == name:
+                    full[chunk.box.slices] = chunk.view.to(topology.device)
+            topology.world.all_reduce(full)
+            tensors[name] = full.cpu()
+        return tensors

@@ -14,6 +14,7 @@ import megazero
 from megazero.distributed.rendezvous import leave
 from megazero.distributed.watchdog.watchdog import Watchdog
 from tests.cuda import card
+from tests.cuda.checks import assert_matched
 from tests.cuda.runs import run_function
 
 
@@ -104,6 +105,42 @@ def test_an_operation_takes_few_python_calls(run):
 
 def test_no_rank_warns(run):
     assert run.stderr == ""
+
+
+# Rows, by sender and receiver. Rank 1 sends nothing.
+ROWS = [[1, 3], [0, 0]]
+
+
+def dispatch():
+    topology = megazero.Topology()
+    group = topology.flatten("dispatch", "data", own_communicator=True)
+    sent = ROWS[group.rank]
+    received = group.all_to_all(torch.tensor(sent, device="cuda")).tolist()
+    tokens = torch.ones(sum(sent), 8, device="cuda")
+    before = card.counts().syncs
+    output = group.all_to_all(tokens, received, sent)
+    syncs = card.counts().syncs - before
+    topology.zero.all_reduce(torch.ones(5, device="cuda"))
+    channels = topology.watchdog._monitor.recorder.channels.values()
+    last = [channel.entries[-1] for channel in channels if channel.group == "dispatch"][-1]
+    return received, len(output), syncs, last.signature, last.receipt.wait()
+
+
+def test_all_to_all_runs_on_a_communicator_of_its_own_and_reads_nothing_back():
+    run = run_function(dispatch, ranks=2, timeout=100)
+    assert run.values == [([n, 0], n, 0, "all_to_all of float32", 0) for n in ROWS[0]]
+    assert run.stderr == ""
+    assert_matched(run)
+    for rank in range(2):
+        calls, reduction = (
+            run.trace(rank, "all_to_all", "send", "receive"),
+            run.trace(rank, "all_reduce")[-1],
+        )
+        assert reduction["count"] == 5
+        for key in ("comm", "stream"):
+            (own,) = {call[key] for call in calls}
+            assert own != reduction[key]
+    assert [call["count"] for call in run.trace(0, "send")] == [8, 24]
 
 
 def swap_in_a_group_of_no_named_backend():

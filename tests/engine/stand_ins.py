@@ -152,6 +152,6 @@ class DeviceTransport:
 
 def move_to_second_device(topology):
     topology.device = DEVICE
-    for (_, on_host), group in topology._groups.items():
-        if group._transport and not on_host:
+    for key, group in topology._groups.items():
+        if group._transport and not key.on_host:
             group._transport = DeviceTransport(group._transport)

@@ -50,7 +50,7 @@ class Evidence:
     def findings(self) -> list[Finding]:
         """Causes come before their effects."""
         found = [*self._mismatches(), *self._departures(), *self._silences()]
-        found += [*self._laggards(), *self._hung_gpus(), *self._deadlocks()]
+        found += [*self._stragglers(), *self._hung_gpus(), *self._deadlocks()]
         if not any(finding.waited >= self._limit for finding in found):
             found += self._stuck_transfers()
         return found or list(self._standstill())
@@ -81,20 +81,24 @@ class Evidence:
             histories = {
                 r: s.histories[key] for r, s in self.statuses.items() if key in s.histories
             }
-            camps: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            by_signature: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
             for rank, history in sorted(histories.items()):
                 for number, signature in enumerate(history.signatures, history.first):
-                    camps[number][signature].append(rank)
-            disputed = [number for number in camps if len(camps[number]) > 1]
+                    by_signature[number][signature].append(rank)
+            disputed = [number for number in by_signature if len(by_signature[number]) > 1]
             if not disputed:
                 continue
             number = min(disputed)
             # The minority is wrong; between equals, the one that departs from the routine.
             odd, *others = sorted(
-                camps[number].items(),
-                key=lambda camp: (
-                    len(camp[1]),
-                    sum(camp[0] in seen for earlier, seen in camps.items() if earlier < number),
+                by_signature[number].items(),
+                key=lambda same: (
+                    len(same[1]),
+                    sum(
+                        same[0] in seen
+                        for earlier, seen in by_signature.items()
+                        if earlier < number
+                    ),
                 ),
             )
             signature, (rank, *_) = odd
@@ -153,7 +157,7 @@ class Evidence:
                 text = f"on {last.host} has been silent for {seconds:.0f} s{at_step(last.step)}"
                 yield Finding(rank, f"{text}: {cause}{effect}", due, waited)
 
-    def _laggards(self) -> Iterator[Finding]:
+    def _stragglers(self) -> Iterator[Finding]:
         """Ranks that others wait for, and that wait for nobody."""
         for rank in sorted(set().union(*self.awaited.values()) - self._absent):
             status = self.answers[rank]
@@ -207,23 +211,25 @@ class Evidence:
         return rank
 
     def _deadlocks(self) -> Iterator[Finding]:
-        knot = set(self._waiters)
-        while True:  # Drop what hangs off the cycles, on either side.
-            waiting = {rank for place in knot for rank in self._waiters[place]}
-            awaited = {rank for place in knot for rank in self.awaited[place]}
-            tight = {p for p in knot if self.awaited[p] & waiting and awaited & {*self._waiters[p]}}
-            if tight == knot:
+        cycles = set(self._waiters)
+        while True:  # Drop the waits that lead into or out of the cycles.
+            waiting = {rank for place in cycles for rank in self._waiters[place]}
+            awaited = {rank for place in cycles for rank in self.awaited[place]}
+            tight = {
+                p for p in cycles if self.awaited[p] & waiting and awaited & {*self._waiters[p]}
+            }
+            if tight == cycles:
                 break
-            knot = tight
-        if not knot:
+            cycles = tight
+        if not cycles:
             return
         waits = [
             (len(self._waiters[place]), wait.repeats, -len(self.awaited[place]), rank, wait)
-            for place in sorted(knot)
+            for place in sorted(cycles)
             for rank, wait in self._waiters[place].items()
             if rank in awaited
         ]
-        # As in a mismatch: the loneliest, then the one that departs from the routine.
+        # As in a mismatch: the smallest set of ranks, then the one that departs from the routine.
         *_, rank, wait = min(waits, key=lambda entry: entry[:4])
         waited, effect = self._held_up_by(rank)
         shortest = min(entry[-1].seconds for entry in waits)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from megazero.distributed.comm_stats import Operation
+from megazero.distributed.comm_stats import ALL_TO_ALL, Operation
 from megazero.distributed.watchdog.gpu_probe import GpuProbe
 from megazero.distributed.work import Receipt, Work
 
@@ -88,8 +88,8 @@ class FlightRecorder:
             self.blocking_host.discard(entry)
             self.returns += 1
 
-    def wait(self, entry: Entry, pending: Work) -> None:
-        self.block(entry, pending.wait)
+    def wait(self, entry: Entry, work: Work) -> None:
+        self.block(entry, work.wait)
         if entry.receipt is not None:
             entry.awaited_after = self.tickets
             self.blocking_device.append(entry)
@@ -116,13 +116,14 @@ class Account:
         captured = channel.on_gpu and torch.cuda.is_current_stream_capturing()
         if recorder.probe and channel.on_gpu and not captured:
             recorder.probe.mark(entry.ticket)
-        pending = recorder.block(entry, launch, transport)  # NCCL connects in a first launch.
-        entry.receipt = None if captured else pending.receipt
-        return Work(partial(recorder.wait, entry, pending))
+        work = recorder.block(entry, launch, transport)  # NCCL connects in a first launch.
+        entry.receipt = None if captured else work.receipt
+        return Work(partial(recorder.wait, entry, work))
 
     def place(self, operation: Operation) -> Place:
         channel, kind = self._collectives, operation.kind
-        payload = f"{operation.elements} {operation.dtype.removeprefix('torch.')}"
+        dtype = operation.dtype.removeprefix("torch.")
+        payload = dtype if kind == ALL_TO_ALL else f"{operation.elements} {dtype}"
         if operation.peer is None:
             how = f" ({operation.reduction})" if operation.reduction else ""
             signature = f"{kind}{how} of {payload}"

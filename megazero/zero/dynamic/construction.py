@@ -24,14 +24,14 @@ from megazero.sharding.parameter import placeholder
 from megazero.zero.dynamic.gathered import check_modifier, check_unmodified, from_root
 from megazero.zero.dynamic.guard import (
     hide_values,
-    is_elsewhere,
-    keeper_of,
-    set_keeper,
+    manager_of,
+    set_manager,
+    sharded_error,
     show_values,
 )
 
-# The newest parameters stay whole, as a constructor is about to fill them.
-_KEPT_WHOLE = 2
+# The newest parameters stay unsharded, as a constructor is about to fill them.
+_KEPT_UNSHARDED = 2
 
 
 class Init(ContextDecorator):
@@ -96,7 +96,7 @@ class Shards:
         self._home = torch.device("cpu") if on_host else topology.device
         self._building = False
         self._shards = WeakIdKeyDictionary()
-        self._whole: list[nn.Parameter] = []  # The oldest first.
+        self._unsharded: list[nn.Parameter] = []  # The oldest first.
         # Each parameter's and module's first holder, and its name there.
         self._holders = WeakIdKeyDictionary()
 
@@ -109,50 +109,50 @@ class Shards:
                 register_module_module_registration_hook(self._on_module),
             ):
                 yield
-            self._compare(self._whole, None)
-            while self._whole:
-                self._shard(self._whole.pop(0))
+            self._compare(self._unsharded, None)
+            while self._unsharded:
+                self._shard(self._unsharded.pop(0))
         finally:
             self._building = False
 
     def add(self, param: nn.Parameter, holder: nn.Module | None, name: str) -> None:
         lazy = isinstance(param, nn.parameter.UninitializedParameter)
-        if keeper_of(param) or lazy or param.is_meta or not param.is_floating_point():
+        if manager_of(param) or lazy or param.is_meta or not param.is_floating_point():
             return
-        set_keeper(param, self)
+        set_manager(param, self)
         self._holders[param] = None if holder is None else weakref.ref(holder), name
         param.data = param.data.to(self._dtype or param.dtype)
         self._make_room([])
-        self._whole.append(param)
+        self._unsharded.append(param)
 
     def take(self, param: nn.Parameter) -> Tensor:
-        """The whole values, for good. Collective."""
+        """The full values, for good. Collective."""
         if param in self._shards:
             return self._gather(param)
-        return from_root(self.topology.data, param, self.topology.device).view(param.shape)
+        return from_root(self.topology.zero, param, self.topology.device).view(param.shape)
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
         if not self._building:
             advice = "; megazero.initialize moves and casts the model by itself"
-            raise is_elsewhere(self._name(param), advice)
+            raise sharded_error(self._name(param), advice)
         self._make_room(operands)
         show_values(param, self._gather(param).to(param.device))
-        self._whole.append(param)
+        self._unsharded.append(param)
 
     @contextmanager
     def gathered(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
-        check_modifier(self.topology.data, modifier_rank)
+        check_modifier(self.topology.zero, modifier_rank)
         wanted = set(params)
-        for param in [param for param in self._whole if param in wanted]:
+        for param in [param for param in self._unsharded if param in wanted]:
             self._shard(param)  # So far each rank has values of its own.
-        self._whole = [param for param in self._whole if param not in wanted]
+        self._unsharded = [param for param in self._unsharded if param not in wanted]
         ours = [param for param in params if param in self._shards]
         for param in ours:
             show_values(param, self._gather(param).to(param.device))
         yield
         self._compare(ours, None)
         if modifier_rank is None:
-            check_unmodified(self.topology.data, [self._name(param) for param in ours], ours)
+            check_unmodified(self.topology.zero, [self._name(param) for param in ours], ours)
         for param in ours:
             self._shard(param, modifier_rank or 0)
 
@@ -178,18 +178,18 @@ class Shards:
     def _make_room(self, operands: Sequence[object]) -> None:
         """Shard the oldest, but none with a view that may yet be written to."""
         in_use = set(map(id, operands))
-        others = [param for param in self._whole if id(param) not in in_use]
-        if len(others) < _KEPT_WHOLE:
+        others = [param for param in self._unsharded if id(param) not in in_use]
+        if len(others) < _KEPT_UNSHARDED:
             return
         # Threads that load weights let go of them at different times on different ranks.
         viewed = self._compare(others, [_has_views(param) for param in others])
         idle = [param for param, *views in zip(others, *viewed, strict=True) if not any(views)]
-        for param in idle[: max(0, len(idle) + 1 - _KEPT_WHOLE)]:
-            self._whole = [other for other in self._whole if other is not param]
+        for param in idle[: max(0, len(idle) + 1 - _KEPT_UNSHARDED)]:
+            self._unsharded = [other for other in self._unsharded if other is not param]
             self._shard(param)
 
     def _shard(self, param: nn.Parameter, root: int = 0) -> None:
-        group = self.topology.data
+        group = self.topology.zero
         values = from_root(group, param, self.topology.device, root)
         shard = values.new_zeros(-(-len(values) // group.size), device=self._home)
         own = values[group.rank * len(shard) :][: len(shard)]
@@ -198,16 +198,16 @@ class Shards:
         hide_values(param, placeholder((), param.dtype, param.device))
 
     def _gather(self, param: nn.Parameter) -> Tensor:
-        whole = self.topology.data.all_gather(self._shards.pop(param).to(self.topology.device))
+        full = self.topology.zero.all_gather(self._shards.pop(param).to(self.topology.device))
         # A copy, because the backend may still refer to what it filled, and look like a view.
-        return whole.view(-1)[: param.numel()].view(param.shape).clone()
+        return full.view(-1)[: param.numel()].view(param.shape).clone()
 
-    def _compare(self, params: Sequence[nn.Parameter], news: Any) -> list[Any]:
-        """Check that the ranks are at the same `params`. Returns every rank's `news`."""
+    def _compare(self, params: Sequence[nn.Parameter], extra: Any) -> list[Any]:
+        """Check that the ranks are at the same `params`. Returns every rank's `extra`."""
         ours = [f"{self._name(p)} of shape {tuple(p.shape)}, {p.dtype}" for p in params]
-        if news is None:  # Or a rank with fewer parameters could end where another goes on.
+        if extra is None:  # Or a rank with fewer parameters could end where another goes on.
             ours.append("the end of the context")
-        everyone = self.topology.data.all_gather_object([ours, news])
+        everyone = self.topology.zero.all_gather_object([ours, extra])
         for rank, (theirs, _) in enumerate(everyone):
             for first, other in zip_longest(everyone[0][0], theirs, fillvalue="another parameter"):
                 if first != other:
@@ -215,7 +215,7 @@ class Shards:
                         f"the ranks build different models: data-parallel rank 0 is at {first}, "
                         f"and rank {rank} at {other}"
                     )
-        return [news for _, news in everyone]
+        return [extra for _, extra in everyone]
 
 
 def _has_views(param: nn.Parameter) -> bool:

@@ -1,4 +1,4 @@
-"""When the units of a caller's model are whole. It only asks: votes order the collectives."""
+"""When the units of a caller's model are unsharded. It only asks: votes order collectives."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +12,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from megazero.errors import UsageError
 from megazero.zero.dynamic.gathered import check_modifier, check_unmodified, from_root
-from megazero.zero.dynamic.guard import GuardedParam, is_elsewhere, set_keeper
+from megazero.zero.dynamic.guard import GuardedParam, set_manager, sharded_error
 from megazero.zero.dynamic.voted_order import Fence, ModelPass, VotedOrder
 from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.saved import save_by_reference
 from megazero.zero.state import ShardedState
 
-# Backward keeps so many units that nothing holds: a block's frozen one beside its trained one.
+# Backward keeps N units that nothing holds: a block's frozen one beside its trained one.
 _RECENT = 2
 
 _Hold = tuple[FlatParamGroup, Sequence[GuardedParam]]
@@ -49,9 +49,9 @@ class ParamCoordinator:
             for index, sharded in enumerate(unit.sharded_params)
         }
         for param in self._places:
-            set_keeper(param, self)
+            set_manager(param, self)
         self._by_reference = save_by_reference(lambda: order.gathered, self._need_for_backward)
-        self._borrowed = [unit for unit in state.units if not unit.parameters.persistent]
+        self._transient = [unit for unit in state.units if not unit.parameters.persistent]
         self._holds: Counter[FlatParamGroup] = Counter()
         self._frames: list[list[_Hold]] = []  # One for each call that is under way.
         self._recent: list[FlatParamGroup] = []
@@ -60,13 +60,13 @@ class ParamCoordinator:
         self._versions = {param: param._version for param in self._places}
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A pickled parameter has values of its own, and no keeper."""
+        """A pickled parameter has values of its own, and no manager."""
         return type(None), ()
 
     @contextmanager
     def calling(self, units: Sequence[FlatParamGroup]) -> Iterator[None]:
         """Around a module's forward. The outermost call is a pass, and ends in a fence."""
-        fenced = not self._frames and not all(self._holds[unit] for unit in self._borrowed)
+        fenced = not self._frames and not all(self._holds[unit] for unit in self._transient)
         if fenced:
             self._order.begin(
                 ModelPass.FORWARD if torch.is_grad_enabled() else ModelPass.EVALUATION
@@ -77,7 +77,7 @@ class ParamCoordinator:
                     frame.append(self._hold(unit, self.sharded_params[unit]))
             yield
             self._refuse_edits(frame)
-        # Not after an error, which should be heard at once. Later calls serve what is queued.
+        # Not after an error, which should be raised at once. Later calls serve what is queued.
         if fenced:
             self._order.fence(Fence.FORWARD)
 
@@ -97,7 +97,7 @@ class ParamCoordinator:
         if all(sharded.param.requires_grad for sharded in unit.sharded_params):
             for hold in [hold for hold in self._frames[0] if hold[0] is unit]:
                 self._frames[0].remove(hold)
-                self._let_go(hold)
+                self._drop_hold(hold)
         if unit in self._recent:
             self._recent.remove(unit)
             self._release_if_idle(unit)
@@ -106,13 +106,13 @@ class ParamCoordinator:
         unit, index = self._places[param]
         if not self._frames:
             advice = ", or in the model's forward; engine.full_state_dict() gives all the weights"
-            raise is_elsewhere(unit.sharded_params[index].spec.name, advice)
+            raise sharded_error(unit.sharded_params[index].spec.name, advice)
         self._frames[-1].append(self._hold(unit, self.sharded_params[unit]))
 
     @contextmanager
     def gathered(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
         topology = self._state.placement.topology
-        check_modifier(topology.data, modifier_rank)
+        check_modifier(topology.zero, modifier_rank)
         # A forward that only reads needs nothing of the other ranks but their shards.
         together = not self._frames or modifier_rank is not None
         if together:
@@ -131,7 +131,7 @@ class ParamCoordinator:
         finally:
             self._gathered_contexts -= 1
             for hold in holds:
-                self._let_go(hold)
+                self._drop_hold(hold)
                 if together and not hold[0].parameters.persistent:  # Kept, or lost to an error.
                     self._versions |= {sharded.param: sharded.param._version for sharded in hold[1]}
 
@@ -140,7 +140,7 @@ class ParamCoordinator:
             raise UsageError(f"{call} cannot run inside GatheredParameters; call it afterwards")
 
     def keep_direct_edits(self) -> None:
-        """Take up what was written to parameters that are always whole, as by load_state_dict."""
+        """Take up what was written to parameters that are persistent, as by load_state_dict."""
         for param, (unit, index) in self._places.items():
             if unit.parameters.persistent:
                 values = self.sharded_params[unit][index].values
@@ -150,7 +150,7 @@ class ParamCoordinator:
                     self._write(param, param.detach().to(values.device).reshape(-1))
 
     def _refuse_edits(self, frame: Sequence[_Hold]) -> None:
-        """What a forward writes to a borrowed unit goes when the unit does."""
+        """What a forward writes to a transient unit goes when the unit does."""
         for unit, sharded_params in frame:
             if unit.parameters.persistent or self._gathered_contexts:
                 continue
@@ -171,9 +171,9 @@ class ParamCoordinator:
         topology = self._state.placement.topology
         names = [self._check_shape(param) for param in params]
         if modifier_rank is None:
-            check_unmodified(topology.data, names, params)
+            check_unmodified(topology.zero, names, params)
         # Without a modifier they are equal already, and nothing need be sent.
-        group = topology.data.alone() if modifier_rank is None else topology.data
+        group = topology.zero.alone() if modifier_rank is None else topology.zero
         for param in params:
             self._write(param, from_root(group, param, topology.device, modifier_rank or 0))
 
@@ -190,16 +190,16 @@ class ParamCoordinator:
     @torch.no_grad()
     def _write(self, param: nn.Parameter, flat: Tensor) -> None:
         unit, index = self._places[param]
-        whole = self.sharded_params[unit][index].values
-        assert whole is not None
+        full = self.sharded_params[unit][index].values
+        assert full is not None
         self._state.placement.offload.synchronize()
         target, source = unit.own_range(index, unit.weights, flat)
         source = source.to(target.device)
         # An element that was left alone keeps the low bits of its master.
-        target.copy_(torch.where(source == target.to(whole.dtype), target, source))
-        whole.copy_(flat.view_as(whole))
+        target.copy_(torch.where(source == target.to(full.dtype), target, source))
+        full.copy_(flat.view_as(full))
         unit.own_range(index, unit.parameters.shard, flat)[0].copy_(source)
-        param.data = whole
+        param.data = full
         self._versions[param] = param._version
 
     @contextmanager
@@ -210,10 +210,10 @@ class ParamCoordinator:
                 yield self._frames[-1]
         finally:
             for hold in self._frames.pop():
-                self._let_go(hold)
+                self._drop_hold(hold)
 
     def _saving_safely(self) -> AbstractContextManager[object]:
-        if not self._borrowed:
+        if not self._transient:
             return nullcontext()
         hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
         if hooks is None:
@@ -231,7 +231,7 @@ class ParamCoordinator:
             sharded.unshard()
         return unit, sharded_params
 
-    def _let_go(self, hold: _Hold) -> None:
+    def _drop_hold(self, hold: _Hold) -> None:
         unit, sharded_params = hold
         for sharded in sharded_params:
             sharded.reshard()

@@ -1,4 +1,4 @@
-"""Whole parameters on request, and agreement on what was done to them."""
+"""Unsharded parameters on request, and agreement on what was done to them."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
-from megazero.zero.dynamic.guard import Keeper, keeper_of
-
-_CHUNK = 2**22
+from megazero.zero.checksum import checksum
+from megazero.zero.dynamic.guard import ParamManager, manager_of
 
 
 class GatheredParameters:
-    """A context in which `params` are whole. All data-parallel ranks enter it together.
+    """A context in which `params` are unsharded. All data-parallel ranks enter it together.
 
     What data-parallel rank `modifier_rank` writes to them is kept. Without one, an edit is kept if
     every rank made it, and is an error otherwise. Parameters that megazero does not hold are left
@@ -30,7 +29,7 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         self._modifier_rank = modifier_rank
-        self._by_keeper: dict[Keeper, list[nn.Parameter]] = {}
+        self._by_manager: dict[ParamManager, list[nn.Parameter]] = {}
         self._entered = ExitStack()
         if not enabled or params is None:
             return
@@ -40,13 +39,13 @@ class GatheredParameters:
                     f"GatheredParameters takes parameters, not a {type(param).__name__}; "
                     "pass module.parameters()"
                 )
-            if isinstance(param, nn.Parameter) and (keeper := keeper_of(param)) is not None:
-                self._by_keeper.setdefault(keeper, []).append(param)
+            if isinstance(param, nn.Parameter) and (manager := manager_of(param)) is not None:
+                self._by_manager.setdefault(manager, []).append(param)
 
     def __enter__(self) -> None:
         with ExitStack() as stack:
-            for keeper, params in self._by_keeper.items():
-                stack.enter_context(keeper.gathered(params, self._modifier_rank))
+            for manager, params in self._by_manager.items():
+                stack.enter_context(manager.gathered(params, self._modifier_rank))
             self._entered = stack.pop_all()
 
     def __exit__(self, *failure: Any) -> None:
@@ -60,21 +59,11 @@ def check_modifier(group: Group, modifier_rank: int | None) -> None:
         )
 
 
-def checksum(tensor: Tensor) -> int:
-    """Of the bytes and their places, exactly, and so the same on any device."""
-    total = 0
-    for chunk in tensor.detach().reshape(-1).split(_CHUNK) if tensor.numel() else ():
-        data = chunk.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        places = torch.arange(1, len(data) + 1, device=data.device)
-        total = hash((total, int(places.mul_(data).sum())))
-    return total
-
-
 def first_unequal(group: Group, tensors: Sequence[Tensor]) -> int | None:
     """The index of the first of `tensors` that is not the same on all ranks."""
     if group.size == 1:
         return None
-    everyone = group.all_gather_object([checksum(tensor) for tensor in tensors])
+    everyone = group.all_gather_object([int(checksum(tensor)) for tensor in tensors])
     return next(
         (i for i, sums in enumerate(zip(*everyone, strict=True)) if len(set(sums)) > 1), None
     )

@@ -14,7 +14,7 @@ from megazero.errors import UsageError
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec
 
-_KEEPER = "_megazero_keeper"
+_MANAGER = "_megazero_manager"
 
 _PROPERTIES = frozenset(
     """shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn grad_dtype is_leaf
@@ -33,26 +33,26 @@ _METHODS = frozenset(
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16"})
 
 
-class Keeper(Protocol):
+class ParamManager(Protocol):
     """Whoever has a parameter's shards: zero.Init, and later the engine."""
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
-        """An operation on `operands` reads the parameter: make it whole, or raise."""
+        """An operation on `operands` reads the parameter: unshard it, or raise."""
 
     def gathered(
         self, params: Sequence[nn.Parameter], modifier_rank: int | None
     ) -> AbstractContextManager[None]: ...
 
 
-def keeper_of(param: Tensor) -> Keeper | None:
-    return vars(param).get(_KEEPER)
+def manager_of(param: Tensor) -> ParamManager | None:
+    return vars(param).get(_MANAGER)
 
 
-def set_keeper(param: Tensor, keeper: Keeper) -> None:
-    vars(param)[_KEEPER] = keeper
+def set_manager(param: Tensor, manager: ParamManager) -> None:
+    vars(param)[_MANAGER] = manager
 
 
-def is_elsewhere(name: str, advice: str) -> UsageError:
+def sharded_error(name: str, advice: str) -> UsageError:
     return UsageError(
         f"the parameter {name} is sharded, so its values are not on this rank. Use it inside "
         f"megazero.zero.GatheredParameters(...){advice}"
@@ -106,9 +106,9 @@ class Sharded(nn.Parameter):
         return self.__reduce_ex__(protocol)
 
     def _demand(self, operands: Sequence[object]) -> None:
-        keeper = keeper_of(self)
-        assert keeper is not None
-        keeper.demand(self, operands)
+        manager = manager_of(self)
+        assert manager is not None
+        manager.demand(self, operands)
 
 
 @cache
@@ -129,34 +129,34 @@ def show_values(param: nn.Parameter, values: Tensor) -> None:
 
 
 class GuardedParam(ShardedParam):
-    """Once its unit has been released, the parameter has values only while it is exposed.
+    """Once its unit has been released, it has values only from `unshard` to `reshard`.
 
     So every use is seen, whatever happens to have been prefetched.
     """
 
     def __init__(self, spec: ParamSpec, param: nn.Parameter) -> None:
         super().__init__(spec, param)
-        self.values: Tensor | None = None  # Its view of the whole unit.
-        self._nothing: Tensor | None = None
-        self._exposures = 0
+        self.values: Tensor | None = None  # Its view of the unsharded unit.
+        self._placeholder: Tensor | None = None
+        self._unshard_count = 0
 
     def bind(self, values: Tensor) -> None:
         self.values = values
-        if self._nothing is None:
+        if self._placeholder is None:
             show_values(self.param, values)
 
     def unbind(self, nothing: Tensor) -> None:
-        if self._nothing is None:
+        if self._placeholder is None:
             hide_values(self.param, nothing)
-        self.values, self._nothing = None, nothing
+        self.values, self._placeholder = None, nothing
 
     def unshard(self) -> None:
-        self._exposures += 1
-        if self._exposures == 1 and self._nothing is not None:
+        self._unshard_count += 1
+        if self._unshard_count == 1 and self._placeholder is not None:
             assert self.values is not None
             show_values(self.param, self.values)
 
     def reshard(self) -> None:
-        self._exposures -= 1
-        if self._exposures == 0 and self._nothing is not None:
-            hide_values(self.param, self._nothing)
+        self._unshard_count -= 1
+        if self._unshard_count == 0 and self._placeholder is not None:
+            hide_values(self.param, self._placeholder)

@@ -1,6 +1,6 @@
 """ZeRO's collectives for ranks that take paths of their own through a model.
 
-Any rank can join a unit's collective at any time, by lending its shard or by adding what gradient
+Any rank can join a unit's collective at any time, by sending its shard or by adding what gradient
 it has. So all data-parallel ranks run one queue of collectives, which votes refill.
 """
 
@@ -69,8 +69,8 @@ class VotedOrder:
         )
         self.gathered: set[FlatParamGroup] = set()  # Asked for by this rank, and not yet released.
         self._queue: deque[int] = deque()
-        self._ahead: FlatParamGroup | None = None  # Prefetched, and not yet asked for.
-        self._lending = Work()
+        self._prefetched: FlatParamGroup | None = None  # Prefetched, and not yet asked for.
+        self._served_gather = Work()
         self._pass = ModelPass.NONE
         self._trace: list[int] = []  # What this rank has asked for in this pass.
         # These two change only at a fence, and on all ranks alike.
@@ -81,25 +81,25 @@ class VotedOrder:
         self._pass, self._trace = kind, []
 
     def gather(self, unit: FlatParamGroup) -> None:
-        """Afterwards the unit is whole, until `release`."""
+        """Afterwards the unit is unsharded, until `release`."""
         if unit in self.gathered:
             return
         operation = self._operation(unit, _GATHER)
-        if self._ahead is unit:
+        if self._prefetched is unit:
             self._trace.append(operation)
-            self._ahead = None
+            self._prefetched = None
         else:
-            self._drop_ahead()
+            self._drop_prefetched()
             self._need(operation)
         self.gathered.add(unit)
         if self._queue and self._queue[0] % len(_MOVES) == _GATHER:
-            self._ahead = self._state.units[self._queue[0] // len(_MOVES)]
+            self._prefetched = self._state.units[self._queue[0] // len(_MOVES)]
             self._start(self._queue.popleft(), wanted=True)
         unit.parameters.wait()
 
     def release(self, unit: FlatParamGroup) -> None:
         self.gathered.discard(unit)
-        if unit is not self._ahead:
+        if unit is not self._prefetched:
             unit.parameters.release()
 
     def reduce(self, unit: FlatParamGroup, *, last: bool) -> None:
@@ -108,14 +108,14 @@ class VotedOrder:
 
     def fence(self, fence: Fence, used: Iterable[int] = ()) -> list[int]:
         """Serve the other ranks until they too are at a fence. Returns the union of `used`."""
-        self._drop_ahead()
+        self._drop_prefetched()
         used = list(used)
         while True:
             self._serve_queue()
             tally = self._cast(fences=[fence], passes=[self._pass], trace=self._bits(), used=used)
             if tally["operations"] or tally["plans"]:
                 continue
-            self._lending.wait()
+            self._served_gather.wait()
             self._learn(tally)
             self.begin(ModelPass.NONE)
             earliest, *later = map(Fence, tally["fences"])
@@ -167,14 +167,14 @@ class VotedOrder:
         if wanted and unit.parameters.unsharded is None:
             unit.parameters.start_gather()
         else:
-            self._lending.wait()
-            self._lending = unit.parameters.start_lending()
+            self._served_gather.wait()
+            self._served_gather = unit.parameters.start_serving_gather()
         if not self._state.placement.config.overlap:
-            self._lending.wait()
+            self._served_gather.wait()
             unit.parameters.wait()
 
-    def _drop_ahead(self) -> None:
-        unit, self._ahead = self._ahead, None
+    def _drop_prefetched(self) -> None:
+        unit, self._prefetched = self._prefetched, None
         if unit is not None and unit not in self.gathered:
             unit.parameters.release()
 
@@ -198,7 +198,7 @@ class VotedOrder:
 
 
 def _with_prefetch(trace: Sequence[int]) -> list[int]:
-    """Move each gather up behind the one before it, ahead of the reductions between them."""
+    """Move each all-gather up behind the one before it, ahead of the reductions between them."""
     plan: list[int] = []
     held_back: list[int] | None = None
     for operation in trace:

@@ -248,6 +248,13 @@ ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root
 ncclResult_t ncclAlltoAll(const void* from, void* to, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
   launch("all_to_all", comm, count, type, NO_PEER, stream);
+  // Ranks exchange the split sizes of an uneven all-to-all in an equal one.
+  if (!count || !carries_data(count * comm->size, type)) return ncclSuccess;
+  size_t bytes = count * TYPES[type].bytes;
+  char* all = exchange(comm, from, bytes * comm->size);
+  for (int rank = 0; rank < comm->size; rank++)
+    memcpy((char*)to + rank * bytes, all + (rank * comm->size + comm->rank) * bytes, bytes);
+  free(all);
   return ncclSuccess;
 }
 

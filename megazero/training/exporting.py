@@ -1,0 +1,53 @@
+"""A checkpoint's config.json and generation_config.json, with all that its source model said."""
+
+from pathlib import Path
+from typing import Any
+
+from megazero.checkpoint.reader import Checkpoint
+from megazero.config.files import read_mapping
+from megazero.data.tokenizers import Tokenizer
+from megazero.models.registry import hf_from_model
+from megazero.models.spec import ModelSpec
+from megazero.training.hub_record import CONFIG, GENERATION_CONFIG
+from megazero.training.run_metadata import stored_model, stored_record, stored_settings
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id")
+
+
+def exported_configs(
+    checkpoint: Checkpoint, spec: ModelSpec, tokenizer: Tokenizer
+) -> dict[str, dict[str, Any]]:
+    """By file name."""
+    sources = _sources(checkpoint)
+    source = sources.get("config.json")
+    config = hf_from_model(stored_model(checkpoint), spec, source)
+    if source is None or not _has_its_tokens(checkpoint, tokenizer):
+        return {"config.json": config | dict.fromkeys(_TOKEN_IDS, tokenizer.eod)}
+    # It may have become another family's, whose keys are written afresh.
+    return sources | {"config.json": {k: source[k] for k in _TOKEN_IDS if k in source} | config}
+
+
+def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int | None]:
+    """A chat model ends a turn with another token than a document."""
+    theirs = _source_ends(checkpoint) if _has_its_tokens(checkpoint, tokenizer) else []
+    return {tokenizer.eod, *theirs}
+
+
+def _sources(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    names = filter(checkpoint.has, (CONFIG, GENERATION_CONFIG))
+    return {Path(name).name: read_mapping(checkpoint.verified_path(name)) for name in names}
+
+
+def _source_ends(checkpoint: Checkpoint) -> list[int]:
+    stated = (source.get("eos_token_id") for source in _sources(checkpoint).values())
+    lists = (ids if isinstance(ids, list) else [ids] for ids in stated)
+    return [token for ids in lists for token in ids if isinstance(token, int)]
+
+
+def _has_its_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
+    """Whether the source's special tokens hold: they do unless the run had another tokenizer."""
+    settings = stored_settings(checkpoint)
+    source = settings.get("init_from_hf") or settings.get("hf_config")
+    own = source and not settings.get("vocab_file") and settings.get("tokenizer_model") in (None, source)
+    textless = stored_record(checkpoint)["tokenizer"]["kind"] == "null"
+    return bool(own or textless or tokenizer.eod in _source_ends(checkpoint))

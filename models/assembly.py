@@ -1,0 +1,105 @@
+"""Makes a pipeline layer of an nn.Module: finds its parameters, names them, and places it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from megazero.errors import UsageError
+from megazero.models.block import TransformerBlock
+from megazero.models.context import BuildContext
+from megazero.models.dropout import Dropout
+from megazero.models.embedding import Embedding
+from megazero.models.lm_head import LMHead
+from megazero.models.spec import ModelSpec
+from megazero.pipeline.layers import Layer
+from megazero.sharding.parameter import ShardedParam
+from megazero.sharding.randomness import digest
+from megazero.sharding.spec import ParamSpec, Segment
+
+EMBEDDING = -1  # Layers are numbered as blocks are. The head is number `num_layers`.
+_ADOPTED = "megazero_name"  # An attribute that marks a plain parameter as one layer's.
+
+
+def is_built_in(spec: ModelSpec, number: int, num_layers: int) -> bool:
+    own = spec.embedding if number == EMBEDDING else spec.block if number < num_layers else spec.head
+    return own is None
+
+
+def make_layer(
+    spec: ModelSpec, build: BuildContext, number: int, seed: int
+) -> tuple[Layer, dict[str, Tensor]]:
+    """Also gives the values that its plain parameters start from, by name."""
+    if number == EMBEDDING:
+        module = _construct("embedding", seed, build, spec.embedding or Embedding)
+        layer = Layer("embedding", "embedding", module, module, [], type(module) is not Embedding)
+    elif number == build.config.num_layers:
+        module = _construct("head", seed, build, spec.head or LMHead)
+        layer = Layer("head", "head", module, module, [])
+    else:
+        name = f"layers.{number}"
+        module = _construct(name, seed, build, spec.block or TransformerBlock, number)
+        layer = Layer(name, "block", module, module, [])
+    initial = _find_parameters(layer, build)
+    for path, part in module.named_modules(prefix=layer.name):
+        for key, buffer in list(part.named_buffers(recurse=False)):
+            setattr(part, key, buffer.to(build.parallel.device))
+        if isinstance(part, Dropout):
+            part.place(path)
+    return layer, initial
+
+
+def _construct(
+    name: str, seed: int, build: BuildContext, factory: Callable[..., object], *arguments: int
+) -> nn.Module:
+    """With a generator of the layer's own, so that plain parameters start alike in any layout."""
+    build.parallel.declared.clear()
+    device = "meta" if build.parallel.device.type == "meta" else "cpu"
+    with torch.random.fork_rng(devices=[]), torch.device(device):
+        torch.default_generator.manual_seed(digest(seed, name, bits=64))
+        module = factory(build, *arguments)
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{name} must be an nn.Module, not a {type(module).__name__}")
+    return module
+
+
+def _find_parameters(layer: Layer, build: BuildContext) -> dict[str, Tensor]:
+    parallel, initial = build.parallel, {}
+    declared = {id(sharded.param): sharded for sharded in (*parallel.declared, *build.tables.values())}
+    parallel.declared.clear()
+    for name, param in list(layer.module.named_parameters(prefix=layer.name)):
+        if sharded := declared.get(id(param)):
+            sharded.spec = replace(sharded.spec, name=sharded.spec.name or name)
+            _check_split(sharded.spec, parallel.group.size)
+        elif hasattr(param, _ADOPTED):
+            raise UsageError(
+                f"{name} was made outside its layer's constructor, and so other layers or stages "
+                "may hold it too; layers share nothing but a tied embedding"
+            )
+        elif not param.is_floating_point():
+            raise UsageError(f"{name} is of type {param.dtype}; make it a buffer")
+        else:
+            initial[name] = param.data
+            spec = ParamSpec(name, tuple(param.shape), partial_gradient=True)
+            sharded = ShardedParam.adopt(param, spec, parallel.dtype, parallel.device)
+            setattr(param, _ADOPTED, name)
+        if any(other.spec.name == sharded.spec.name for other in layer.sharded_params):
+            raise UsageError(f"two parameters are named {sharded.spec.name}; rename one")
+        layer.sharded_params.append(sharded)
+    return initial
+
+
+def _check_split(spec: ParamSpec, ranks: int) -> None:
+    if spec.split_dim is None or spec.embedding:  # A vocabulary is padded.
+        return
+    for segment in spec.segments or (Segment("", spec.shape[spec.split_dim]),):
+        grains, rest = divmod(segment.length, segment.grain)
+        # Several ranks may hold one key/value head.
+        shared = segment.grain > 1 and grains and ranks % grains == 0
+        if rest or (grains % ranks and not shared):
+            pieces = f"{segment.length / segment.grain:g} x {segment.grain}"
+            raise UsageError(
+                f"{spec.name} cannot be split over --tensor-model-parallel-size {ranks}: "
+                f"{segment.name or f'dimension {spec.split_dim}'} has {pieces} entries"
+            )

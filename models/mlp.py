@@ -1,0 +1,39 @@
+"""The feed-forward branch, split over the tensor-parallel ranks by its inner channels."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megazero.kernels import bias
+from megazero.models.context import BuildContext, Context
+from megazero.sharding.spec import Segment
+from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
+
+_GEGLU_FORMS = {"geglu_tanh": "tanh", "geglu": "exact", "quick_geglu": "quick"}
+
+
+class MLP(nn.Module):
+    """[this rank's tokens, hidden] -> the same."""
+
+    def __init__(self, build: BuildContext) -> None:
+        super().__init__()
+        config = build.config
+        self.activation, self.kernels = config.activation, build.kernels
+        hidden, inner, biased = config.hidden_size, config.ffn_hidden_size, config.linear_bias
+        segments = [Segment(part, inner) for part in (["gate", "up"] if config.gated_mlp else ["up"])]
+        self.up = ColumnParallelLinear(build, hidden, segments, bias=biased)
+        self.down = RowParallelLinear(build, inner, hidden, bias=biased, std=config.residual_init_std)
+
+    def forward(
+        self, x: Tensor, context: Context, *, add_bias: bool = True, add_to: Tensor | None = None
+    ) -> Tensor:
+        """The keywords are RowParallelLinear's, for a block that fuses the residual sum."""
+        activation, kernels, up = self.activation, self.kernels, self.up
+        if activation == "swiglu":
+            x = kernels.swiglu(up(x))
+        elif activation in _GEGLU_FORMS:
+            x = kernels.geglu(up(x), _GEGLU_FORMS[activation])
+        elif activation == "squared_relu":
+            x = F.relu(bias.add_bias(up(x, add_bias=False), up.bias_operand())).square()
+        else:
+            x = kernels.bias_gelu(up(x, add_bias=False), up.bias_operand(), activation != "gelu")
+        return self.down(x, add_bias=add_bias, add_to=add_to)
