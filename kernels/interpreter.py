@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,6 +16,16 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 @functools.cache
@@ -52,7 +61,7 @@ def _true_bfloat16() -> Iterator[None]:
         rounded = torch.from_numpy(x.data.astype(np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    with patch.object(builder, "create_dot", dot), patch.object(builder, "cast_impl", cast):
+    with _replaced(builder, "create_dot", dot), _replaced(builder, "cast_impl", cast):
         yield
 
 
@@ -60,13 +69,13 @@ def run(kernel: JITFunction, programs: int, *args: Any, **options: Any) -> None:
     with ExitStack() as stack:
         stack.enter_context(triton.knobs.runtime.scope())
         triton.knobs.runtime.interpret = True
-        stack.enter_context(patch.object(JITFunction, "__call__", _call))
+        stack.enter_context(_replaced(JITFunction, "__call__", _call))
         # A launch prepares the kernel's own view of the language, but not that of tl.sum's module.
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         stack.enter_context(_true_bfloat16())
         # Otherwise each integer operation is repeated in 64 bits, for an assertion that is off.
         builder = interpreter.interpreter_builder
         unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
-        stack.enter_context(patch.object(builder, "options", unchecked))
+        stack.enter_context(_replaced(builder, "options", unchecked))
         stack.enter_context(np.errstate(all="ignore"))
         _interpreted(kernel.fn)[(programs,)](*args, **options)
