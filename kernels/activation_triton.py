@@ -1,4 +1,4 @@
-"""Bias + GELU and SwiGLU in Triton. Each saves only its input."""
+"""Bias + GELU, SwiGLU and GeGLU in Triton. Each saves only its input."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megazero.kernels.activation import QUICK_GELU_SLOPE
+from megazero.kernels.interface import GeluForm
 from megazero.kernels.launch import (
     column_sums_for,
     dense,
@@ -23,6 +25,23 @@ LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 CUBIC = tl.constexpr(LINEAR.value * 0.044715)
 ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+QUICK = tl.constexpr(QUICK_GELU_SLOPE)
+
+
+@triton.jit
+def _gelu_factor(z: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What GELU multiplies `z` by, and that factor's derivative."""
+    if FORM == "tanh":
+        factor = tl.sigmoid(z * (LINEAR + CUBIC * z * z))
+        slope = factor * (1 - factor) * (LINEAR + 3 * CUBIC * z * z)
+    elif FORM == "quick":
+        factor = tl.sigmoid(z * QUICK)
+        slope = factor * (1 - factor) * QUICK
+    else:
+        tl.static_assert(FORM == "exact", "GELU's form is tanh, exact or quick")
+        factor = 0.5 + 0.5 * tl.erf(z * ROOT_HALF)
+        slope = NORMAL_PEAK * tl.exp(-0.5 * z * z)
+    return factor, slope
 
 
 @triton.jit
@@ -34,7 +53,7 @@ def _bias_gelu(
     grad: tl.tensor,
     out: tl.tensor,
     column_sums: tl.tensor,
-    TANH: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """The value, or the input's gradient if `grad` is given."""
     row, column, inside = tile(rows, width)
@@ -42,12 +61,7 @@ def _bias_gelu(
     z = load_wide(x + offsets, inside)
     if bias is not None:
         z += load_wide(bias + column, column < width)
-    if TANH:
-        gate = tl.sigmoid(z * (LINEAR + CUBIC * z * z))
-        slope = gate * (1 - gate) * (LINEAR + 3 * CUBIC * z * z)
-    else:
-        gate = 0.5 + 0.5 * tl.erf(z * ROOT_HALF)
-        slope = NORMAL_PEAK * tl.exp(-0.5 * z * z)
+    gate, slope = _gelu_factor(z, FORM)
     y = z * gate if grad is None else load_wide(grad + offsets, inside) * (gate + z * slope)
     tl.store(out + offsets, y, inside)
     if column_sums is not None:
@@ -56,8 +70,8 @@ def _bias_gelu(
 
 @opaque("bias_gelu", lambda x, *_: x.new_empty(x.shape))
 def _gelu_forward(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    out = x.new_empty(x.shape)
-    launch_tiles(_bias_gelu, x, *dense(x, bias), None, out, None, TANH=tanh)
+    out, form = x.new_empty(x.shape), "tanh" if tanh else "exact"
+    launch_tiles(_bias_gelu, x, *dense(x, bias), None, out, None, FORM=form)
     return out
 
 
@@ -70,8 +84,8 @@ def _gelu_backward(
     x: Tensor, bias: Tensor | None, grad: Tensor, tanh: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, sums = _gelu_gradient_buffers(x, bias)
-    inputs = dense(x, bias, grad)
-    launch_tiles(_bias_gelu, x, *inputs, grad_x, None if bias is None else sums, TANH=tanh)
+    inputs, form = dense(x, bias, grad), "tanh" if tanh else "exact"
+    launch_tiles(_bias_gelu, x, *inputs, grad_x, None if bias is None else sums, FORM=form)
     return grad_x, sums
 
 
@@ -94,51 +108,68 @@ def bias_gelu(x: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
 
 
 @triton.jit
-def _swiglu(
-    rows: tl.tensor, width: tl.tensor, x: tl.tensor, grad: tl.tensor, out: tl.tensor
+def _glu(
+    rows: tl.tensor,
+    width: tl.tensor,
+    x: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    FORM: tl.constexpr,
 ) -> None:
     """The value, or the input's gradient if `grad` is given. `x` is twice as wide as `width`."""
     row, column, inside = tile(rows, width)
     narrow, wide = row * width + column, 2 * row * width + column
     gate, up = load_wide(x + wide, inside), load_wide(x + wide + width, inside)
-    opening = tl.sigmoid(gate)
+    if FORM == "silu":
+        opening = tl.sigmoid(gate)
+    else:
+        opening, slope = _gelu_factor(gate, FORM)
     if grad is None:
         tl.store(out + narrow, gate * opening * up, inside)
     else:
-        passed = load_wide(grad + narrow, inside) * opening
-        tl.store(out + wide, passed * up * (1 + gate * (1 - opening)), inside)
+        grad_out = load_wide(grad + narrow, inside)
+        passed = grad_out * opening
+        if FORM == "silu":
+            tl.store(out + wide, passed * up * (1 + gate * (1 - opening)), inside)
+        else:
+            tl.store(out + wide, grad_out * up * (opening + gate * slope), inside)
         tl.store(out + wide + width, passed * gate, inside)
 
 
-def _half_as_wide(x: Tensor) -> Tensor:
+def _half_as_wide(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
-@opaque("swiglu", _half_as_wide)
-def _swiglu_forward(x: Tensor) -> Tensor:
+@opaque("glu", _half_as_wide)
+def _glu_forward(x: Tensor, form: str) -> Tensor:
     out = _half_as_wide(x)
-    launch_tiles(_swiglu, out, x.contiguous(), None, out)
+    launch_tiles(_glu, out, x.contiguous(), None, out, FORM=form)
     return out
 
 
-@opaque("swiglu_backward", lambda x, grad: x.new_empty(x.shape))
-def _swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
+@opaque("glu_backward", lambda x, *_: x.new_empty(x.shape))
+def _glu_backward(x: Tensor, grad: Tensor, form: str) -> Tensor:
     grad_x = x.new_empty(x.shape)
-    launch_tiles(_swiglu, grad, x.contiguous(), grad.contiguous(), grad_x)
+    launch_tiles(_glu, grad, x.contiguous(), grad.contiguous(), grad_x, FORM=form)
     return grad_x
 
 
-class _Swiglu(torch.autograd.Function):
+class _Glu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, form: str) -> Tensor:
         ctx.save_for_backward(x)
-        return _swiglu_forward(x)
+        ctx.form = form
+        return _glu_forward(x, form)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return _swiglu_backward(x, grad)
+        return _glu_backward(x, grad, ctx.form), None
 
 
 def swiglu(x: Tensor) -> Tensor:
-    return _Swiglu.apply(x)
+    return _Glu.apply(x, "silu")
+
+
+def geglu(x: Tensor, form: GeluForm) -> Tensor:
+    return _Glu.apply(x, form)

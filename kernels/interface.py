@@ -7,7 +7,7 @@ unrounded if its `grad_dtype` is fp32. Such vectors may themselves be fp32 besid
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -82,6 +82,16 @@ class BiasGelu(Protocol):
 class Swiglu(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
         """silu(gate) * up, where x is [rows, gate then up]."""
+
+
+GeluForm = Literal["tanh", "exact", "quick"]  # The quick form is x * sigmoid(1.702 x).
+# By `ModelConfig.activation`.
+GEGLU_FORMS: dict[str, GeluForm] = {"geglu_tanh": "tanh", "geglu": "exact", "quick_geglu": "quick"}
+
+
+class Geglu(Protocol):
+    def __call__(self, x: Tensor, form: GeluForm) -> Tensor:
+        """gelu(gate) * up, where x is [rows, gate then up]."""
 
 
 class Rope(Protocol):
@@ -177,6 +187,7 @@ class Kernels:
     bias_dropout_add: BiasDropoutAdd
     bias_gelu: BiasGelu
     swiglu: Swiglu
+    geglu: Geglu
     rope: Rope
     split_qkv: SplitQkv
     logit_statistics: LogitStatistics

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from megazero.config.model import ModelConfig
 from megazero.kernels.attention import attention
 from megazero.kernels.documents import move_starts
-from megazero.kernels.interface import AdamSettings, Ranges
+from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, Ranges
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.kernels.selection.workload import Workload
 
@@ -182,8 +182,12 @@ def _row_probes(
         # a compiled block does not add in place.
         parameters, next_bias = norm_parameters(hidden), bias(hidden)
         forms: list[tuple[Any, ...]] = [(None, None, False)] if model.hidden_dropout else []
-        forms += [(None, next_bias, True)] if workload.tensor_size == 1 else []
-        for added, *rest in (*forms, (residual, next_bias, False), (None, next_bias, False)):
+        if model.post_norms:  # A branch's last bias goes into its own norm, not into the stream.
+            forms += [(residual, None, False)] + ([] if forms else [(None, None, False)])
+        else:
+            forms += [(None, next_bias, True)] if workload.tensor_size == 1 else []
+            forms += [(residual, next_bias, False), (None, next_bias, False)]
+        for added, *rest in forms:
             yield Probe(operation, (x, added, *parameters, *rest), (0, 1, 2, 3, 6))
     elif operation == "bias_dropout_add":
         x, residual = draw.normal(2, rows, hidden)
@@ -192,6 +196,9 @@ def _row_probes(
     elif operation == "bias_gelu":
         tanh = model.activation == "gelu_tanh"
         yield Probe(operation, (draw.normal(rows, inner), bias(inner), tanh), (0, 1))
+    elif operation == "geglu":
+        form = GEGLU_FORMS.get(model.activation, "tanh")
+        yield Probe(operation, (draw.normal(rows, 2 * inner), form), (0,))
     else:
         yield Probe(operation, (draw.normal(rows, 2 * inner),), (0,))
 

@@ -9,6 +9,12 @@ from megazero.config.model import ModelConfig
 OPTIMIZER_OPERATIONS = ("sum_squares", "adamw")
 
 
+def _activation_operations(model: ModelConfig) -> tuple[str, ...]:
+    if model.gated_mlp:
+        return ("swiglu" if model.activation == "swiglu" else "geglu",)
+    return () if model.activation == "squared_relu" else ("bias_gelu",)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: ModelConfig | None
@@ -46,7 +52,7 @@ class Workload:
             "norm",
             "add_norm",
             "bias_dropout_add",
-            "swiglu" if self.model.activation == "swiglu" else "bias_gelu",
+            *_activation_operations(self.model),
             # Without a norm in between, the split does the rotation.
             *(("rope",) if self.model.positions == "rope" and self.model.qk_norm else ()),
             "split_qkv",

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from megazero.kernels.interface import GEGLU_FORMS
 from megazero.kernels.selection.backends import triton_kernels
 from megazero.kernels.selection.probes import probes
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
@@ -59,6 +60,7 @@ def launch_the_rest():
         **wide,
     )
     forms += [(plain, op) for op in ("add_norm", "split_qkv")]
+    forms += [(workload(BF16, activation=name, **wide), "geglu") for name in GEGLU_FORMS]
     for shapes, op in forms:
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
 

@@ -99,6 +99,13 @@ def swiglu(x):
     return gate * gate.sigmoid() * up
 
 
+def geglu(x, form):
+    gate, up = x.chunk(2, dim=-1)
+    if form == "quick":
+        return gate * (1.702 * gate).sigmoid() * up
+    return bias_gelu(gate, None, form == "tanh") * up
+
+
 def rope(x, cos, sin, interleaved):
     pair = torch.arange(cos.shape[-1], device=x.device)
     real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))

@@ -214,6 +214,30 @@ def test_the_real_candidates_compete_without_a_failure(deterministic):
         assert set(choice.names.values()) == {"triton"}
 
 
+@pytest.mark.parametrize(
+    ("activation", "operation", "form"),
+    [
+        ("gelu", "bias_gelu", False),
+        ("geglu_tanh", "geglu", "tanh"),
+        ("geglu", "geglu", "exact"),
+        ("quick_geglu", "geglu", "quick"),
+        ("squared_relu", None, None),
+    ],
+)
+def test_a_run_checks_its_own_activation_and_no_other(activation, operation, form):
+    shapes = workload(activation=activation)
+    assert {"bias_gelu", "swiglu", "geglu"} & set(shapes.operations) == {operation} - {None}
+    assert not operation or next(probes(operation, shapes, CPU)).arguments[-1] == form
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_with_post_norms_no_bias_joins_the_stream(dropout):
+    shapes = workload(post_norms=True, linear_bias=True, hidden_dropout=dropout)
+    forms = [probe.arguments for probe in probes("add_norm", shapes, CPU)]
+    assert sorted(form[1] is None for form in forms) == [False, True]
+    assert all(form[-2:] == (None, False) for form in forms)
+
+
 def test_the_check_reaches_the_rotation_that_is_done_in_place(monkeypatch):
     def never_in_place(sources, targets, *rest, move=rope_triton._move):
         if targets is not None:

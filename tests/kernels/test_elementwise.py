@@ -96,10 +96,17 @@ def test_swiglu_matches_its_definition(kernels, dtype):
     assert_matches(kernels.swiglu, oracle.swiglu, 2 * normal(35, 2 * 131, dtype=dtype))
 
 
+@pytest.mark.parametrize("form", ["tanh", "exact", "quick"])
+def test_geglu_matches_its_definition(kernels, dtype, form):
+    assert_matches(kernels.geglu, oracle.geglu, 2 * normal(35, 2 * 131, dtype=dtype), form)
+
+
 def test_activations_stay_finite_far_from_zero(kernels):
     x = torch.tensor([[-6e4, -200.0, 200.0, 6e4]], device=DEVICE)
     assert_matches(kernels.bias_gelu, oracle.bias_gelu, x, None, True)
     assert_matches(kernels.swiglu, oracle.swiglu, x)
+    for form in ("tanh", "exact", "quick"):
+        assert_matches(kernels.geglu, oracle.geglu, torch.cat([x, x.sign()], 1), form)
 
 
 def rope_matches(kernels, x, angles, interleaved):
