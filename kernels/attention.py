@@ -1,4 +1,4 @@
-"""Causal attention in PyTorch: its fused kernels, unless there is dropout."""
+"""Causal attention in PyTorch: its fused kernels, unless there is dropout or a soft cap."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,44 +9,53 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from megazero.errors import UsageError
 from megazero.kernels.dropout import dropped
+from megazero.kernels.interface import AttentionOptions
 from megazero.sharding.randomness import derive
 
-# With dropout, queries go in this many blocks at most, of at least this many rows.
+# With dropout, a soft cap or a window, queries go in this many blocks at most, of at least this
+# many rows.
 MOST_BLOCKS = 8
 FEWEST_ROWS = 64
-# Packed documents need a mask. In a sequence longer than this it is made for MASK_ROWS queries at a
-# time, and again in the backward, so that memory stays linear. Shorter ones are faster whole.
+# Packed documents and windows need a mask, and a soft cap needs the scores. In a sequence longer
+# than this they are made for MASK_ROWS queries at a time, and again in the backward, so that memory
+# stays linear. Shorter ones are faster without that.
 LONGEST_WHOLE_MASK = 1024
 MASK_ROWS = 512
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
-) -> Tensor:
+def checked(options: AttentionOptions, length: int) -> AttentionOptions:
+    """Without a window that covers the whole sequence. Every backend starts with this."""
+    starts, dropout, seeds, window, scale, softcap = options
+    for name, number in ("window", window), ("scale", scale), ("softcap", softcap):
+        # The libraries read 0 or -1 as none, each in its own way.
+        if number is not None and not number > 0:
+            raise UsageError(f"attention's {name} must be positive or None, not {number}")
+    if dropout and seeds is None:
+        raise UsageError(f"attention's dropout of {dropout} needs seeds")
+    if window is None or window < length:
+        return options
+    return AttentionOptions(starts, dropout, seeds, None, scale, softcap)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    length = query.shape[1]
+    options = checked(options, length)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    if dropout == 0 and document_starts is None:
-        return _causal(query, key, value).transpose(1, 2)
-    if dropout == 0:
-        return _by_blocks(_masked, query.shape[2], query, key, value, document_starts)
-    assert seeds is not None
-    return _with_dropout(query, key, value, document_starts, dropout, seeds)
+    if options.dropout or options.softcap:
+        return _unfused(query, key, value, options)
+    if options.document_starts is None and options.window is None:
+        return _causal(query, key, value, options.scale).transpose(1, 2)
+    rows = _block_rows(length) if options.window else length
+    return _by_blocks(_masked, rows, query, key, value, options)
 
 
-def cudnn_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
-) -> Tensor:
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """The same with cuDNN first in line, where PyTorch does not put it on every card."""
+    options = checked(options, query.shape[1])
+    if options.document_starts is not None or options.window:
+        return attention(query, key, value, options)  # It would build a plan for each block's mask.
     order = [
         SDPBackend.CUDNN_ATTENTION,
         SDPBackend.FLASH_ATTENTION,
@@ -54,27 +63,23 @@ def cudnn_attention(
         SDPBackend.MATH,
     ]
     with sdpa_kernel(order, set_priority=True):
-        return attention(query, key, value, document_starts, dropout, seeds)
+        return attention(query, key, value, options)
 
 
-def _visible(document_starts: Tensor | None, first: int, stop: int, device: torch.device) -> Tensor:
-    """Which of the keys before `stop` the queries from `first` on see, for [batch, heads, ...]."""
-    keys = torch.arange(stop, dtype=torch.int32, device=device)
-    visible = keys <= keys[first:, None]
-    if document_starts is None:
-        return visible
-    return visible & (keys >= document_starts[:, None, first:stop, None])
-
-
-def _causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     group = query.shape[1] // key.shape[1]
     if group > 1 and query.is_cuda and query.dtype == torch.float32:
         # The one CUDA kernel that takes fp32 has no grouped queries, and PyTorch would fall back
         # to storing every score.
         key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
+    grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
-        query, key, value, None, is_causal=True, enable_gqa=query.shape[1] != key.shape[1]
+        query, key, value, None, is_causal=True, scale=scale, enable_gqa=grouped
     )
+
+
+def _block_rows(length: int) -> int:
+    return max(FEWEST_ROWS, -(-length // MOST_BLOCKS))
 
 
 def _by_blocks(
@@ -83,17 +88,24 @@ def _by_blocks(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    document_starts: Tensor | None,
+    options: AttentionOptions,
     *rest: Any,
 ) -> Tensor:
-    """[batch, seq, heads, size], from blocks of up to `rows` queries, which skip later keys."""
-    recompute = document_starts is not None and query.shape[2] > LONGEST_WHOLE_MASK
+    """[batch, seq, heads, size], from blocks of up to `rows` queries.
+
+    A block gets the keys from its first query's window to its last query, and where those stop.
+    """
+    length, window = query.shape[2], options.window
+    recompute = length > LONGEST_WHOLE_MASK and (
+        options.document_starts is not None or window is not None or options.softcap is not None
+    )
     if recompute:
         rows = min(rows, MASK_ROWS)
     blocks = []
-    for index, block in enumerate(query.split(rows, dim=2) if query.shape[2] > rows else [query]):
+    for index, block in enumerate(query.split(rows, dim=2) if length > rows else [query]):
         stop = index * rows + block.shape[2]
-        arguments = block, key[:, :, :stop], value[:, :, :stop], document_starts, *rest
+        seen = slice(max(0, index * rows - window + 1) if window else 0, stop)
+        arguments = block, key[:, :, seen], value[:, :, seen], stop, options, *rest
         if recompute:
             out = checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=False)
         else:
@@ -102,52 +114,66 @@ def _by_blocks(
     return torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0]
 
 
-def _masked(query: Tensor, key: Tensor, value: Tensor, document_starts: Tensor) -> Tensor:
-    """The queries are the last of the positions that there are keys for."""
-    (batch, heads, rows, size), (_, kv_heads, stop, _) = query.shape, key.shape
-    mask = _visible(document_starts, stop - rows, stop, query.device)
+def _visible(query: Tensor, key: Tensor, stop: int, options: AttentionOptions) -> Tensor:
+    """Which keys each query sees, for [batch, heads, ...]. Both end at position `stop`."""
+    rows = query.shape[2]
+    keys = torch.arange(stop - key.shape[2], stop, dtype=torch.int32, device=query.device)
+    queries = keys[-rows:, None]
+    visible = keys <= queries
+    if options.window:
+        visible = visible & (keys > queries - options.window)
+    if options.document_starts is None:
+        return visible
+    return visible & (keys >= options.document_starts[:, None, stop - rows : stop, None])
+
+
+def _masked(
+    query: Tensor, key: Tensor, value: Tensor, stop: int, options: AttentionOptions
+) -> Tensor:
+    (batch, heads, rows, size), kv_heads = query.shape, key.shape[1]
+    mask = _visible(query, key, stop, options)
     if heads > kv_heads and query.is_cuda:
         # The CUDA kernel that takes a mask has no grouped queries: a group's heads go as rows.
         query = query.reshape(batch, kv_heads, -1, size)
         mask = mask.repeat(1, 1, heads // kv_heads, 1)
+    grouped = query.shape[1] != kv_heads
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=False, enable_gqa=query.shape[1] != kv_heads
+        query, key, value, mask, is_causal=False, scale=options.scale, enable_gqa=grouped
     )
     return out.reshape(batch, heads, rows, size)
 
 
-def _with_dropout(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor,
-) -> Tensor:
-    """Blocks of queries also bound the hash's integer temporaries."""
+def _unfused(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """Blocks of queries also bound the integer temporaries of dropout's hash."""
     _, _, length, size = query.shape
-    row_keys = derive(seeds.unsqueeze(-1), torch.arange(length, device=query.device))
+    row_keys = None
+    if options.dropout:
+        assert options.seeds is not None
+        row_keys = derive(options.seeds.unsqueeze(-1), torch.arange(length, device=query.device))
     # Scores rounded to 16 bits would lose most of a softmax's accuracy.
     wide = torch.promote_types(query.dtype, torch.float32)
-    query, key = query.to(wide) * size**-0.5, key.to(wide).contiguous()
-    rows = max(FEWEST_ROWS, -(-length // MOST_BLOCKS))
-    arguments = query, key, value.contiguous(), document_starts, row_keys, dropout
-    return _by_blocks(_dropping, rows, *arguments).contiguous() / (1 - dropout)
+    query, key = query.to(wide) * (options.scale or size**-0.5), key.to(wide).contiguous()
+    arguments = query, key, value.contiguous(), options, row_keys
+    out = _by_blocks(_unfused_block, _block_rows(length), *arguments).contiguous()
+    return out / (1 - options.dropout) if options.dropout else out
 
 
-def _dropping(
+def _unfused_block(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    document_starts: Tensor | None,
-    row_keys: Tensor,
-    dropout: float,
+    stop: int,
+    options: AttentionOptions,
+    row_keys: Tensor | None,
 ) -> Tensor:
-    (batch, heads, rows, size), (_, kv_heads, stop, _) = query.shape, key.shape
-    first = stop - rows
+    (batch, heads, rows, size), (_, kv_heads, columns, _) = query.shape, key.shape
     # A group's heads are stacked as rows, so that keys and values are not repeated.
     scores = query.reshape(batch, kv_heads, -1, size) @ key.mT
-    hidden = torch.where(_visible(document_starts, first, stop, query.device), 0, -torch.inf)
-    weights = (scores.view(batch, heads, rows, stop) + hidden).softmax(-1).to(value.dtype)
-    weights = torch.where(dropped(row_keys[:, :, first:stop], stop, dropout), 0, weights)
-    return (weights.view(batch, kv_heads, -1, stop) @ value).view(query.shape)
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    hidden = torch.where(_visible(query, key, stop, options), 0, -torch.inf)
+    weights = (scores.view(batch, heads, rows, columns) + hidden).softmax(-1).to(value.dtype)
+    if row_keys is not None:
+        gone = dropped(row_keys[:, :, stop - rows : stop], columns, options.dropout, stop - columns)
+        weights = torch.where(gone, 0, weights)
+    return (weights.view(batch, kv_heads, -1, columns) @ value).view(query.shape)

@@ -3,7 +3,7 @@
 Variable-length ("varlen") kernels take [tokens, heads, size] and the documents' boundaries, so they
 need no mask. The number of documents changes with each micro-batch, which torch.compile must not
 see. So each library's forward and backward are called from inside opaque launchers, and not through
-its own autograd function. None of them has our dropout.
+its own autograd function. None of them has our dropout, and PyTorch's has no soft cap.
 """
 
 import functools
@@ -11,27 +11,47 @@ import importlib
 from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from megazero.kernels import attention as plain
 from megazero.kernels.attention_layout import aligned, gradient_buffer
 from megazero.kernels.documents import DocumentGroup, document_groups
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.opaque import opaque
 
 # What each package compiles. FlashAttention 4 also installs a `flash_attn`, which has neither.
 EXTENSIONS = {"flash-attn-2": "flash_attn_2_cuda", "flash-attn-3": "flash_attn_3._C"}
 
 
+class Scores(NamedTuple):
+    """The options that the libraries compute, as `AttentionOptions` has them."""
+
+    window: int | None
+    scale: float | None
+    softcap: float | None
+
+
 class Library(Protocol):
     """Without `documents`, tensors are [batch, seq, heads, size]."""
 
-    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, *inputs: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
         """From query, key and value: the output, and each query's log-sum-exp."""
 
-    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+    def backward(
+        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> None:
         """From the output's gradient, the inputs and the outputs: dQ, dK and dV side by side."""
+
+
+def _window(window: int | None) -> dict[str, Any]:
+    """They count the keys on each side of the query's own, and -1 is no limit."""
+    left, right = (-1, -1) if window is None else (window - 1, 0)
+    return {"window_size_left": left, "window_size_right": right}
 
 
 def _lengths(documents: DocumentGroup | None) -> dict[str, Any]:
@@ -57,14 +77,22 @@ class _PyTorch:
         lengths = _lengths(documents).values() or (None, None, query.shape[1], query.shape[1])
         return *lengths, 0.0, True  # No dropout, and causal.
 
-    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, *inputs: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
         settings = self._settings(inputs[0], documents)
-        return torch.ops.aten._flash_attention_forward(*inputs, *settings, False)[:2]
+        return torch.ops.aten._flash_attention_forward(
+            *inputs, *settings, False, scale=scores.scale, **_window(scores.window)
+        )[:2]
 
-    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+    def backward(
+        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> None:
         unused = into.new_empty(2, dtype=torch.uint64)  # The state of its dropout.
         settings = self._settings(saved[0], documents)
-        grads = torch.ops.aten._flash_attention_backward(*saved, *settings, unused, unused)
+        grads = torch.ops.aten._flash_attention_backward(
+            *saved, *settings, unused, unused, scale=scores.scale, **_window(scores.window)
+        )
         torch.cat(grads, -2, out=into)
 
 
@@ -74,26 +102,32 @@ class _FlashAttn2:
     def __init__(self) -> None:
         self._module = importlib.import_module("flash_attn.flash_attn_interface")
 
-    def _settings(self, query: Tensor, documents: DocumentGroup | None) -> dict[str, Any]:
-        return _lengths(documents) | {
+    def _settings(
+        self, query: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> dict[str, Any]:
+        return {
+            **_lengths(documents),
+            **_window(scores.window),
             "dropout_p": 0.0,
-            "softmax_scale": query.shape[-1] ** -0.5,
+            "softmax_scale": scores.scale or query.shape[-1] ** -0.5,
             "causal": True,
-            "window_size_left": -1,
-            "window_size_right": -1,
-            "softcap": 0.0,
+            "softcap": scores.softcap or 0.0,
             "alibi_slopes": None,
         }
 
-    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
-        module = self._module
+    def forward(
+        self, *inputs: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        module, settings = self._module, self._settings(inputs[0], documents, scores)
         call = module._flash_attn_varlen_forward if documents else module._flash_attn_forward
-        return call(*inputs, **self._settings(inputs[0], documents), return_softmax=False)[:2]
+        return call(*inputs, **settings, return_softmax=False)[:2]
 
-    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
+    def backward(
+        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> None:
         module, grads = self._module, _three(into, *saved[1:3])
         call = module._flash_attn_varlen_backward if documents else module._flash_attn_backward
-        call(*saved, *grads, **self._settings(saved[0], documents), deterministic=False)
+        call(*saved, *grads, **self._settings(saved[0], documents, scores), deterministic=False)
 
 
 class _FlashAttn3:
@@ -103,11 +137,24 @@ class _FlashAttn3:
         extension("flash-attn-3")
         self._forward, self._backward = torch.ops.flash_attn_3.fwd, torch.ops.flash_attn_3.bwd
 
-    def forward(self, *inputs: Tensor, documents: DocumentGroup | None) -> tuple[Tensor, Tensor]:
-        return self._forward(*inputs, **_lengths(documents), is_causal=True, num_splits=1)[:2]
+    def _settings(self, documents: DocumentGroup | None, scores: Scores) -> dict[str, Any]:
+        return {
+            **_lengths(documents),
+            **_window(scores.window),
+            "softmax_scale": scores.scale,
+            "is_causal": True,
+            "softcap": scores.softcap or 0.0,
+        }
 
-    def backward(self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None) -> None:
-        self._backward(*saved, *_three(into, *saved[1:3]), **_lengths(documents), is_causal=True)
+    def forward(
+        self, *inputs: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        return self._forward(*inputs, **self._settings(documents, scores), num_splits=1)[:2]
+
+    def backward(
+        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+    ) -> None:
+        self._backward(*saved, *_three(into, *saved[1:3]), **self._settings(documents, scores))
 
 
 def is_installed(name: str) -> bool:
@@ -126,7 +173,7 @@ def library(name: str) -> Library:
 
 
 def _forward_buffers(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = query.shape
     shape = (batch, heads, length) if starts is None else (heads, batch * length)
@@ -135,15 +182,23 @@ def _forward_buffers(
 
 @opaque("flash_attention", _forward_buffers)
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor | None,
+    name: str,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     inputs, forward = [aligned(x) for x in (query, key, value)], library(name).forward
+    scores = Scores(window, scale, softcap)
     if starts is None:
-        out, log_sums = forward(*inputs, documents=None)
+        out, log_sums = forward(*inputs, documents=None, scores=scores)
     else:
         inputs = [x.flatten(0, 1) for x in inputs]
         parts = [
-            forward(*(x[group.tokens] for x in inputs), documents=group)
+            forward(*(x[group.tokens] for x in inputs), documents=group, scores=scores)
             for group in document_groups(starts)
         ]
         out, log_sums = parts[0]
@@ -162,49 +217,53 @@ def _backward(
     log_sums: Tensor,
     grad: Tensor,
     name: str,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
 ) -> Tensor:
     saved, packed = (
         [aligned(x) for x in (grad, query, key, value, out)],
         gradient_buffer(query, key),
     )
-    backward = library(name).backward
+    backward, scores = library(name).backward, Scores(window, scale, softcap)
     if starts is None:
-        backward(*saved, log_sums, into=packed, documents=None)
+        backward(*saved, log_sums, into=packed, documents=None, scores=scores)
         return packed
     by_token = [x.flatten(0, 1) for x in (*saved, packed)]
     for group in document_groups(starts):
         *own, into = (x[group.tokens] for x in by_token)
-        backward(*own, log_sums[:, group.tokens].contiguous(), into=into, documents=group)
+        own.append(log_sums[:, group.tokens].contiguous())
+        backward(*own, into=into, documents=group, scores=scores)
     return packed
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, name: str
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        starts: Tensor | None,
+        settings: tuple[str, int | None, float | None, float | None],
     ) -> Tensor:
-        out, log_sums = _forward(query, key, value, starts, name)
+        out, log_sums = _forward(query, key, value, starts, *settings)
         ctx.save_for_backward(query, key, value, starts, out, log_sums)
-        ctx.library = name
+        ctx.settings = settings
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, starts, out, log_sums = ctx.saved_tensors
-        packed = _backward(query, key, value, starts, out, log_sums, grad, ctx.library)
+        packed = _backward(query, key, value, starts, out, log_sums, grad, *ctx.settings)
         return *_three(packed, query, key), None, None
 
 
 def attention(
-    name: str,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
+    name: str, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """With the library of that name. It takes 16 bits, and heads of a multiple of 8 up to 256."""
-    if dropout:
-        raise ValueError(f"{name} cannot give our masks for a dropout of {dropout}")
-    return _Attention.apply(query, key, value, document_starts, name)
+    starts, dropout, _, window, scale, softcap = plain.checked(options, query.shape[1])
+    if dropout or (softcap and name == "varlen"):
+        return plain.attention(query, key, value, options)
+    return _Attention.apply(query, key, value, starts, (name, window, scale, softcap))

@@ -1,7 +1,8 @@
-"""Packed documents through PyTorch's FlexAttention, which Inductor compiles for the card.
+"""Documents, windows and soft caps through FlexAttention, which Inductor compiles for the card.
 
 Its block mask lists, for each block of queries, the blocks of keys that it sees in part or whole.
 `create_block_mask` would test every pair of positions. Here a block's first and last query decide.
+A window only moves each query's first key, so layers with and without one share their kernels.
 """
 
 import functools
@@ -12,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from megazero.kernels.documents import once_per_micro_batch
+from megazero.kernels import attention as plain
+from megazero.kernels.documents import once_per_micro_batch, window_starts
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.opaque import opaque
 
 BLOCK = 128
@@ -37,16 +40,39 @@ def block_tables(starts: Tensor) -> tuple[Tensor, Tensor]:
     return listed.sum(-1, dtype=torch.int32), order.int()
 
 
-def _table_buffers(starts: Tensor) -> tuple[Tensor, Tensor]:
-    shape = 4, len(starts), 1, -(-starts.shape[1] // BLOCK)
-    return starts.new_empty(shape), starts.new_empty((*shape, shape[-1]))
+@functools.lru_cache(maxsize=4)
+def _one_document(batch: int, length: int, device: torch.device) -> Tensor:
+    """Kept, and with it what is derived from it."""
+    return torch.zeros(batch, length, dtype=torch.int32, device=device)
+
+
+def mask_tables(
+    query: Tensor, starts: Tensor | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's first key, and the tables of blocks."""
+    # Or what an evaluation leaves in the cache could not be saved for a later backward.
+    with torch.inference_mode(False):
+        if starts is None:
+            starts = _one_document(*query.shape[:2], query.device)
+        if window is not None:
+            starts = window_starts(starts, window)
+        return starts, *block_tables(starts)
+
+
+def _table_buffers(query: Tensor, *_: object) -> tuple[Tensor, ...]:
+    batch, length = query.shape[:2]
+    blocks = -(-length // BLOCK)
+    shapes = (batch, length), (4, batch, 1, blocks), (4, batch, 1, blocks, blocks)
+    return tuple(query.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
 @opaque("block_tables", _table_buffers)
-def _copied_tables(starts: Tensor) -> tuple[Tensor, Tensor]:
+def _copied_tables(
+    query: Tensor, starts: Tensor | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Compiled code may reuse the memory that an operator returns."""
-    counts, indices = block_tables(starts)
-    return counts.clone(), indices.clone()
+    first_keys, counts, indices = mask_tables(query, starts, window)
+    return first_keys.clone(memory_format=torch.contiguous_format), counts.clone(), indices.clone()
 
 
 def block_mask(starts: Tensor, counts: Tensor, indices: Tensor) -> BlockMask:
@@ -71,13 +97,24 @@ def block_mask(starts: Tensor, counts: Tensor, indices: Tensor) -> BlockMask:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, counts: Tensor, indices: Tensor
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tables: tuple[Tensor, Tensor, Tensor],
+    scale: float | None,
+    softcap: float | None,
 ) -> Tensor:
+    def capped(score: Tensor, sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score / softcap)
+
     out = flex_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        block_mask=block_mask(starts, counts, indices),
+        score_mod=capped if softcap else None,
+        block_mask=block_mask(*tables),
+        scale=scale,
         enable_gqa=True,
         kernel_options={"BACKEND": "TRITON"},  # Not its kernel for decoding, on short sequences.
     )
@@ -91,16 +128,12 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_attend, fullgraph=True, dynamic=False, options={"compile_threads": 1})
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
-) -> Tensor:
-    if dropout or document_starts is None:
-        raise ValueError(f"flex takes packed documents and no dropout; the dropout is {dropout}")
+def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    starts, dropout, _, window, scale, softcap = plain.checked(options, query.shape[1])
+    # Plain causal attention has faster kernels.
+    if dropout or (starts is None and window is None and softcap is None):
+        return plain.attention(query, key, value, options)
     if torch.compiler.is_compiling():
-        return _attend(query, key, value, document_starts, *_copied_tables(document_starts))
-    return _compiled()(query, key, value, document_starts, *block_tables(document_starts))
+        tables = _copied_tables(query.detach(), starts, window)
+        return _attend(query, key, value, tables, scale, softcap)
+    return _compiled()(query, key, value, mask_tables(query, starts, window), scale, softcap)

@@ -3,7 +3,8 @@
 A program owns ROWS positions of one head and walks over the other side STEP positions at a time,
 so no two programs write the same element. It makes two walks. The first covers the steps that all
 of its rows see whole, with no mask. The second covers the edges on both sides of those: the
-diagonal, a document's boundary and the end of the sequence. Steps that no row sees are skipped.
+diagonal, a document's or a window's boundary, and the end of the sequence. Steps that no row sees
+are skipped.
 
 Tensors arrive as (pointer, batch stride, position stride, head stride). An input may instead be a
 descriptor of [batch, heads, positions, channels]: the chip's copy engine (TMA) then fetches its
@@ -19,6 +20,7 @@ from megazero.kernels.dropout_triton import dropped, mix
 from megazero.kernels.launch import program
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+SERIES_LIMIT = tl.constexpr(0.25)  # Below it, four terms give tanh to fp32's precision.
 SECTION = tl.constexpr(8)  # Heads whose programs are interleaved: few, to share the L2 cache.
 
 
@@ -120,7 +122,12 @@ def assignment(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _query_block(
-    starts: tl.tensor, length: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
+    starts: tl.tensor,
+    window: tl.tensor,
+    length: tl.tensor,
+    heads: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's head among all samples', its first query, and its walk's bounds."""
     blocks = tl.cdiv(length, ROWS)
@@ -134,7 +141,31 @@ def _query_block(
         starts += lane // heads * length
         low = tl.load(starts + first) // STEP * STEP
         whole_low = tl.minimum(tl.cdiv(tl.load(starts + stop - 1), STEP) * STEP, first)
+    if window is not None:
+        low = tl.maximum(low, tl.maximum(first - window + 1, 0) // STEP * STEP)
+        latest = tl.cdiv(tl.maximum(stop - window, 0), STEP) * STEP
+        whole_low = tl.maximum(whole_low, tl.minimum(latest, first))
     return lane, first, (low, whole_low, first, stop)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the closed form cancels, and a soft cap would multiply its error."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - 17 / 315 * square))
+    closed = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    return tl.where(tl.abs(x) < SERIES_LIMIT, series, closed)
+
+
+@triton.jit
+def _scores(
+    a: tl.tensor, b: tl.tensor, scale: tl.tensor, softcap: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row of `a` with each of `b`, and the factor that makes those the scores in base 2."""
+    products, factor = _product(a, tl.trans(b)), scale
+    if softcap is not None:
+        products, factor = _tanh(products * (scale / softcap)), softcap
+    return products, factor * LOG2_E
 
 
 @triton.jit
@@ -158,6 +189,8 @@ def attend(
     seeds: tl.tensor,
     row_keys: tl.tensor,
     numbers: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -166,10 +199,12 @@ def attend(
 ) -> None:
     """Also writes each query's log-sum-exp and dropout key, for the backward."""
     length, heads, scale, threshold, kept = numbers
-    lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    lane, first, bounds = _query_block(starts, window, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
     if starts is not None:
         starts = tl.load(starts + sample * length + row, row < length, other=0)
+    if window is not None:
+        starts = row - window + 1 if starts is None else tl.maximum(starts, row - window + 1)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     if seeds is not None:
@@ -184,11 +219,12 @@ def attend(
         for index in range(begin, end, STEP):
             at = _step(index, bounds, EDGE)
             column = at + tl.arange(0, STEP)
-            scores = _product(q, tl.trans(_load(keys, at, length, STEP, SIZE, WIDTH, EDGE)))
+            k = _load(keys, at, length, STEP, SIZE, WIDTH, EDGE)
+            scores, factor = _scores(q, k, scale, softcap)
             if EDGE:
                 scores = _hide(scores, column, starts, row)
-            higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
-            weights = tl.exp2(scores * (scale * LOG2_E) - higher[:, None])
+            higher = tl.maximum(peak, tl.max(scores, 1) * factor)
+            weights = tl.exp2(scores * factor - higher[:, None])
             fade = tl.exp2(peak - higher)
             peak, total = higher, total * fade + tl.sum(weights, 1)
             if seeds is not None:
@@ -213,6 +249,8 @@ def query_gradient(
     starts: tl.tensor,
     row_keys: tl.tensor,
     numbers: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -221,10 +259,12 @@ def query_gradient(
 ) -> None:
     """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
     length, heads, scale, threshold, kept = numbers
-    lane, first, bounds = _query_block(starts, length, heads, ROWS, STEP)
+    lane, first, bounds = _query_block(starts, window, length, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
     if starts is not None:
         starts = tl.load(starts + sample * length + row, row < length, other=0)
+    if window is not None:
+        starts = row - window + 1 if starts is None else tl.maximum(starts, row - window + 1)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     g = _load(_head(grad_out, sample, head), first, length, ROWS, SIZE, WIDTH, True)
@@ -243,10 +283,13 @@ def query_gradient(
             column = at + tl.arange(0, STEP)
             k = _load(keys, at, length, STEP, SIZE, WIDTH, EDGE)
             v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
-            scores = _product(q, tl.trans(k))
+            scores, factor = _scores(q, k, scale, softcap)
+            slope = 1 - scores * scores  # Of the soft cap, if there is one.
             if EDGE:
                 scores = _hide(scores, column, starts, row)
-            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+            weights = tl.exp2(scores * factor - log_sum[:, None])
+            if softcap is not None:
+                weights *= slope
             grad_weights = _product(g, tl.trans(v))
             if row_keys is not None:
                 gone = dropped(row_key[:, None], column[None, :], threshold)
@@ -268,6 +311,8 @@ def key_value_gradients(
     stops: tl.tensor,
     row_keys: tl.tensor,
     numbers: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
     FOLD: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -281,6 +326,7 @@ def key_value_gradients(
     first_lane, first = lane * FOLD, block * ROWS
     sample, head, row = first_lane // heads, first_lane % heads, first + tl.arange(0, ROWS)
     if stops is None:
+        newest = None
         first_stop = first * 0 + length
         last_stop = first_stop
     else:
@@ -288,6 +334,10 @@ def key_value_gradients(
         newest = tl.load(stops + row, row < length, other=0) - 1
         first_stop = tl.load(stops + first)
         last_stop = tl.load(stops + tl.minimum(first + ROWS, length) - 1)
+    if window is not None:
+        newest = row + window - 1 if stops is None else tl.minimum(newest, row + window - 1)
+        first_stop = tl.minimum(first_stop, first + window)
+        last_stop = tl.minimum(last_stop, first + ROWS - 1 + window)
     bounds = first, first + ROWS, tl.maximum(first_stop // STEP * STEP, first + ROWS), last_stop
     k = _load(_head(key, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
     v = _load(_head(value, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
@@ -307,15 +357,18 @@ def key_value_gradients(
             # Queries past the end load as zeros, and so add nothing.
             log_sum = _per_query(log_sums + base, column, length, EDGE)
             offset = _per_query(offsets + base, column, length, EDGE)
-            scores = _product(k, tl.trans(q))
+            scores, factor = _scores(k, q, scale, softcap)
+            slope = 1 - scores * scores  # Of the soft cap, if there is one.
             if EDGE:
-                scores = _hide(scores, column, row, None if stops is None else newest)
-            weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
+                scores = _hide(scores, column, row, newest)
+            weights = tl.exp2(scores * factor - log_sum[None, :])
             survivors = weights
             if row_keys is not None:
                 row_key = _per_query(row_keys + base, column, length, EDGE)
                 gone = dropped(row_key[None, :], row[:, None], threshold)
                 survivors = tl.where(gone, 0.0, weights)
+            if softcap is not None:
+                weights *= slope
             grad_v = _product(survivors, g, grad_v)
             grad_weights = _product(v, tl.trans(g))
             if row_keys is not None:

@@ -38,7 +38,8 @@ def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool, tma: bool
     """`width` is the head size rounded up to a power of two.
 
     The large chips' tiles spill no registers on an H100 up to width 128. The `masks` of
-    documents and dropout take registers too, and short documents waste less in short steps.
+    documents, windows and dropout take registers too, as a soft cap does, and short documents
+    waste less in short steps.
     With `tma`, two or more programs fit an SM, so one's softmax runs beside another's matmuls.
     """
     if dtype == torch.float32:  # Exact products use no tensor cores.

@@ -9,10 +9,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megazero.errors import UsageError
 from megazero.kernels import attention_tiles
+from megazero.kernels.attention import checked
 from megazero.kernels.attention_layout import aligned, gradient_buffer
 from megazero.kernels.attention_programs import attend, key_value_gradients, query_gradient
 from megazero.kernels.documents import document_stops
 from megazero.kernels.dropout import drop_threshold
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.launch import ceil_div, dense, launch, next_power_of_2, strided
 from megazero.kernels.opaque import opaque
 
@@ -38,7 +40,8 @@ class _Launch(NamedTuple):
 class _Plan(NamedTuple):
     """All that follows from the shapes, so that a launch need not work it out again."""
 
-    numbers: tuple[int, int, float, int, float]
+    # The last arguments of each kernel: its numbers, the window and the soft cap.
+    scalars: tuple[tuple[int, int, float, int, float], int | None, float | None]
     attend: _Launch
     query_gradient: _Launch
     key_value_gradients: _Launch
@@ -53,13 +56,17 @@ def _plan(
     chip: attention_tiles.Chip,
     documents: bool,
     dropout: float,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
     tma: bool,
 ) -> _Plan:
     batch, length, heads, size = shape
     if size > LARGEST_HEAD:
         raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
     group, width = heads // kv_heads, max(16, next_power_of_2(size))
-    tiles = attention_tiles.tiles_for(chip, width, dtype, documents or dropout > 0, tma)
+    masks = documents or dropout > 0 or window is not None or softcap is not None
+    tiles = attention_tiles.tiles_for(chip, width, dtype, masks, tma)
 
     def blocks(tile: attention_tiles.Tile) -> int:
         return batch * heads * ceil_div(length, tile.ROWS)
@@ -73,8 +80,9 @@ def _plan(
 
     most = min(group, max(1, blocks(tiles.key_value_gradients) // ENOUGH_PROGRAMS))
     fold = max(n for n in range(1, most + 1) if group % n == 0)
+    numbers = length, heads, float(scale or size**-0.5), drop_threshold(dropout), 1.0 - dropout
     return _Plan(
-        (length, heads, size**-0.5, drop_threshold(dropout), 1.0 - dropout),
+        (numbers, window, softcap and float(softcap)),
         prepare(attend, tiles.attend, "query"),
         prepare(query_gradient, tiles.query_gradient, "query", "grad_out", "out"),
         prepare(key_value_gradients, tiles.key_value_gradients, "key", "value", FOLD=fold),
@@ -82,11 +90,9 @@ def _plan(
     )
 
 
-def _plan_for(
-    query: Tensor, key: Tensor, starts: Tensor | None, dropout: float, tma: bool
-) -> _Plan:
+def _plan_for(query: Tensor, key: Tensor, starts: Tensor | None, *settings: Any) -> _Plan:
     chip = attention_tiles.chip_of(query.device)
-    return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, dropout, tma)
+    return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, *settings)
 
 
 def _descriptor(x: Tensor, tile: list[int]) -> TensorDescriptor:
@@ -114,12 +120,15 @@ def _forward(
     starts: Tensor | None,
     seeds: Tensor | None,
     dropout: float,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
     tma: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = _plan_for(query, key, starts, dropout, tma)
+    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, tma)
     out, log_sums, row_keys = _forward_buffers(query, key, value, starts, seeds)
     masks = *dense(starts, seeds), None if seeds is None else row_keys
-    plan.attend((query, key, value), (out,), log_sums, *masks, plan.numbers)
+    plan.attend((query, key, value), (out,), log_sums, *masks, *plan.scalars)
     return out, log_sums, row_keys
 
 
@@ -134,16 +143,20 @@ def _backward(
     row_keys: Tensor | None,
     grad: Tensor,
     dropout: float,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
     tma: bool,
 ) -> Tensor:
-    plan, packed = _plan_for(query, key, starts, dropout, tma), gradient_buffer(query, key)
+    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, tma)
+    packed = gradient_buffer(query, key)
     (batch, length, kv_heads, size), heads = key.shape, query.shape[2]
     parts = grad_keys_values = packed[:, :, heads:]
     if plan.shares > 1:
         shape = batch, length, 2 * kv_heads * plan.shares, size
         parts = key.new_empty(shape, dtype=torch.float32)
     inputs, per_query = (query, key, value, grad), (log_sums, torch.empty_like(log_sums))
-    shared = row_keys, plan.numbers
+    shared = row_keys, *plan.scalars
     plan.query_gradient((*inputs, out), (packed,), *per_query, *dense(starts), *shared)
     stops = None if starts is None else document_stops(starts)
     plan.key_value_gradients(inputs, parts.chunk(2, 2), *per_query, stops, *shared)
@@ -161,31 +174,25 @@ class _Attention(torch.autograd.Function):
         value: Tensor,
         starts: Tensor | None,
         seeds: Tensor | None,
-        dropout: float,
-        tma: bool,
+        settings: tuple[float, int | None, float | None, float | None, bool],
     ) -> Tensor:
-        out, log_sums, row_keys = _forward(query, key, value, starts, seeds, dropout, tma)
+        out, log_sums, row_keys = _forward(query, key, value, starts, seeds, *settings)
         keys = None if seeds is None else row_keys
         ctx.save_for_backward(query, key, value, starts, out, log_sums, keys)
-        ctx.settings, ctx.heads = (dropout, tma), (query.shape[2], key.shape[2], key.shape[2])
+        ctx.settings, ctx.heads = settings, (query.shape[2], key.shape[2], key.shape[2])
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, starts, out, log_sums, row_keys = ctx.saved_tensors
         packed = _backward(query, key, value, starts, out, log_sums, row_keys, grad, *ctx.settings)
-        return *packed.split_with_sizes(ctx.heads, 2), None, None, None, None
+        return *packed.split_with_sizes(ctx.heads, 2), None, None, None
 
 
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    document_starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
-    tma: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, tma: bool = False
 ) -> Tensor:
     """`tma` needs sm_90 or later, and heads of a multiple of 16 bytes."""
-    seeds = seeds if dropout else None
-    return _Attention.apply(query, key, value, document_starts, seeds, dropout, tma)
+    starts, dropout, seeds, window, scale, softcap = checked(options, query.shape[1])
+    settings = dropout, window, scale, softcap, tma
+    return _Attention.apply(query, key, value, starts, seeds if dropout else None, settings)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,15 +27,15 @@ def _known_about(starts: Tensor) -> dict[object, Any]:
     return _derived.setdefault(starts.untyped_storage(), {}).setdefault(view, {})
 
 
-def once_per_micro_batch(derive: Callable[[Tensor], Derived]) -> Callable[[Tensor], Derived]:
+def once_per_micro_batch(derive: Callable[..., Derived]) -> Callable[..., Derived]:
     """The result lives as long as the starts do, so it must not refer to them."""
 
     @functools.wraps(derive)
-    def cached(starts: Tensor) -> Derived:
-        known = _known_about(starts)
-        if derive not in known:
-            known[derive] = derive(starts)
-        return known[derive]
+    def cached(starts: Tensor, *settings: Hashable) -> Derived:
+        known, key = _known_about(starts), (derive, settings)
+        if key not in known:
+            known[key] = derive(starts, *settings)
+        return known[key]
 
     return cached
 
@@ -57,6 +57,12 @@ def document_stops(starts: Tensor) -> Tensor:
     """int32 [batch, seq]: for each key, the first later query that does not see it."""
     keys = _positions(starts).expand_as(starts).contiguous()
     return torch.searchsorted(starts.contiguous(), keys, right=True, out_int32=True)
+
+
+@once_per_micro_batch
+def window_starts(starts: Tensor, window: int) -> Tensor:
+    """int32 [batch, seq]: each query's first key, within both its document and its window."""
+    return torch.maximum(starts, _positions(starts) - (window - 1))
 
 
 class DocumentGroup(NamedTuple):

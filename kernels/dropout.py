@@ -15,14 +15,15 @@ def drop_threshold(dropout: float) -> int:
 
 
 @wrapping
-def dropped(row_keys: Tensor, columns: int, dropout: float) -> Tensor:
-    """bool [..., columns]: which elements of each row go. The keys are already well mixed.
+def dropped(row_keys: Tensor, columns: int, dropout: float, first: int = 0) -> Tensor:
+    """bool [..., columns]: which elements of each row go, from column `first` on.
 
-    This is the part of the hash that attention pays for each score, so it is as short as its
-    statistical tests allow: the comparison reads the high bits, which the last product mixes best.
+    The keys are already well mixed. This is the part of the hash that attention pays for each
+    score, so it is as short as its statistical tests allow: the comparison reads the high bits,
+    which the last product mixes best.
     """
-    steps = torch.arange(columns, dtype=torch.int32, device=row_keys.device) * COLUMN_STEP
-    bits = (row_keys.unsqueeze(-1) ^ steps).mul_(MIX_FIRST)
+    column = torch.arange(first, first + columns, dtype=torch.int32, device=row_keys.device)
+    bits = (row_keys.unsqueeze(-1) ^ (column * COLUMN_STEP)).mul_(MIX_FIRST)
     return bits.bitwise_xor_(bits >> 16).mul_(MIX_SECOND) < drop_threshold(dropout)
 
 

@@ -7,27 +7,35 @@ unrounded if its `grad_dtype` is fp32. Such vectors may themselves be fp32 besid
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 
+class AttentionOptions(NamedTuple):
+    """Which keys a query sees, and how they are weighted. The defaults are causal attention."""
+
+    # int32 [batch, seq]. Query i sees no key before its start, which is i or the start before it.
+    document_starts: Tensor | None = None
+    dropout: float = 0.0
+    # int32 [batch, heads]. Whether a probability is dropped depends only on its head's seed and on
+    # its query's and key's positions.
+    seeds: Tensor | None = None
+    window: int | None = None  # How many keys a query sees, its own included.
+    scale: float | None = None  # Of the scores. None is 1 / sqrt(head size).
+    # A scaled score s becomes softcap * tanh(s / softcap), before the mask.
+    softcap: float | None = None
+
+
 class Attention(Protocol):
     def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        document_starts: Tensor | None,
-        dropout: float,
-        seeds: Tensor | None,
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Causal attention, scaled by 1/sqrt(head size). Returns the shape of `query`.
+        """Causal attention. Returns the shape of `query`.
 
         query: [batch, seq, heads, size]; key, value: [batch, seq, kv heads, size]. Any of them may
-        be a view whose last stride is 1. Query i sees keys `document_starts[b, i]` to i; a start
-        is int32, and is either i or the start before it. `seeds` is int32 [batch, heads]: whether a
-        probability is dropped depends only on its head's seed and its query's and key's positions.
+        be a view whose last stride is 1. A backend hands options that it cannot compute to the
+        PyTorch implementation.
         """
 
 

@@ -20,6 +20,9 @@ def attention_backends(workload: Workload, capability: int) -> dict[str, Callabl
         return {}
     size, packed = workload.model.head_size, workload.document_masks
     no_dropout = workload.model.attention_dropout == 0  # No other library has our masks.
+    capped = workload.model.attention_softcap is not None
+    masked = packed or any(workload.windows)  # In some layer.
+    unmasked = not packed and None in workload.windows
     tensor_cores = capability >= 8 and workload.dtype != torch.float32
     fused = tensor_cores and size % 8 == 0 and size <= 256
     flash = fused and no_dropout
@@ -27,9 +30,9 @@ def attention_backends(workload: Workload, capability: int) -> dict[str, Callabl
         "triton-tma": fused and capability >= 9,
         "flash-attn-3": flash and capability == 9 and attention_flash.is_installed("flash-attn-3"),
         "flash-attn-2": flash and attention_flash.is_installed("flash-attn-2"),
-        "varlen": flash and packed,  # Without documents, `torch` runs the same kernel.
-        "flex": no_dropout and packed and size >= 16,
-        "cudnn": flash and not packed,  # It would need the documents as a dense mask.
+        "varlen": flash and masked and not capped,  # Without a mask, `torch` runs the same kernel.
+        "flex": no_dropout and (masked or capped) and size >= 16,
+        "cudnn": flash and unmasked and not capped,  # It would need a dense mask.
     }
     others = {"triton-tma": tma_backend, "flex": flex_backend, "cudnn": cudnn_backend}
     return {

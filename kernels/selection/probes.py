@@ -12,13 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from megazero.config.model import ModelConfig
 from megazero.kernels.attention import attention
 from megazero.kernels.documents import move_starts
-from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, Ranges
+from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, AttentionOptions, Ranges
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.kernels.selection.workload import Workload
 
 # On a GPU, enough to leave its cache and hide a launch. The CPU only checks.
 FLAT_ELEMENTS = {"cuda": 2**25, "cpu": 2**14}
 MOST_LOGITS = {"cuda": 2**27, "cpu": 2**14}
+# A query that sees one key has a gradient of zero, and any rounding would be a failure.
+FEWEST_KEYS = 3
+# The probes' scores are about 1. A kernel that ignored a cap of 50 would be within the tolerance.
+TIGHT_SOFTCAP = 2.0
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,10 @@ class Probe:
 
 
 def _attention_by_head(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    starts: Tensor | None,
-    dropout: float,
-    seeds: Tensor | None,
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Holds one head's scores at a time, so that a long sequence can be checked."""
-    group = query.shape[2] // key.shape[2]
+    group, starts, seeds = query.shape[2] // key.shape[2], options.document_starts, options.seeds
     samples = []
     for sample, inputs in enumerate(zip(*(x.split(1) for x in (query, key, value)), strict=True)):
         queries, keys, values = (x.split(1, dim=2) for x in inputs)
@@ -84,9 +83,10 @@ def _attention_by_head(
             checkpoint(
                 attention,
                 *(q, keys[head // group], values[head // group]),
-                None if starts is None else starts[sample, None],
-                dropout,
-                None if seeds is None else seeds[sample, head, None, None],
+                options._replace(
+                    document_starts=None if starts is None else starts[sample, None],
+                    seeds=None if seeds is None else seeds[sample, head, None, None],
+                ),
                 use_reentrant=False,
                 preserve_rng_state=False,
             )
@@ -148,16 +148,31 @@ def _head_probes(
         # Some attention kernels join their gradients, and the backward then works in place.
         yield from (Probe(operation, split, (0, 2), joined=joined) for joined in (False, True))
         return
-    starts = None
+    for options in _attention_options(model, workload, heads, draw):
+        yield Probe(operation, (query, key, value, options), (0, 1, 2))
+
+
+def _attention_options(
+    model: ModelConfig, workload: Workload, heads: int, draw: _Draw
+) -> Iterator[AttentionOptions]:
+    batch, length, starts = workload.micro_batch_size, workload.seq_length, None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
-        # Not of one token: the queries' gradient would be zero, and any rounding a failure.
-        size, position = max(3, length // 8), torch.arange(length)
+        size, position = max(FEWEST_KEYS, length // 8), torch.arange(length)
         shift = _Draw(position.device, draw.dtype).integers(size, batch, 1)
         starts = ((position + shift) // size * size - shift).clamp(min=0).int()
         starts = move_starts(starts, draw.device)
-    for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.
-        arguments = query, key, value, starts, dropout, draw.seeds(dropout, batch, heads)
-        yield Probe(operation, arguments, (0, 1, 2))
+    scale, softcap = model.attention_scale, model.attention_softcap
+    windows = [window and max(FEWEST_KEYS, window) for window in workload.windows]
+    for window in windows:
+        for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.
+            seeds = draw.seeds(dropout, batch, heads)
+            yield AttentionOptions(starts, dropout, seeds, window, scale, softcap)
+    window = max(filter(None, windows), default=None)
+    if starts is not None and window:  # Those documents may be too short for the window to show.
+        whole = move_starts(torch.zeros(batch, length, dtype=torch.int32), draw.device)
+        yield AttentionOptions(whole, 0.0, None, window, scale, softcap)
+    if softcap:
+        yield AttentionOptions(starts, 0.0, None, windows[0], scale, TIGHT_SOFTCAP)
 
 
 def _row_probes(

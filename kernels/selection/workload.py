@@ -1,5 +1,6 @@
 """The shapes that a run gives its kernels on one rank."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +42,16 @@ class Workload:
     def optimizer_only(cls, dtype: torch.dtype = torch.bfloat16) -> "Workload":
         """For a caller's own model, whose parameters have this type."""
         return cls(None, dtype, 0, 0, 1, False)
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The window of each kind of layer, the most common first. None is full attention."""
+        if self.model is None:
+            return []
+        layers = map(self.model.window_of, range(self.model.num_layers))
+        counts = Counter(w if w and w < self.seq_length else None for w in layers)
+        # In a tie the window goes first, as backends differ more on it.
+        return sorted(counts, key=lambda window: (-counts[window], window is None))
 
     @property
     def operations(self) -> tuple[str, ...]:

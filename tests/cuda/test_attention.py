@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
 from megazero.kernels import attention_flash
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.choice import candidate_backends, choose_kernels
 from megazero.kernels.selection.clock import seconds_per_call
 from megazero.pipeline.batch import MicroBatch
@@ -32,12 +33,14 @@ def starts_of(document_length):
     return MicroBatch(*[starts.pin_memory()] * 6).to(GPU).document_starts
 
 
-def layer(attention):
+def layer(attention, **settings):
     """A function from the starts to one layer's gradients."""
     fused = torch.empty(1, LENGTH, sum(HEADS), SIZE, dtype=torch.bfloat16, device=GPU)
     inputs = [x.requires_grad_() for x in fused.split(HEADS, dim=2)]
     grad = torch.empty_like(inputs[0])
-    return lambda starts: torch.autograd.grad(attention(*inputs, starts, 0.0, None), inputs, grad)
+    return lambda starts: torch.autograd.grad(
+        attention(*inputs, AttentionOptions(starts, **settings)), inputs, grad
+    )
 
 
 def counted(call, *args):
@@ -53,8 +56,8 @@ def python_calls(call, *args):
     return sum(entry.callcount for entry in profile.getstats())
 
 
-def measure(attention):
-    call = layer(attention)
+def measure(attention, **settings):
+    call = layer(attention, **settings)
     call(starts_of(1000))  # Compiles.
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
@@ -66,6 +69,16 @@ def measure(attention):
         "calls": python_calls(call, starts) - python_calls(layer(sum_of_three), starts),
         "shapes": [grad.shape[2] for grad in call(starts)],
     }
+
+
+def measure_unpacked(attention, **settings):
+    """A window without documents."""
+    call = layer(attention, window=300, **settings)
+    call(None)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    return {"first": counted(call, None), "bytes": torch.cuda.max_memory_allocated() - held}
 
 
 def sum_of_three(query, key, value, *_):
@@ -81,6 +94,14 @@ def measure_all():
     varlen = offered["varlen"]
     results["recomputed"] = measure(functools.partial(checkpoint, varlen, use_reentrant=False))
     results["compiled"] = measure(torch.compile(lambda *x: varlen(*x), fullgraph=True))
+    results["windowed"] = {name: measure(offered[name], window=300) for name in offered}
+    results["unpacked"] = {name: measure_unpacked(offered[name]) for name in offered}
+    flex = offered["flex"]
+    capped = {"torch": offered["torch"], "flex": torch.compile(lambda *x: flex(*x), fullgraph=True)}
+    results["capped"] = {
+        name: measure_unpacked(attention, scale=0.1, softcap=50.0)
+        for name, attention in capped.items()
+    }
     return results
 
 
@@ -100,6 +121,19 @@ def test_packed_documents_cost_no_sync_and_no_square_tensor(measured, name):
 @pytest.mark.parametrize("name", [*FUSED, "recomputed", "compiled"])
 def test_only_a_micro_batchs_first_layer_works_out_its_documents(measured, name):
     assert measured[name]["first"].launches > measured[name]["second"].launches
+
+
+@pytest.mark.parametrize("kind", ["windowed", "unpacked", "capped"])
+def test_a_window_costs_no_sync_and_no_square_tensor(measured, kind):
+    for name, result in measured[kind].items():
+        first = result["first"]
+        assert (first.syncs, first.pageable_copies, first.pageable_reads) == (0, 0, 0), name
+        assert result["bytes"] < LENGTH**2, name
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_window_adds_no_launch_to_a_layer(measured, name):
+    assert measured["windowed"][name]["second"].launches == measured[name]["second"].launches
 
 
 def test_tritons_attention_is_light_on_the_host(measured):

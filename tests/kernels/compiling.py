@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from megazero.kernels.interface import GEGLU_FORMS
+from megazero.kernels.interface import GEGLU_FORMS, AttentionOptions
 from megazero.kernels.selection.backends import triton_kernels
 from megazero.kernels.selection.probes import probes
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
@@ -31,16 +31,23 @@ TMA_CASES = [
     ("sm_90", (128, BF16, True, 0.1, True)),
     ("sm_100", (64, BF16, False, 0.0, True)),
 ]
-ATTENTION_CASES += TMA_CASES
+# The same, and then a window and a soft cap. Gemma 2's heads have 256 or 128 channels.
+CAPPED = (256, FP16, False, 0.0, False, 1024, 50.0)
+ATTENTION_CASES += [
+    *TMA_CASES,
+    *((target, CAPPED) for target in TARGETS if target != "sm_90"),
+    ("sm_90", (128, BF16, True, 0.0, False, 1024, 50.0)),
+]
 CASES = [*ATTENTION_CASES, *((target, None) for target in TARGETS)]
 
 
-def launch_attention(size, dtype, documents, dropout, tma=False):
+def launch_attention(size, dtype, documents, dropout, tma=False, window=None, softcap=None):
     query, key, value = torch.empty(4, 2048, 24, size, dtype=dtype).split([16, 4, 4], dim=2)
     starts = torch.zeros(4, 2048, dtype=torch.int32) if documents else None
     seeds = torch.zeros(4, 16, dtype=torch.int32)
     inputs = [x.requires_grad_() for x in (query, key, value)]
-    out = triton_kernels().attention(*inputs, starts, dropout, seeds, tma)
+    options = AttentionOptions(starts, dropout, seeds, window, softcap=softcap)
+    out = triton_kernels().attention(*inputs, options, tma)
     torch.autograd.grad(out, inputs, torch.empty_like(out))
 
 

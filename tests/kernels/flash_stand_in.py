@@ -16,12 +16,14 @@ FLASH_ATTN_3 = [
     Tensor? q_v=None, Tensor(out!)? out=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None,
     Tensor? cu_seqlens_k_new=None, Tensor? seqused_q=None, Tensor? seqused_k=None,
     int? max_seqlen_q=None, int? max_seqlen_k=None, float? softmax_scale=None,
-    bool is_causal=False, int num_splits=0) -> (Tensor, Tensor, Tensor, Tensor)""",
+    bool is_causal=False, int window_size_left=-1, int window_size_right=-1, int attention_chunk=0,
+    float softcap=0.0, int num_splits=0) -> (Tensor, Tensor, Tensor, Tensor)""",
     """bwd(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse,
     Tensor(dq!)? dq=None, Tensor(dk!)? dk=None, Tensor(dv!)? dv=None, Tensor? cu_seqlens_q=None,
     Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, Tensor? seqused_k=None,
     int? max_seqlen_q=None, int? max_seqlen_k=None, float? softmax_scale=None,
-    bool is_causal=False) -> ()""",
+    bool is_causal=False, int window_size_left=-1, int window_size_right=-1,
+    float softcap=0.0) -> ()""",
 ]
 
 
@@ -35,44 +37,61 @@ def _documents(q, cu_q, cu_k, max_q, max_k):
     return [(slice(*ends), (slice(None), slice(*ends))) for ends in pairwise(cu_q.tolist())]
 
 
-def _scores(q, k, v, scale, causal):
-    """With the three as [heads, positions, size]."""
+def _scores(q, k, v, scale, causal, left, right, softcap):
+    """And their slopes by the products, with the three as [heads, positions, size]."""
     q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    scores = q @ k.mT * scale
-    return scores + torch.full_like(scores, -torch.inf if causal else 0).triu(1), q, k, v
+    slopes = scale or q.shape[-1] ** -0.5
+    scores = q @ k.mT * slopes
+    if softcap > 0:
+        scores, slopes = (
+            softcap * (scores / softcap).tanh(),
+            slopes / (scores / softcap).cosh() ** 2,
+        )
+    # Query i sees keys i - left to i + right, both included. -1 is no limit.
+    right, seen = 0 if causal else right, torch.ones_like(scores, dtype=torch.bool)
+    seen = seen.triu(-left) if left >= 0 else seen
+    seen = seen.tril(right) if right >= 0 else seen
+    return scores.masked_fill(~seen, -torch.inf), slopes, q, k, v
 
 
-def forward(q, k, v, lengths, scale, causal):
+def forward(q, k, v, lengths, *settings):
     out = torch.empty_like(q)
     lse = torch.empty(q.shape[:-1]).mT.contiguous()
     for at, lse_at in _documents(q, *lengths):
-        scores, _, _, values = _scores(q[at], k[at], v[at], scale or q.shape[-1] ** -0.5, causal)
+        scores, *_, values = _scores(q[at], k[at], v[at], *settings)
         out[at], lse[lse_at] = (scores.softmax(-1) @ values).transpose(0, 1), scores.logsumexp(-1)
     return out, lse
 
 
-def backward(dout, q, k, v, out, lse, grads, lengths, scale, causal):
+def backward(dout, q, k, v, out, lse, grads, lengths, *settings):
     assert lse.is_contiguous() and all(x.stride(-1) == 1 for x in (dout, q, k, v, out, *grads))
-    scale = scale or q.shape[-1] ** -0.5
     for at, lse_at in _documents(q, *lengths):
-        scores, queries, keys, values = _scores(q[at], k[at], v[at], scale, causal)
+        scores, slopes, queries, keys, values = _scores(q[at], k[at], v[at], *settings)
         g, o = (x[at].double().transpose(0, 1) for x in (dout, out))
         weights = (scores - lse[lse_at][..., None]).exp()
-        slopes = weights * (g @ values.mT - (g * o).sum(-1, keepdim=True)) * scale
+        slopes = weights * (g @ values.mT - (g * o).sum(-1, keepdim=True)) * slopes
         results = slopes @ keys, slopes.mT @ queries, weights.mT @ g
         for grad, result in zip(grads, results, strict=True):
             grad[at] = result.unflatten(0, (grad.shape[-2], -1)).sum(1).transpose(0, 1)
 
 
-def _aten_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, is_causal, return_debug_mask):
+def _aten_forward(
+    q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, is_causal, return_debug_mask, *, scale=None,
+    window_size_left=-1, window_size_right=-1,
+):  # fmt: skip
     assert dropout_p == 0 and not return_debug_mask
-    return *forward(q, k, v, (cu_q, cu_k, max_q, max_k), None, is_causal), *torch.empty(3, 0)
+    settings = scale, is_causal, window_size_left, window_size_right, 0
+    return *forward(q, k, v, (cu_q, cu_k, max_q, max_k), *settings), *torch.empty(3, 0)
 
 
-def _aten_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout_p, is_causal, *_):
+def _aten_backward(
+    dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout_p, is_causal, *_, scale=None,
+    window_size_left=-1, window_size_right=-1,
+):  # fmt: skip
     grads = tuple(torch.empty_like(x) for x in (q, k, v))
-    backward(dout, q, k, v, out, lse, grads, (cu_q, cu_k, max_q, max_k), None, is_causal)
+    settings = scale, is_causal, window_size_left, window_size_right, 0
+    backward(dout, q, k, v, out, lse, grads, (cu_q, cu_k, max_q, max_k), *settings)
     return grads
 
 
@@ -81,17 +100,19 @@ def _flash_attn_varlen_forward(
     causal, window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None,
     return_softmax=False,
 ):  # fmt: skip
-    assert (dropout_p, window_size_left, window_size_right, softcap) == (0, -1, -1, 0)
+    assert dropout_p == 0
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return *forward(q, k, v, lengths, softmax_scale, causal), None, None
+    settings = softmax_scale, causal, window_size_left, window_size_right, softcap
+    return *forward(q, k, v, lengths, *settings), None, None
 
 
 def _flash_attn_forward(
     q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
     alibi_slopes, return_softmax,
 ):  # fmt: skip
-    assert (dropout_p, window_size_left, window_size_right, softcap) == (0, -1, -1, 0)
-    return *forward(q, k, v, [None] * 4, softmax_scale, causal), None, None
+    assert dropout_p == 0
+    settings = softmax_scale, causal, window_size_left, window_size_right, softcap
+    return *forward(q, k, v, [None] * 4, *settings), None, None
 
 
 def _flash_attn_varlen_backward(
@@ -100,23 +121,29 @@ def _flash_attn_varlen_backward(
     alibi_slopes, deterministic, rng_state=None,
 ):  # fmt: skip
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), lengths, softmax_scale, causal)
+    settings = softmax_scale, causal, window_size_left, window_size_right, softcap
+    backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), lengths, *settings)
 
 
 def _flash_attn_backward(
     dout, q, k, v, out, softmax_lse, dq, dk, dv, dropout_p, softmax_scale, causal,
     window_size_left, window_size_right, softcap, alibi_slopes, deterministic, rng_state=None,
 ):  # fmt: skip
-    backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), [None] * 4, softmax_scale, causal)
+    settings = softmax_scale, causal, window_size_left, window_size_right, softcap
+    backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), [None] * 4, *settings)
 
 
 def _fwd(q, k, v, k_new, v_new, q_v, out, cu_q, cu_k, cu_new, used_q, used_k, *rest):
-    max_q, max_k, scale, causal, _ = rest
-    return *forward(q, k, v, (cu_q, cu_k, max_q, max_k), scale, causal), *torch.empty(2, 0)
+    max_q, max_k, *settings, _, softcap, _ = rest
+    return *forward(q, k, v, (cu_q, cu_k, max_q, max_k), *settings, softcap), *torch.empty(2, 0)
 
 
-def _bwd(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, *rest):
-    backward(dout, q, k, v, out, lse, (dq, dk, dv), (cu_q, cu_k, max_q, max_k), *rest)
+def _bwd(
+    dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, scale, causal,
+    left=-1, right=-1, softcap=0.0,
+):  # fmt: skip
+    settings = scale, causal, left, right, softcap
+    backward(dout, q, k, v, out, lse, (dq, dk, dv), (cu_q, cu_k, max_q, max_k), *settings)
 
 
 def _module(name):

@@ -53,12 +53,17 @@ def assert_matches(function, definition, *args):
         assert_near(got, expected)
 
 
-def attention(query, key, value, starts, dropout, seeds):
+def attention(query, key, value, options):
+    starts, dropout, seeds, window, scale, softcap = options
     _, length, heads, size = query.shape
     key, value = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
-    scores = torch.einsum("bqhc,bkhc->bhqk", query, key) / size**0.5
+    scores = torch.einsum("bqhc,bkhc->bhqk", query, key) * (scale or size**-0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     position = torch.arange(length, device=query.device)
     hidden = position > position[:, None]
+    if window:
+        hidden = hidden | (position[:, None] - position >= window)
     if starts is not None:
         hidden = hidden | (position < starts[:, None, :, None])
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)

@@ -10,6 +10,7 @@ from megazero.diagnostics.meta_gpu import meta_gpu
 from megazero.errors import UsageError
 from megazero.kernels import attention, attention_tiles, attention_triton
 from megazero.kernels.attention_programs import assignment
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.launch import launch, program
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_matches, normal, random_seeds, starts_of
@@ -27,7 +28,7 @@ def projections(batch, length, heads, kv_heads, size, dtype):
 @pytest.mark.parametrize(("length", "size"), [(1, 8), (67, 24), (35, 256)])
 def test_causal_attention_matches_its_definition(kernels, dtype, length, size):
     inputs = projections(2, length, 2, 1, size, dtype)
-    assert_matches(kernels.attention, oracle.attention, *inputs, None, 0.0, None)
+    assert_matches(kernels.attention, oracle.attention, *inputs, AttentionOptions())
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
@@ -35,7 +36,9 @@ def test_packed_documents_match_the_definition(kernels, dtype, dropout):
     starts = starts_of([1, 70, 2], [32, 32, 9])
     inputs = projections(2, 73, 4, 2, 16, dtype)
     seeds = random_seeds(2, 4)
-    assert_matches(kernels.attention, oracle.attention, *inputs, starts, dropout, seeds)
+    assert_matches(
+        kernels.attention, oracle.attention, *inputs, AttentionOptions(starts, dropout, seeds)
+    )
 
 
 @pytest.mark.parametrize("size", [64, 128])
@@ -43,7 +46,8 @@ def test_packed_documents_match_the_definition(kernels, dtype, dropout):
 def test_walks_of_several_full_size_tiles_match_the_definition(kernels, size, documents):
     inputs = projections(1, 417, 1, 1, size, torch.bfloat16)
     starts = documents and starts_of(documents)
-    assert_matches(kernels.attention, oracle.attention, *inputs, starts, 0.1, random_seeds(1, 1))
+    options = AttentionOptions(starts, 0.1, random_seeds(1, 1))
+    assert_matches(kernels.attention, oracle.attention, *inputs, options)
 
 
 @pytest.mark.skipif(not HAS_TMA, reason="this card has no TMA")
@@ -59,15 +63,14 @@ def test_walks_of_several_full_size_tiles_match_the_definition(kernels, size, do
 )
 def test_tiles_loaded_by_tma_match_the_definition(shape, documents, dropout):
     inputs, seeds = projections(*shape, torch.bfloat16), random_seeds(shape[0], shape[2])
-    assert_matches(
-        WITH_TMA, oracle.attention, *inputs, documents and starts_of(documents), dropout, seeds
-    )
+    options = AttentionOptions(documents and starts_of(documents), dropout, seeds)
+    assert_matches(WITH_TMA, oracle.attention, *inputs, options)
 
 
 @pytest.mark.skipif(not HAS_TMA, reason="this card has no TMA")
 def test_tma_takes_views_that_are_not_aligned():
     inputs = normal(3, 1, 9, 2, 17, dtype=torch.float16)[..., 1:]
-    assert_matches(WITH_TMA, oracle.attention, *inputs, None, 0.0, None)
+    assert_matches(WITH_TMA, oracle.attention, *inputs, AttentionOptions())
 
 
 @pytest.fixture
@@ -82,9 +85,9 @@ def test_pytorchs_blocks_of_packed_documents_match_the_definition(
 ):
     if as_on_a_gpu:
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    rest = starts_of([1, 36, 2], [16, 16, 7]), dropout, random_seeds(2, 4)
+    options = AttentionOptions(starts_of([1, 36, 2], [16, 16, 7]), dropout, random_seeds(2, 4))
     inputs = projections(2, 39, 4, 2, 16, torch.float32)
-    assert_matches(attention.attention, oracle.attention, *inputs, *rest)
+    assert_matches(attention.attention, oracle.attention, *inputs, options)
 
 
 def test_pytorchs_blocks_compile_inside_recomputation(short_blocks):
@@ -94,7 +97,7 @@ def test_pytorchs_blocks_compile_inside_recomputation(short_blocks):
         backend="aot_eager",
     )
     inputs = projections(1, 20, 2, 1, 16, torch.float32)
-    assert_matches(compiled, oracle.attention, *inputs, starts_of([7, 13]), 0.0, None)
+    assert_matches(compiled, oracle.attention, *inputs, AttentionOptions(starts_of([7, 13])))
     torch.compiler.reset()
 
 
@@ -104,7 +107,7 @@ def test_packed_documents_take_memory_linear_in_the_sequence(kernels, dropout):
         with meta_gpu() as gpu, torch.device("meta"):
             inputs = [torch.empty(1, length, n, 16).bfloat16().requires_grad_() for n in (2, 1, 1)]
             starts, seeds = (torch.empty(1, n, dtype=torch.int32) for n in (length, 2))
-            kernels.attention(*inputs, starts, dropout, seeds).sum().backward()
+            kernels.attention(*inputs, AttentionOptions(starts, dropout, seeds)).sum().backward()
         return gpu.peak
 
     assert peak_bytes(8192) <= 2.1 * peak_bytes(4096)
@@ -116,8 +119,8 @@ def test_packed_documents_take_memory_linear_in_the_sequence(kernels, dropout):
 def test_the_tiles_of_other_chips_give_the_same_result(monkeypatch, chip, size):
     monkeypatch.setattr(attention_tiles, "chip_of", lambda device: chip)
     inputs = projections(1, 150, 1, 1, size, torch.float16)
-    starts = starts_of([3, 140, 7])
-    assert_matches(attention_triton.attention, oracle.attention, *inputs, starts, 0.0, None)
+    options = AttentionOptions(starts_of([3, 140, 7]))
+    assert_matches(attention_triton.attention, oracle.attention, *inputs, options)
 
 
 @pytest.mark.parametrize("enough_programs", [1, 12])
@@ -125,14 +128,14 @@ def test_a_group_may_be_summed_in_one_program_or_several(monkeypatch, enough_pro
     monkeypatch.setattr(attention_triton, "ENOUGH_PROGRAMS", enough_programs)
     monkeypatch.setattr(attention_triton, "_plan", attention_triton._plan.__wrapped__)  # Uncached.
     inputs = projections(2, 20, 12, 2, 16, torch.float32)
-    seeds = random_seeds(2, 12)
-    assert_matches(attention_triton.attention, oracle.attention, *inputs, None, 0.2, seeds)
+    options = AttentionOptions(None, 0.2, random_seeds(2, 12))
+    assert_matches(attention_triton.attention, oracle.attention, *inputs, options)
 
 
 @pytest.mark.parametrize("kv_heads", [1, 4])
 def test_the_three_gradients_are_slices_of_one_buffer(kv_heads):
     inputs = projections(2, 5, 4, kv_heads, 16, torch.float32)
-    _, *grads = oracle.with_gradients(attention_triton.attention, *inputs, None, 0.0, None)
+    _, *grads = oracle.with_gradients(attention_triton.attention, *inputs, AttentionOptions())
     packed = grads[0]._base
     assert packed.shape == (2, 5, 4 + 2 * kv_heads, 16) and packed.is_contiguous()
     for grad, part in zip(grads, packed.split([4, kv_heads, kv_heads], dim=2), strict=True):
@@ -157,40 +160,42 @@ def test_each_block_has_one_program_and_a_sections_long_walks_go_first(sections)
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_a_document_does_not_see_the_one_before_it(kernels, dropout):
     inputs = projections(1, 50, 2, 2, 16, torch.float32)
-    rest = starts_of([21, 29]), dropout, random_seeds(1, 2)
-    before = kernels.attention(*inputs, *rest)
+    options = AttentionOptions(starts_of([21, 29]), dropout, random_seeds(1, 2))
+    before = kernels.attention(*inputs, options)
     for x in inputs:
         x[:, :21] = 100 * normal(1, 21, 2, 16)
-    assert torch.equal(kernels.attention(*inputs, *rest)[:, 21:], before[:, 21:])
+    assert torch.equal(kernels.attention(*inputs, options)[:, 21:], before[:, 21:])
 
 
 def test_keys_of_far_documents_are_never_read():
     query, key, value = projections(1, 96, 1, 1, 16, torch.float32)
     key[:, :32] = value[:, :32] = query[:, :32] = torch.nan
-    arguments = query, key, value, starts_of([32, 64]), 0.0, None
+    arguments = query, key, value, AttentionOptions(starts_of([32, 64]))
     for result in oracle.with_gradients(attention_triton.attention, *arguments):
         assert result[:, 32:].isfinite().all()
 
 
 def test_large_scores_do_not_overflow(kernels):
     query, key, value = projections(1, 40, 1, 1, 16, torch.float16)
-    arguments = 200 * query, 200 * key, value, None, 0.1, random_seeds(1, 1)
+    arguments = 200 * query, 200 * key, value, AttentionOptions(None, 0.1, random_seeds(1, 1))
     expected = oracle.with_gradients(oracle.attention, *arguments, wide=True)[0]
     oracle.assert_near(kernels.attention(*arguments), expected)
 
 
 def test_a_head_drops_the_same_weights_wherever_it_lies(kernels):
     inputs, seeds = projections(2, 40, 2, 2, 16, torch.float32), random_seeds(2, 2)
-    whole = kernels.attention(*inputs, None, 0.5, seeds)
-    part = kernels.attention(*(x[1:, :33, 1:] for x in inputs), None, 0.5, seeds[1:, 1:])
+    whole = kernels.attention(*inputs, AttentionOptions(None, 0.5, seeds))
+    options = AttentionOptions(None, 0.5, seeds[1:, 1:])
+    part = kernels.attention(*(x[1:, :33, 1:] for x in inputs), options)
     oracle.assert_near(part, whole[1:, :33, 1:])
 
 
 def test_preferring_cudnn_changes_no_result():
     inputs = projections(1, 64, 4, 2, 64, torch.bfloat16)
-    assert_matches(attention.cudnn_attention, oracle.attention, *inputs, None, 0.0, None)
+    assert_matches(attention.cudnn_attention, oracle.attention, *inputs, AttentionOptions())
 
 
 def test_a_head_beyond_the_largest_is_refused():
+    inputs = projections(1, 4, 1, 1, 264, torch.float32)
     with pytest.raises(UsageError, match="up to 256, not 264"):
-        attention_triton.attention(*projections(1, 4, 1, 1, 264, torch.float32), None, 0.0, None)
+        attention_triton.attention(*inputs, AttentionOptions())

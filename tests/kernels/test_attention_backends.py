@@ -10,7 +10,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
-from megazero.kernels import attention_flash, attention_flex, documents
+from megazero.kernels import attention, attention_flash, attention_flex, documents
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.attention_backends import attention_backends, flash_backend
 from tests.kernels import flash_stand_in, oracle
 from tests.kernels.oracle import DEVICE, assert_matches, starts_of, with_gradients
@@ -19,6 +20,7 @@ from tests.kernels.workloads import workload
 
 ON_CPU = DEVICE.type == "cpu"
 BF16 = torch.bfloat16
+ALTERNATING = {"num_layers": 2, "window_pattern": (True, False)}
 
 
 @pytest.fixture
@@ -43,7 +45,19 @@ def flash(request, stand_in):
 def test_flash_attention_matches_the_definition(flash, lengths, most_documents, monkeypatch):
     monkeypatch.setattr(documents, "MOST_DOCUMENTS", most_documents)
     inputs = projections(2, 33, 4, 2, 16, BF16)
-    assert_matches(flash, oracle.attention, *inputs, lengths and starts_of(*lengths), 0.0, None)
+    assert_matches(
+        flash, oracle.attention, *inputs, AttentionOptions(lengths and starts_of(*lengths))
+    )
+
+
+@pytest.mark.parametrize("lengths", [None, ([1, 30, 2], [16, 16, 1])], ids=str)
+@pytest.mark.parametrize(
+    ("window", "scale", "softcap"),
+    [(1, None, None), (7, 0.4, None), (None, 0.4, 1.5), (7, None, 1.5)],
+)
+def test_flash_attention_takes_a_window_a_scale_and_a_cap(flash, lengths, window, scale, softcap):
+    options = AttentionOptions(lengths and starts_of(*lengths), 0.0, None, window, scale, softcap)
+    assert_matches(flash, oracle.attention, *projections(2, 33, 4, 2, 16, BF16), options)
 
 
 @pytest.mark.parametrize("name", ["varlen", "triton-tma"])
@@ -51,54 +65,96 @@ def test_it_is_recomputed_and_compiles_once_for_any_documents(stand_in, name):
     if name == "triton-tma" and not HAS_TMA:
         pytest.skip("this card has no TMA")
     load = attention_backends(workload(BF16, attention_dropout=0.0), 9)[name]
-    attention = load().implementations["attention"]
+    attend = load().implementations["attention"]
 
     def recomputed(*arguments):
-        return checkpoint(attention, *arguments, use_reentrant=False)
+        return checkpoint(attend, *arguments, use_reentrant=False)
 
     compiled = torch.compile(recomputed, fullgraph=True, backend="aot_eager")
     inputs = projections(1, 20, 2, 1, 16, BF16)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for lengths in ([20], [3, 4, 13]):
+            options = AttentionOptions(starts_of(lengths), window=6, scale=0.3)
             for function in (recomputed, compiled):
-                assert_matches(function, oracle.attention, *inputs, starts_of(lengths), 0.0, None)
+                assert_matches(function, oracle.attention, *inputs, options)
     torch.compiler.reset()
 
 
-def test_another_librarys_dropout_is_never_taken_for_ours():
-    arguments = *projections(1, 4, 1, 1, 16, BF16), starts_of([4]), 0.1, None
-    for function in (
-        functools.partial(attention_flash.attention, "varlen"),
-        attention_flex.attention,
-    ):
-        with pytest.raises(ValueError, match=r"dropout.*0\.1"):
-            function(*arguments)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("varlen", {"dropout": 0.1}),
+        ("varlen", {"softcap": 2.0}),
+        ("flash-attn-2", {"dropout": 0.1, "window": 3}),
+        ("flex", {"dropout": 0.1, "window": 3}),
+        ("flex", {"scale": 0.1, "window": 9}),
+        ("cudnn", {"window": 3}),
+    ],
+    ids=str,
+)
+def test_what_a_backend_cannot_compute_goes_to_pytorch(name, changes):
+    others = {"flex": attention_flex.attention, "cudnn": attention.cudnn_attention}
+    function = others.get(name, functools.partial(attention_flash.attention, name))
+    options = AttentionOptions(seeds=oracle.random_seeds(1, 2), **changes)
+    arguments = *projections(1, 9, 2, 1, 16, BF16), options
+    assert torch.equal(function(*arguments), attention.attention(*arguments))
 
 
 @pytest.mark.parametrize(
     "lengths", [([5],), ([640], [128, 256, 256]), ([1, 126, 2, 400, 171], [129, 571])], ids=str
 )
-def test_flex_lists_the_blocks_that_testing_every_pair_would(lengths):
+@pytest.mark.parametrize("window", [None, 1, 129, 300])
+def test_flex_lists_the_blocks_that_testing_every_pair_would(lengths, window):
+    def visible(sample, head, query, key):
+        return (starts[sample, query] <= key) & (key <= query) & (query - key < (window or length))
+
     starts = starts_of(*lengths)
-    (batch, length), tables = starts.shape, attention_flex.block_tables(starts)
-    ours = attention_flex.block_mask(starts, *tables)
-    theirs = create_block_mask(ours.mask_mod, batch, None, length, length, starts.device)
+    batch, length = starts.shape
+    ours = attention_flex.block_mask(*attention_flex.mask_tables(starts, starts, window))
+    theirs = create_block_mask(visible, batch, None, length, length, starts.device)
     for name, table in vars(theirs).items():
         if isinstance(table, torch.Tensor):
             torch.testing.assert_close(getattr(ours, name), table, msg=name)
             assert getattr(ours, name).is_contiguous()
 
 
+def test_flex_visits_fewer_blocks_in_a_narrower_window():
+    def blocks(window):
+        query = torch.empty(1, 4096, 1, 16, device=DEVICE)
+        _, counts, _ = attention_flex.mask_tables(query, None, window)
+        return counts.view(2, -1).sum(1).tolist()  # By queries, and by keys.
+
+    assert [blocks(window) for window in (None, 1024, 128)] == [[528] * 2, [252] * 2, [63] * 2]
+
+
+def test_flex_tables_from_an_evaluation_can_be_saved_for_a_backward():
+    with torch.inference_mode():
+        tables = attention_flex.mask_tables(torch.empty(3, 7, 1, 16, device=DEVICE), None, 2)
+    assert not any(table.is_inference() for table in tables)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_flex_matches_the_definition(monkeypatch):
-    arguments = *projections(2, 300, 4, 2, 16, BF16), starts_of([1, 299], [260, 40]), 0.0, None
+@pytest.mark.parametrize(
+    ("packed", "changes"),
+    [
+        (True, {}),
+        (True, {"window": 131, "scale": 0.4, "softcap": 1.5}),
+        (False, {"window": 1}),
+        (False, {"softcap": 1.5}),
+    ],
+    ids=str,
+)
+def test_flex_matches_the_definition(monkeypatch, packed, changes):
+    options = AttentionOptions(starts_of([1, 299], [260, 40]) if packed else None, **changes)
+    arguments = *projections(2, 300, 4, 2, 16, BF16), options
     if not ON_CPU:
         assert_matches(attention_flex.attention, oracle.attention, *arguments)
-        return
-    # The CPU has no backward for it, and takes a minute to compile its forward.
-    monkeypatch.setattr(attention_flex, "_compiled", lambda: attention_flex._attend)
-    expected = with_gradients(oracle.attention, *arguments, wide=True)[0]
-    oracle.assert_near(attention_flex.attention(*arguments), expected)
+    else:
+        # The CPU has no backward for it, and takes a minute to compile its forward.
+        monkeypatch.setattr(attention_flex, "_compiled", lambda: attention_flex._attend)
+        expected = with_gradients(oracle.attention, *arguments, wide=True)[0]
+        oracle.assert_near(attention_flex.attention(*arguments), expected)
+    torch.compiler.reset()
 
 
 def test_what_is_derived_from_the_starts_is_made_once_and_dies_with_them():
@@ -110,10 +166,16 @@ def test_what_is_derived_from_the_starts_is_made_once_and_dies_with_them():
     assert documents.document_stops(starts).tolist() == [[3, 3, 3]]
     for derive in (documents.document_groups, attention_flex.block_tables):
         derive(starts)
-    gone = weakref.ref(stops), weakref.ref(starts.untyped_storage())
-    del starts, stops
+    windowed = documents.window_starts(starts, 2)
+    assert (windowed.tolist(), documents.window_starts(starts, 1).tolist()) == (
+        [[0, 0, 1]],
+        [[0, 1, 2]],
+    )
+    assert documents.window_starts(starts, 2) is windowed
+    gone = weakref.ref(stops), weakref.ref(windowed), weakref.ref(starts.untyped_storage())
+    del starts, stops, windowed
     gc.collect()
-    assert [reference() for reference in gone] == [None, None]
+    assert [reference() for reference in gone] == [None, None, None]
 
 
 def test_documents_are_counted_from_the_hosts_copy():
@@ -134,6 +196,12 @@ def test_documents_are_counted_from_the_hosts_copy():
         (9, BF16, True, {"head_size": 20}, "flex"),
         (9, torch.float32, True, {}, "flex"),
         (0, BF16, False, {}, ""),
+        (8, BF16, False, {"window": 5}, "flash-attn-2 varlen flex"),
+        (8, BF16, False, {"window": 19}, "flash-attn-2 cudnn"),
+        (8, BF16, False, {"window": 5, **ALTERNATING}, "flash-attn-2 varlen flex cudnn"),
+        (8, BF16, False, {"attention_softcap": 50.0}, "flash-attn-2 flex"),
+        (8, BF16, True, {"attention_softcap": 50.0}, "flash-attn-2 flex"),
+        (8, BF16, False, {"attention_scale": 0.1}, "flash-attn-2 cudnn"),
     ],
 )
 def test_each_competes_only_where_it_can_be_right(

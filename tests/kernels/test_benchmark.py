@@ -10,7 +10,7 @@ def test_the_benchmark_times_and_checks_every_kernel(capsys):
     assert kernel_bench.main() == 0
     output = capsys.readouterr().out
     assert "the times mean nothing" in output
-    assert output.count(" ms, ") == 16
+    assert output.count(" ms, ") == 19
     assert all(f"target of {target}x is m" in output for target in ("0.9", "2", "0.85"))
     assert "failed" not in output
 

@@ -9,7 +9,7 @@ import torch
 from megazero.distributed.group import Group
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
-from megazero.kernels import optimizer, rope_triton
+from megazero.kernels import attention, optimizer, rope_triton
 from megazero.kernels.selection import timings
 from megazero.kernels.selection.backends import (
     Backend,
@@ -236,6 +236,50 @@ def test_with_post_norms_no_bias_joins_the_stream(dropout):
     forms = [probe.arguments for probe in probes("add_norm", shapes, CPU)]
     assert sorted(form[1] is None for form in forms) == [False, True]
     assert all(form[-2:] == (None, False) for form in forms)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "window", "expected"),
+    [
+        ((True, True, False), 5, [5, None]),
+        ((False, False, True), 5, [None, 5]),
+        ((False, True), 5, [5, None]),
+        ((True,), 5, [5]),
+        ((True, False), 19, [None]),
+    ],
+)
+def test_each_kind_of_layer_is_checked_and_the_most_common_is_timed(pattern, window, expected):
+    shapes = workload(num_layers=6, window=window, window_pattern=pattern)
+    windows = [probe.arguments[3].window for probe in probes("attention", shapes, CPU)]
+    assert list(dict.fromkeys(windows)) == expected
+
+
+GEMMA = {
+    "num_layers": 2,
+    "window": 7,
+    "window_pattern": (True, False),
+    "attention_scale": 0.3,
+    "attention_softcap": 50.0,
+    "attention_dropout": 0.0,
+    "post_norms": True,
+    "activation": "geglu_tanh",
+}
+
+
+def test_triton_passes_its_start_up_check_for_gemmas_layers():
+    shapes = workload(torch.bfloat16, **GEMMA)
+    choice = choose_kernels("triton", shapes, DEVICE, deterministic=False, group=Group.alone())
+    assert choice.names == dict.fromkeys(shapes.operations, "triton")
+
+
+@pytest.mark.parametrize("option", ["window", "scale", "softcap"])
+def test_the_check_notices_an_option_that_is_ignored(option):
+    def careless(query, key, value, options):
+        return attention.attention(query, key, value, options._replace(**{option: None}))
+
+    inputs = probes("attention", workload(torch.bfloat16, **GEMMA), DEVICE)
+    verdicts = try_out({"careless": careless}, inputs, DEVICE, timed=False, deterministic=False)
+    assert "off the reference" in verdicts["careless"]
 
 
 def test_the_check_reaches_the_rotation_that_is_done_in_place(monkeypatch):

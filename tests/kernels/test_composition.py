@@ -12,6 +12,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.kernels.selection.probes import probes
 from tests.kernels.oracle import DEVICE, normal, random_seeds, starts_of, with_gradients
@@ -24,13 +25,15 @@ def block(kernels, masks, x, weight, bias):
     query, key, value = kernels.split_qkv(heads, 1, bias, (cos, sin), False)
     key = kernels.rope(key, cos, sin, True)
     attended = [
-        kernels.attention(query, key, value, starts, 0.1, seeds[None, :2]),
-        kernels.attention(query, key, value, None, 0.0, None),
+        kernels.attention(query, key, value, AttentionOptions(starts, 0.1, seeds[None, :2])),
+        kernels.attention(query, key, value, AttentionOptions()),
     ]
-    y = torch.cat(attended, 2).view(20, 32)
+    local = kernels.attention(query, key, value, AttentionOptions(window=5, scale=0.2, softcap=3.0))
+    y = torch.cat([attended[0], attended[1] + local], 2).view(20, 32)
     y, x = kernels.add_norm(y, x, weight, None, 1e-5, True, bias, False)
     y = kernels.bias_dropout_add(kernels.bias_gelu(y, bias, True), bias, x, 0.1, seeds)
-    return kernels.swiglu(kernels.bias_dropout_add(y, bias, None, 0.0, None))
+    y = kernels.bias_dropout_add(y, bias, None, 0.0, None)
+    return kernels.swiglu(y) + kernels.geglu(y, "quick")
 
 
 def block_and_inputs(kernels):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megazero.kernels.dropout import dropped
+from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.sharding.randomness import derive
 from tests.kernels.oracle import DEVICE, random_seeds
@@ -50,7 +51,7 @@ def test_both_backends_drop_the_same_elements(rate):
 def test_both_backends_drop_the_same_attention_weights():
     # With these values, the output is the weights.
     value = torch.eye(64, device=DEVICE)[None, :, None].expand(1, 64, 2, 64)
-    arguments = 0 * value, 0 * value, value, None, 0.4, random_seeds(1, 2)
+    arguments = 0 * value, 0 * value, value, AttentionOptions(None, 0.4, random_seeds(1, 2))
     kept = triton_kernels().attention(*arguments) != 0
     assert torch.equal(kept, torch_kernels().attention(*arguments) != 0)
     assert kept.sum().item() == pytest.approx(0.6 * 64 * 65, rel=0.08)

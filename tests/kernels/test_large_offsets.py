@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from megazero.kernels.interface import AdamSettings
+from megazero.kernels.interface import AdamSettings, AttentionOptions
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from tests.kernels import oracle
 from tests.kernels.oracle import DEVICE, assert_near, normal
@@ -81,7 +81,7 @@ def far_apart(values, axis):
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_attention_reaches_beyond_32_bit_offsets(axis):
     inputs = far_apart(normal(3, 5, 3, 48, dtype=BF16), axis).split(16, dim=3)
-    oracle.assert_matches(triton_kernels().attention, oracle.attention, *inputs, None, 0.0, None)
+    oracle.assert_matches(triton_kernels().attention, oracle.attention, *inputs, AttentionOptions())
 
 
 @pytest.mark.parametrize("start", [5, on_a_large_gpu(2**31 + 5)])
