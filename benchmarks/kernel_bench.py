@@ -107,11 +107,15 @@ def attention_rows(device: torch.device) -> Iterator[Row]:
     plain = {"SDPA": torch_kernels().attention}
     fused = plain | {"SDPA, cuDNN first": cudnn_attention}
     grouped = {"num_kv_heads": max(1, sizes.hidden // 128 // 4)}
+    windowed = sizes.workload(window=sizes.length // 4)
+    capped = sizes.workload(attention_softcap=50.0)
     for case, workload, rivals, target in [
         ("causal, head 64", sizes.workload(64), fused, CAUSAL_TARGET),
         ("causal, head 128", sizes.workload(), fused, CAUSAL_TARGET),
         ("causal, grouped queries", sizes.workload(**grouped), fused, CAUSAL_TARGET),
         ("packed eighths", sizes.workload(packed=True), plain, PACKED_TARGET),
+        ("window of a quarter", windowed, plain, None),
+        ("soft cap", capped, {"eager": plain["SDPA"]}, None),
         ("dropout 0.1", sizes.workload(attention_dropout=0.1), {"eager": plain["SDPA"]}, None),
     ]:
         probe = next(probes("attention", workload, device))
@@ -142,6 +146,7 @@ def elementwise_rows(device: torch.device) -> Iterator[Row]:
         ("bias + dropout + add", "bias_dropout_add", gpt),
         ("bias + GELU", "bias_gelu", gpt),
         ("SwiGLU", "swiglu", llama),
+        ("GeGLU", "geglu", sizes.workload(activation="geglu_tanh")),
         ("QKV split + RoPE", "split_qkv", llama),
         ("cross-entropy statistics", "logit_statistics", gpt),
         ("cross-entropy gradient", "logit_gradients", gpt),
