@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from megazero.atomic import atomic_write
 from megazero.checkpoint.manifest import SHARD, StoredFile
 
 BLOCK_SIZE = 2**26
@@ -33,9 +34,8 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> StoredFile:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    staged = unfinished(path)
-    write_file(staged, [content])
-    staged.replace(path)
+    with atomic_write(path, unfinished(path)) as file:
+        file.write(content)
     sync_folder(path.parent)
 
 
