@@ -73,7 +73,10 @@ def first_readable(folders: Iterable[str]) -> Checkpoint | None:
 
 
 def first_sound(
-    folders: list[str], open_verified: Callable[[Path], Checkpoint], notices: list[str]
+    folders: list[str],
+    open_verified: Callable[[Path], Checkpoint],
+    notices: list[str],
+    advice: str = "give --load another folder",
 ) -> Checkpoint:
     """Fall back past damaged checkpoints, adding to `notices`, and fail if all of them are."""
     damage = []
@@ -87,7 +90,7 @@ def first_sound(
             return checkpoint
     raise UsageError(
         "\n  ".join(["no checkpoint can be loaded:", *damage])
-        + "\nRestore the files, or give --load another folder."
+        + f"\nRestore the files, or {advice}."
     )
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from megazero.checkpoint import storage
-from megazero.checkpoint.errors import DamagedCheckpoint, together
+from megazero.checkpoint import series, storage
+from megazero.checkpoint.errors import together
 from megazero.checkpoint.manifest import MANIFEST
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.checkpoint.writer import Contents, save_checkpoint
@@ -126,25 +126,25 @@ class Checkpoints:
         return {"engine": {name: encode(part, name, tensors) for name, part in parts.items()}}
 
     def _open(self, root: Path, tag: str | None, optimizer: bool) -> Checkpoint | None:
-        """A tag that is asked for must load. For a damaged latest, an older one stands in."""
+        """A tag that is named must load. A damaged `latest` falls back to an older tag."""
         topology = self.engine.topology
-        tags = [tag]
         if tag is None:
             found = together(topology, f"looking in {root}", lambda: _latest_first(root))
             tags = topology.world.all_gather_object(found)[0]
-        damage = []
-        for name in tags:
-            try:
-                checkpoint = open_checkpoint(root / str(name), topology, optimizer=optimizer)
-            except DamagedCheckpoint as error:
-                damage.append(error)
-                continue
-            for problem in damage:
-                self.log(f"{problem}; loading the older {checkpoint.folder} instead")
-            return checkpoint
-        if damage:
-            raise damage[0]
-        return None
+        else:
+            tags = [tag]
+        if not tags:
+            return None
+        notices: list[str] = []
+        checkpoint = series.first_sound(
+            [str(root / name) for name in tags],
+            lambda folder: open_checkpoint(folder, topology, optimizer=optimizer),
+            notices,
+            advice="pass another load_dir or tag",
+        )
+        for notice in notices:
+            self.log(notice)
+        return checkpoint
 
     def _read_fitting(self, checkpoint: Checkpoint, wanted: Wanted) -> dict[str, Any]:
         """What was saved beside the tensors. Refuses a misfit before anything has changed."""
