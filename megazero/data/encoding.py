@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -20,6 +19,7 @@ from megazero.config.data import TokenizerConfig
 from megazero.data.corpus import Batch, Corpus, read_batches
 from megazero.data.reading import Integers
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
+from megazero.distributed.orphans import end_with_parent
 from megazero.errors import RunError, UsageError
 
 _BATCHES_WORTH_WORKERS = 4  # Fewer are done before a process could start.
@@ -105,14 +105,7 @@ def _on_workers(
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C and stops the pool.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    end_with_parent(lambda: os._exit(1))
 
 
 _load_once = functools.cache(load_tokenizer)

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ import torch
 
 from megazero.config.environment import raise_open_files_limit
 from megazero.distributed.devices import check_devices
-from megazero.distributed.orphans import end_orphan
+from megazero.distributed.orphans import end_orphan, end_with_parent
 from megazero.distributed.rendezvous import host_store, leave_hooks
 from megazero.distributed.signals import STOP_SIGNALS, Listener, discard_lost_output, listen
 from megazero.distributed.supervisor import Failure, Left, Supervisor
@@ -79,7 +78,7 @@ def _run_rank(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     Listener.counts_interrupts = False
     leave_hooks.append(lambda timeout: launcher.send(Left(timeout)))
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    end_with_parent(end_orphan)
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
     try:
@@ -97,10 +96,3 @@ def _run_rank(
     if watchdog := Watchdog.running():
         watchdog.leave(excused=True)
     os._exit(status)  # An orderly exit would wait for collectives that will never end.
-
-
-def _die_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    end_orphan()

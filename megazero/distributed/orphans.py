@@ -4,9 +4,11 @@ Such a rank would hold its GPU and go on saving, beside the job that replaces it
 """
 
 import functools
+import multiprocessing
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -39,6 +41,18 @@ def end_with_launcher() -> None:
         threading.Thread(
             target=_follow, args=(launcher,), name="megazero-launcher", daemon=True
         ).start()
+
+
+def end_with_parent(end: Callable[[], NoReturn]) -> None:
+    """In a child of multiprocessing: call `end` on a thread of its own once the parent has died."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def follow() -> None:
+        parent.join()
+        end()
+
+    threading.Thread(target=follow, name="megazero-parent", daemon=True).start()
 
 
 def end_orphan() -> NoReturn:
