@@ -1,6 +1,6 @@
 """YAML, JSON and TOML files, as people save them."""
 
-import codecs
+import json
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,15 +35,15 @@ def _read_text(file: str | PathLike[str]) -> str:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise UsageError(f"{file} is larger than 1 MiB, the limit for a file of settings")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        decoded = content.decode("utf-16" if wide else "utf-8-sig")
+        decoded = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{file}: line {line} is not {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
     if "\0" in decoded:
         raise UsageError(f"{file} is not text in UTF-8; save the file as UTF-8")
     if not decoded.strip():
         raise UsageError(f"{file} is empty")
-    # Text pasted from a web page brings no-break spaces, which look like spaces in any editor.
-    return decoded.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    return decoded.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,6 +1,9 @@
 """Text in JSON, TOML or YAML, parsed in a time that grows no faster than its length.
 
 Each parser raises a ValueError whose text follows the file's name in a message.
+
+Text pasted from a web page brings no-break spaces, which look like spaces in any editor. Between
+tokens they count as spaces. Inside a value, such as a path, they stay.
 """
 
 import json
@@ -15,6 +18,7 @@ _MAX_CHARACTERS = 2**22  # Only aliases can make a file's values longer than the
 _MAX_DIGITS = 400
 _MAX_TOML_KEYS = 2000
 _MAX_YAML_TAGS = 100
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 _TOO_MANY = f"it has more than {MAX_VALUES:,} keys and values, the limit for a file of settings"
 _TOO_DEEP = f"its values are nested too deeply; the limit is {MAX_DEPTH} levels"
@@ -23,14 +27,16 @@ _TOO_LONG = f"it has a number of more than {_MAX_DIGITS} digits"
 # A string that is never closed matches too, or the search would start again at each quote in it.
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _JSON_COMMENTS = re.compile(_STRING + r"|((?:(?://[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z))\s*)++)", re.S)
-_JSON_LIBERTY = re.compile(_STRING + r"|(,(?=\s*+[}\]])|\b(?:True|False|None)\b)", re.S)
-_STRICT_JSON = {",": " ", "True": "true", "False": "false", "None": "null"}
+_JSON_EXTENSIONS = re.compile(_STRING + r"|(,(?=\s*+[}\]])|\b(?:True|False|None)\b|\xa0)", re.S)
+_STRICT_JSON = {",": " ", _NO_BREAK: " ", "True": "true", "False": "false", "None": "null"}
 _TOML_BOOLEAN = re.compile(r"^([\w \t-]++=[ \t]*+)(True|False|TRUE|FALSE)\b", re.MULTILINE)
 _TOML_TEXT = re.compile(  # Its four kinds of string, and comments.
     r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|' + _STRING + r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
     re.S,
 )
+_TOML_NO_BREAKS = re.compile(_TOML_TEXT.pattern + r"|(\xa0++)", re.S)
 _TOML_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
+_YAML_INDENT = re.compile(r"^[ \xa0]++", re.MULTILINE)
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -41,7 +47,7 @@ def parse_json(content: str) -> Any:
     strict = _JSON_COMMENTS.sub(lambda m: " " + "\n" * m[0].count("\n") if m[1] else m[0], content)
     if strict.count(",") > 2 * MAX_VALUES:
         raise ValueError(_TOO_MANY)
-    strict = _JSON_LIBERTY.sub(lambda m: _STRICT_JSON[m[1]] if m[1] else m[0], strict)
+    strict = _JSON_EXTENSIONS.sub(lambda m: _STRICT_JSON[m[1]] if m[1] else m[0], strict)
     try:
         return _bounded(json.loads(strict, object_pairs_hook=_unique, parse_int=_integer))
     except json.JSONDecodeError as error:
@@ -51,6 +57,8 @@ def parse_json(content: str) -> Any:
 
 
 def parse_toml(content: str) -> Any:
+    if _NO_BREAK in content:
+        content = _TOML_NO_BREAKS.sub(lambda m: " " if m[1] else m[0], content)
     # tomllib is slow for each value, and quadratic in a dotted key's parts, so they are counted.
     structure, texts = _TOML_TEXT.subn("", content)
     if max(texts + content.count("\\"), structure.count(","), structure.count(".")) > MAX_VALUES:
@@ -76,17 +84,43 @@ def parse_toml(content: str) -> Any:
 
 def parse_yaml(content: str) -> Any:
     """Scalars stay text for their flags to read: YAML 1.1 misreads 1e-4, 010, 1:32 and no."""
+    spaced = content.replace(_NO_BREAK, " ")
+    value = _load_yaml(spaced)  # First, because it enforces the limits that the scanner needs.
+    return value if spaced == content else _load_yaml(_with_scalars_of(content, spaced))
+
+
+def _with_scalars_of(content: str, spaced: str) -> str:
+    """`spaced`, with each scalar as `content` has it. Only the scanner knows where one ends."""
+    import yaml
+
+    content = _YAML_INDENT.sub(lambda m: " " * len(m[0]), content)  # A scalar may span lines.
+    pieces, done = [], 0
+    for token in yaml.scan(spaced, Loader=_yaml_loader()):
+        if isinstance(token, yaml.ScalarToken):
+            start, end = token.start_mark.index, token.end_mark.index
+            pieces += [spaced[done:start], content[start:end]]
+            done = end
+    return "".join(pieces) + spaced[done:]
+
+
+def _yaml_loader() -> Any:
+    import yaml
+
+    return getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def _load_yaml(content: str) -> Any:
     import yaml
 
     if content.count("%TAG") > _MAX_YAML_TAGS:  # libyaml compares each with all before it.
         raise ValueError(f"it has more than {_MAX_YAML_TAGS} %TAG directives, the limit")
     # Events, not nodes: the limits then hold while the text is read, and libyaml's composer,
     # which overflows the C stack on deep nesting, never runs.
-    events = yaml.parse(content, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    events = yaml.parse(content, Loader=_yaml_loader())
     try:
         documents = _YamlBuilder(events).documents()
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml reads ahead of the events.
+        if "nesting depth" in str(error.problem):  # A newer libyaml meets a limit of its own first.
             raise ValueError(_TOO_DEEP) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax_error("YAML", str(error.problem), content, line) from None
@@ -108,7 +142,7 @@ class _YamlBuilder:
 
         documents: list[Any] = []
         for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and documents:
+            if isinstance(event, yaml.DocumentStartEvent) and documents:
                 raise ValueError(f"line {_line(event)} starts a second document; keep one")
             if isinstance(event, yaml.NodeEvent):
                 documents.append(self._value(event, 0))

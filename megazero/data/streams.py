@@ -1,10 +1,10 @@
 """Corpus files as text, whatever compresses or encodes them. The content decides, not the name."""
 
 import bz2
-import codecs
 import gzip
 import importlib
 import io
+import json
 import lzma
 import zlib
 from types import ModuleType
@@ -16,10 +16,6 @@ from megazero.errors import UsageError
 READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
 
 _ZSTD_FRAMES = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a skippable one.
-_BYTE_ORDER_MARKS = {  # UTF-32's start as UTF-16's do, so they come first.
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 
 
 def optional_package(name: str, purpose: str) -> ModuleType:
@@ -35,11 +31,7 @@ def optional_package(name: str, purpose: str) -> ModuleType:
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     """Line ends become \\n. Bytes that are not UTF-8 become surrogates, to be named by line."""
     stream = _decompressed(file)
-    start = stream.peek(4)
-    encoding = next(
-        (name for marks, name in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), "utf-8"
-    )
-    return io.TextIOWrapper(stream, encoding, "surrogateescape")
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape")
 
 
 def _decompressed(file: io.BufferedReader) -> Any:

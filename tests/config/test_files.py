@@ -1,5 +1,6 @@
 import pytest
 
+from megazero.config.files import read_mapping
 from tests.config.runs import config, parse, refusal, reloaded
 
 FLAGS = "--lr 1e-4 --swiglu --tp 2 --seed 10"
@@ -12,6 +13,9 @@ VARIANTS = {
     "clean": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "comments": lambda text: text.replace("\n", ' # "why"\n').encode(),
@@ -44,6 +48,26 @@ def test_json_takes_comments_and_trailing_commas_but_not_inside_strings(write):
     assert config(f"--config {file}").checkpoint.save == "x//y,}#True"
 
 
+NO_BREAK = {  # Each · stands for a no-break space.
+    "plain.yaml": "# é日😀·\nsave:·a·b-·c,·d··#·why\nsplit·:\n··-·1\n··-·2·\n",
+    "quoted.yaml": "save:·&name·'a·b-·c,·d'·\nsplit:·[·1,·\"2\"·]\n",
+    "folded.yaml": "save:·>-\n··a·b-·c,·d\nsplit:·[1,\n··2]\n",
+    "run.json": '{·//·"why\n··"save":·"a·b-·c,·d",\n··"split"·:·["1",·"2",·]·}',
+    "run.toml": '#·"why\n··save·=·"a·b-·c,·d"·\nsplit·=·[\'1\',·"""2"""]',
+}
+
+
+@pytest.mark.parametrize("name", NO_BREAK)
+def test_a_no_break_space_stays_inside_a_value_and_is_a_space_outside(name, write):
+    file = write(name, NO_BREAK[name].replace("·", "\xa0"))
+    assert read_mapping(file) == {"save": "a\xa0b-\xa0c,\xa0d", "split": ["1", "2"]}
+
+
+def test_a_path_keeps_its_no_break_space(write):
+    file = write("run.yaml", "save:\xa0my\xa0run\n")
+    assert config(f"--config {file}").checkpoint.save == "my\xa0run"
+
+
 def test_yaml_does_not_guess_types(write):
     text = "seed: 010\nstep_batch_size_schedule: 0:32\nwandb_project: no\nsave: 2026-01-01\n"
     run = config(f"--config {write('run.yaml', text)}")
@@ -70,6 +94,8 @@ def test_yaml_does_not_guess_types(write):
         ("a.json", '{"seed": 1\n"tp": 2}', "line 2 is not valid JSON"),
         ("a.yaml", "\n", "is empty"),
         ("a.yaml", "seed: 1\nsave: café".encode("latin-1"), "line 2 is not UTF-8"),
+        ("a.yaml", b"\xef\xbb\xbfseed: 1\n\xe9", "line 2 is not UTF-8"),
+        ("a.yaml", "seed: 1\ntp: 2".encode("utf-16")[:-1], "line 2 is not UTF-16"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="nested"),
         pytest.param("a.yaml", "#" * (2**20 + 1), "larger than 1 MiB", id="large"),
     ],
