@@ -4,9 +4,9 @@ The host runs ahead of its GPU, so a rank whose card has hung still starts its o
 looks like any other that waits in them. So a marker, a CUDA event, is queued before each one. A
 GPU that has not passed the marker has not arrived at the operation.
 
-Any CUDA call can hang in a stall, and `torch.cuda.Event` keeps Python's lock in its calls, which
-would silence the watchdog of a sound rank. So the runtime is called through ctypes, which lets go
-of the lock, and only a thread of the probe's own asks about markers.
+Any CUDA call can hang in a stall, and `torch.cuda.Event` holds the GIL in its calls, which would
+stop a healthy rank's heartbeats. So the runtime is called through ctypes, which releases the GIL,
+and only the probe's own thread queries the markers.
 """
 
 import ctypes

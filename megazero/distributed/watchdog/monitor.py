@@ -1,4 +1,4 @@
-"""The watchdog's two threads. One talks to the store, which may hang; the other never blocks."""
+"""The watchdog's two threads: the store thread, which may hang, and the monitor, which does not."""
 
 import os
 import sys
@@ -18,17 +18,18 @@ import torch.distributed as dist
 from megazero.distributed.watchdog.flight_recorder import FlightRecorder
 from megazero.distributed.watchdog.gpu_probe import GpuProbe, Runtime
 from megazero.distributed.watchdog.observer import Observer
-from megazero.distributed.watchdog.report import at_step, details, log, operation
+from megazero.distributed.watchdog.processes import System
+from megazero.distributed.watchdog.report import details, log
 from megazero.distributed.watchdog.stall_check import (
-    LONG_WAIT_SECONDS,
     PATIENCE_SECONDS,
+    JobInfo,
     StallChecks,
     Stalled,
     StoreClosed,
-    Terms,
 )
 from megazero.distributed.watchdog.status import Status
 from megazero.distributed.watchdog.stop_request import StopRequest
+from megazero.distributed.watchdog.store_loss import StoreHost, diagnose_store_loss
 
 STALLED_STATUS = 3  # The exit status of a rank that the watchdog ends.
 
@@ -37,25 +38,25 @@ class Monitor(threading.Thread):
     """Not a daemon: Python waits for it at exit, so it can tell the others that this rank left."""
 
     def __init__(
-        self, store: dist.Store, server: dist.Store, terms: Terms, stop: StopRequest
+        self, store: dist.Store, server: dist.Store, job: JobInfo, stop: StopRequest
     ) -> None:
-        """`store` holds only this attempt's keys, and `server` is it without its prefixes."""
+        """`store` holds only this attempt's keys, and `server` is the same store, unprefixed."""
         super().__init__(name="megazero-watchdog", daemon=False)
-        self.terms = terms
+        self.job = job
         self.recorder = FlightRecorder(self._hold)
         self.observer = Observer(self.recorder)
         self._stop_request = stop
         self._server: dist.Store | None = server  # Rank 0's reference keeps it serving.
-        self._address, self._rank_0_serves = "its file", False
+        self._host = StoreHost("its file", is_rank_0=False)
         if isinstance(server, dist.TCPStore):
-            self._address = f"{server.host}:{server.port}"
-            self._rank_0_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            is_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            self._host = StoreHost(f"{server.host}:{server.port}", is_rank_0)
             # A connection serves one call at a time, and c10d's may wait for a peer for good.
             store = store.clone()  # type: ignore[attr-defined]
         self._checks = StallChecks(
-            dist.PrefixStore("watchdog", store), terms, self.recorder, self.observer, stop
+            dist.PrefixStore("watchdog", store), job, self.recorder, self.observer, stop, System()
         )
-        self._period = min(0.25 + terms.size / 1024, 1.0)
+        self._period = min(0.25 + job.size / 1024, 1.0)
         self._world: Callable[[], object] | None = None
         self._status = self.observer.look()
         self._published = self._status
@@ -63,7 +64,7 @@ class Monitor(threading.Thread):
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._fresh, self._sent = threading.Event(), threading.Event()
         self._leaving = self._excused = self._warned = False
-        self._ending: Exception | None = None  # Why the store thread stopped.
+        self._store_error: Exception | None = None  # Why the store thread stopped.
         self._store_thread = threading.Thread(
             target=self._exchange_heartbeats, name="megazero-store", daemon=True
         )
@@ -100,7 +101,7 @@ class Monitor(threading.Thread):
             previous.stop()
 
     def publish(self) -> None:
-        """Send a heartbeat now: what comes next may keep Python's lock for long."""
+        """Send a heartbeat now: what comes next may hold the GIL for a long time."""
         self._sent.clear()
         self._wake.put(None)
         if self._store_thread.is_alive():
@@ -112,13 +113,13 @@ class Monitor(threading.Thread):
         self.join()
 
     def check_for_deaths(self) -> None:
-        """torchrun's SIGTERM may mean that a rank has died: then this names it, and ends."""
+        """torchrun also sends SIGTERM when a rank has died. If so, name that rank and exit."""
         self._wake.put(None)
         if self._checks.dead():
             self._await_check()
 
     def linger(self) -> None:
-        """Wait until the other ranks can have heard this one's news."""
+        """Give the other ranks time to read this one's last heartbeat."""
         time.sleep(3 * self._period)
 
     def run(self) -> None:
@@ -141,37 +142,37 @@ class Monitor(threading.Thread):
         if left:
             self._store_thread.join(self._period)
             return
-        self._check_alone(status)
+        self._check_store(status)
         with suppress(Empty):
             self._wake.get(timeout=self._period)
 
     def _exchange_heartbeats(self) -> None:
         try:
-            while not (self._published.left and self._checks.is_quiet):
+            while not (self._published.left and self._checks.can_leave):
                 self._fresh.wait()
                 self._fresh.clear()
                 status = self._status
                 self._checks.exchange(status)
                 self._published = status
                 self._sent.set()
-            if self._rank_0_serves and self.terms.rank == 0:
+            if self._host.is_rank_0 and self.job.rank == 0:
                 self._checks.close_store()
         except Stalled:
-            if self._rank_0_serves and self.terms.rank == 0 and self.terms.size > 1:
-                time.sleep(2 * self._period)  # Others still ask whether all have heard.
+            if self._host.is_rank_0 and self.job.rank == 0 and self.job.size > 1:
+                time.sleep(2 * self._period)  # Others still poll for the acknowledgements.
             end_process()
         except (StoreClosed, RuntimeError) as error:
-            self._ending = error
+            self._store_error = error
 
     def _hold(self, error: RuntimeError) -> None:
-        """Keep a thread whose operation failed until the cause is known: mostly a dead peer."""
+        """Block a thread whose operation failed until the cause is known: mostly a dead peer."""
         self.observer.error = textwrap.shorten(str(error), 200)
         self._await_check()
         self.observer.error = None
 
     def _await_check(self) -> None:
         """Returns only if no stall is found."""
-        # One that is under way may have missed the news.
+        # A round that is already open may have missed the error.
         enough = self._checks.clean_rounds + (1 if self._checks.is_idle else 2)
         deadline = time.monotonic() + 5 * PATIENCE_SECONDS
         self._wake.put(None)
@@ -180,35 +181,19 @@ class Monitor(threading.Thread):
                 return
             time.sleep(0.05)
 
-    def _check_alone(self, status: Status) -> None:
-        """Without the store, a rank can only tell whether it is held up itself."""
-        unheard, timeout = status.clock - self._published.clock, self.terms.timeout
-        if self._ending is None and unheard < PATIENCE_SECONDS:
+    def _check_store(self, status: Status) -> None:
+        """On this thread, because the store thread may be the one that hangs."""
+        seconds = status.clock - self._published.clock
+        if self._store_error is None and seconds < PATIENCE_SECONDS:
             return
-        dead = self._checks.dead()
-        longest = max(status.waits, key=lambda wait: wait.seconds, default=None)
-        if self._rank_0_serves:
-            culprit = 0
-            how = "has exited" if isinstance(self._ending, StoreClosed) else "does not answer"
-            text = f"{'died' if 0 in dead else how}, and was the store's host ({self._address})"
-        else:
-            culprit = min(dead, default=self.terms.rank)
-            text = (
-                f"{f'died, and rank {self.terms.rank} ' if dead else ''}has lost the store's host "
-                f"({self._address}) for {unheard:.0f} s: that machine or its launcher is down, "
-                f"or {status.host} is cut off"
-            )
-        name = self.terms.describe(culprit)
-        is_stuck = longest and longest.seconds >= timeout and unheard >= self.terms.silence_limit
-        if is_stuck or status.error or (dead and status.terminated):
-            where = f" in {operation(longest)}" if longest else at_step(status.step)
-            own = {self.terms.rank: self.observer.in_detail(status, None)}
-            lines = [f"stalled: {name} {text}; rank {self.terms.rank} stops{where}"]
-            log("\n".join([*lines, *details(culprit, own, (), {})]))
+        dead, closed = self._checks.dead(), isinstance(self._store_error, StoreClosed)
+        loss = diagnose_store_loss(self.job, self._host, status, seconds, dead, closed=closed)
+        if loss and loss.is_stall:
+            own = {self.job.rank: self.observer.in_detail(status, None)}
+            log("\n".join([loss.text, *details(loss.culprit, own, (), {})]))
             end_process()
-        in_good_order = isinstance(self._ending, StoreClosed)
-        if not (self._warned or in_good_order) and unheard >= min(timeout, LONG_WAIT_SECONDS):
-            log(f"waiting: {name} {text}")
+        if loss and not self._warned:
+            log(loss.text)
             self._warned = True
 
 

@@ -1,4 +1,4 @@
-"""Looks at this process from the watchdog's thread, and makes a `Status` of what it sees."""
+"""Samples this process from the monitor's thread, and describes it in a `Status`."""
 
 import socket
 import sys
@@ -17,7 +17,7 @@ from megazero.distributed.watchdog.status import History, Status, Wait
 # A longer gap between two looks means that this process was starved or suspended, and most
 # likely its peers too. It counts for no more than this.
 _LONGEST_GAP_SECONDS = 2.0
-_STALE_SECONDS = 3.0  # After which the GPU probe's last reading says nothing.
+_STALE_SECONDS = 3.0  # An older reading of the GPU probe is ignored.
 _SHORT_HISTORY = 64
 _FRAMES = 24
 _COMPILERS = (
@@ -29,7 +29,7 @@ _COMPILERS = (
     "triton/testing.py",
 )
 _IMPORTS = "<frozen importlib"
-_PLUMBING = (
+_HIDDEN_FRAMES = (
     "distributed/watchdog/flight_recorder.py",
     "distributed/watchdog/monitor.py",
     "distributed/work.py",
@@ -40,7 +40,7 @@ _PLUMBING = (
 
 class Observer:
     def __init__(self, recorder: FlightRecorder, now: Callable[[], float] = time.monotonic) -> None:
-        self.labels: list[str] = []  # The slow work that is going on.
+        self.labels: list[str] = []  # Of the `busy` blocks that are open.
         self.error: str | None = None
         self._recorder, self._now = recorder, now
         self._host = socket.gethostname()
@@ -53,7 +53,7 @@ class Observer:
         self._work_at = 0.0
 
     def look(self, *, last: bool = False) -> Status:
-        """The `last` look stands for good, so it counts what the device has yet to get to."""
+        """The `last` status is never updated, so it counts queued operations as reached."""
         recorder, now = self._recorder, self._now()
         self._clock += min(now - self._last_look, _LONGEST_GAP_SECONDS)
         self._last_look = now
@@ -96,7 +96,7 @@ class Observer:
         )
 
     def in_detail(self, status: Status, disputed: str | None) -> Status:
-        """With the stack and the latest operations: all that are kept, of a `disputed` channel."""
+        """Adds the stack and the latest operations; for a `disputed` channel, all that are kept."""
         channels = self._recorder.channels.copy()
         histories = {
             key: _history(channel, whole=key == disputed)
@@ -152,7 +152,7 @@ class Observer:
 
 
 def _reached(entries: list[Entry], last_started: int | None) -> int:
-    """What is queued on the device behind that ticket has not started, as far as peers can tell."""
+    """The last operation that peers can see. One queued on the GPU after that ticket is not."""
     for entry in reversed(entries):
         is_queued = entry.channel.on_gpu or entry.receipt is not None
         if last_started is None or not is_queued or entry.ticket <= last_started:
@@ -167,7 +167,7 @@ def _history(channel: Channel, whole: bool) -> History:
 
 
 def _frames() -> list[FrameType]:
-    """Of the main thread, and those that Python did not start: autograd's, on a GPU."""
+    """The main thread's, and those of threads that Python did not start, such as autograd's."""
     main = threading.main_thread().ident
     helpers = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")} - {main}
     # Not through a variable: this frame is among them, and the cycle would keep the others, and
@@ -196,6 +196,6 @@ def _format(innermost: FrameType) -> str:
     lines = [
         f"    {frame.f_code.co_filename}:{line} in {frame.f_code.co_qualname}"
         for frame, line in traceback.walk_stack(innermost)
-        if not any(part in frame.f_code.co_filename for part in _PLUMBING)
+        if not any(part in frame.f_code.co_filename for part in _HIDDEN_FRAMES)
     ]
     return "\n".join(reversed(lines[:_FRAMES]))

@@ -4,6 +4,9 @@ import ctypes
 import os
 import signal
 import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megazero.distributed.watchdog.status import ProcessState
@@ -20,7 +23,7 @@ def machine() -> str:
 
 
 def process_state(pid: int) -> ProcessState | None:
-    """None where there is no /proc to ask, or it is that of another process namespace."""
+    """None if there is no /proc, or if it belongs to another PID namespace."""
     if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
         return None
     try:
@@ -30,6 +33,17 @@ def process_state(pid: int) -> ProcessState | None:
     except OSError:
         return None
     return "gone" if letter in b"ZX" else "stopped" if letter in b"Tt" else "running"
+
+
+@dataclass(frozen=True)
+class System:
+    """All that a stall check asks of the operating system, so that a test can simulate it."""
+
+    machine: str = field(default_factory=machine)
+    pid: int = field(default_factory=os.getpid)
+    process_state: Callable[[int], ProcessState | None] = process_state
+    now: Callable[[], float] = time.monotonic
+    sleep: Callable[[float], None] = time.sleep
 
 
 def parent_of(pid: int) -> int:
@@ -44,7 +58,7 @@ def delay_aborts() -> None:
     """Let the process outlive a call to abort() by six seconds.
 
     gloo aborts, from a thread of its own, when a peer sends more than was expected, so a rank that
-    issues too large a collective kills the sound ones. No Python handler runs before an abort
+    issues too large a collective kills the healthy ones. No Python handler runs before an abort
     ends the process. With C's sleep() as the handler, that one thread sleeps for SIGABRT's
     number of seconds, in which the watchdog names the mismatch.
     """

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from megazero.distributed.watchdog.status import Status, Wait
 
-_MOST_STATES = 16
-_MOST_STACKS = 8
+_MAX_STATES = 16
+_MAX_STACKS = 8
 
 
 def log(text: str) -> None:
@@ -51,14 +51,14 @@ def details(
             states[state].append(rank)
         if status.stack:
             stacks[status.stack].append(rank)
-    for state, members in list(states.items())[:_MOST_STATES]:
+    for state, members in list(states.items())[:_MAX_STATES]:
         yield f"  {ranks(members)}: {state}"
-    if len(states) > _MOST_STATES:
-        yield f"  and {len(states) - _MOST_STATES} more states"
-    for stack, members in list(stacks.items())[:_MOST_STACKS]:
+    if len(states) > _MAX_STATES:
+        yield f"  and {len(states) - _MAX_STATES} more states"
+    for stack, members in list(stacks.items())[:_MAX_STACKS]:
         yield f"  stack of {ranks(members)}, innermost last:\n{stack}"
-    if len(stacks) > _MOST_STACKS:
-        yield f"  and {len(stacks) - _MOST_STACKS} more stacks"
+    if len(stacks) > _MAX_STACKS:
+        yield f"  and {len(stacks) - _MAX_STACKS} more stacks"
 
 
 def _states(status: Status, awaited: Mapping[tuple[str, int], Collection[int]]) -> Iterator[str]:

@@ -1,14 +1,13 @@
-"""The watchdogs' conversation, held through the rendezvous store.
+"""Heartbeats and stall checks, through the rendezvous store.
 
-With every heartbeat a rank writes its `Status` and reads its few neighbours'. One that sees
-something wrong opens a round of checking and becomes its coordinator: all ranks add detail to their
-heartbeats, the coordinator alone reads them all, and either closes the round or posts the verdict
-that ends the job. So the traffic grows with the number of ranks, not with its square.
+With every heartbeat a rank writes its `Status` and reads its few neighbours'. A rank that sees
+something wrong opens a round and becomes its coordinator. All ranks then add detail to their
+heartbeats, and only the coordinator reads them all. It closes the round as clean, or posts the
+verdict that ends the job. So the traffic is O(N) in the number of ranks, not O(N^2).
 """
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -17,20 +16,20 @@ from typing import Any
 from megazero.distributed.watchdog.diagnosis import STARVATION_SECONDS, Evidence
 from megazero.distributed.watchdog.flight_recorder import FlightRecorder
 from megazero.distributed.watchdog.observer import Observer
-from megazero.distributed.watchdog.processes import machine, process_state
+from megazero.distributed.watchdog.processes import System
 from megazero.distributed.watchdog.report import details, log
 from megazero.distributed.watchdog.status import ProcessState, Status
 from megazero.distributed.watchdog.stop_request import StopRequest
 
-PATIENCE_SECONDS = 4.0  # For a starved rank to answer.
-LONG_WAIT_SECONDS = 60.0  # Said aloud, however long the timeout.
-_FAREWELL_SECONDS = 2.0
+PATIENCE_SECONDS = 4.0  # How long a round waits for a starved rank to answer.
+LONG_WAIT_SECONDS = 60.0  # A wait this long is reported, however long the timeout.
+_ACK_SECONDS = 2.0  # How long the store is kept up for others to read its last value.
 _NO_STOP = b"-"
 
 
 @dataclass
-class Terms:
-    """What the watchdog knows of the job. Later topologies change it."""
+class JobInfo:
+    """What the watchdog knows of the job. A later `Topology` may change it."""
 
     rank: int
     size: int
@@ -39,22 +38,22 @@ class Terms:
 
     @property
     def silence_limit(self) -> float:
-        """How long a rank, or the store, may give no sign of life. It includes a check's wait."""
+        """How long a rank or the store may miss heartbeats, with a round's wait included."""
         return max(self.timeout, STARVATION_SECONDS) + 1
 
 
 @dataclass(frozen=True)
 class _Round:
-    """The one value that all ranks share."""
+    """The state of the latest stall check. All ranks share it, by compare-and-set."""
 
     number: int = 0
-    coordinator: int | None = None  # None once the stall check is closed.
-    disputed: str | None = None
-    backoff: float = 0.0  # Seconds before a long wait is worth another stall check.
+    coordinator: int | None = None  # None once the round is closed.
+    disputed: str | None = None  # The channel whose digests differ.
+    backoff: float = 0.0  # Seconds before a long wait may open another round.
     verdict: str | None = None
-    audience: int = 0  # The ranks that can hear the verdict, or that the store is closing.
+    receivers: int = 0  # How many ranks can acknowledge the verdict.
     closing: bool = False
-    sighted: str | None = None  # A fleeting stall that the last stall check saw.
+    transient: str | None = None  # A stall that the last round saw, and the next must confirm.
 
 
 class Stalled(Exception):
@@ -62,7 +61,7 @@ class Stalled(Exception):
 
 
 class StoreClosed(Exception):
-    """Rank 0 has ended in good order, and the store ends with it."""
+    """Rank 0 has exited normally, and the store that it hosts closes."""
 
 
 class StallChecks:
@@ -71,35 +70,37 @@ class StallChecks:
     def __init__(
         self,
         store: Any,
-        terms: Terms,
+        job: JobInfo,
         recorder: FlightRecorder,
         observer: Observer,
         stop: StopRequest,
+        system: System,
     ) -> None:
-        self.clean_rounds = 0  # Stall checks that this rank answered, and that found no stall.
+        self.clean_rounds = 0  # Rounds that this rank answered, and that found no stall.
         self._store = store  # A dist.Store, whose stubs know neither bytes nor `append`.
-        self._terms, self._recorder, self._observer = terms, recorder, observer
-        self._stop = stop
-        self._machine = machine()
+        self._job, self._recorder, self._observer = job, recorder, observer
+        self._stop, self._system = stop, system
+        self._machine = system.machine
         self._pids: dict[int, int] = {}  # Of the other ranks on this machine.
         self._joined: set[int] = set()
-        self._ended: set[int] = set()  # Said that they were leaving.
+        self._ended: set[int] = set()  # Ranks that announced their exit.
         self._known_dead: set[int] = set()
         self._round = _Round()
         self._round_at = 0.0  # When it was first seen, on this rank's clock.
-        self._heartbeat: tuple[int, float | None, float] | None = None  # Whose, its clock, ours.
+        # The watched rank, the clock in its last heartbeat, and our clock when we first read it.
+        self._heartbeat: tuple[int, float | None, float] | None = None
         self._silence: tuple[int, float] | None = None
         self._differs: tuple[str, int] | None = None
-        self._pending: set[object] = set()  # Suspicions that the open stall check covers.
-        self._settled: set[object] = set()
+        self._pending: set[object] = set()  # Suspicions that the open round covers.
+        self._cleared: set[object] = set()  # Those that the last clean round covered.
         self._store.compare_set("round", "", _encode(self._round))
         self._store.compare_set("stop", "", _NO_STOP)
-        self._store.append(f"machine/{self._machine}", f"{terms.rank}:{os.getpid()} ")
+        self._store.append(f"machine/{self._machine}", f"{job.rank}:{system.pid} ")
 
     @property
-    def is_quiet(self) -> bool:
-        """Whether this rank can leave without taking evidence with it."""
-        return self._differs is None and self._round.coordinator != self._terms.rank
+    def can_leave(self) -> bool:
+        """False while this rank coordinates a round, or has a mismatch to report."""
+        return self._differs is None and self._round.coordinator != self._job.rank
 
     @property
     def is_idle(self) -> bool:
@@ -107,7 +108,9 @@ class StallChecks:
 
     def processes(self) -> list[tuple[int, ProcessState]]:
         """The other ranks on this machine. Does not ask the store."""
-        states = ((rank, process_state(pid)) for rank, pid in self._pids.copy().items())
+        states = (
+            (rank, self._system.process_state(pid)) for rank, pid in self._pids.copy().items()
+        )
         return [(rank, state) for rank, state in states if state]
 
     def dead(self) -> set[int]:
@@ -116,44 +119,44 @@ class StallChecks:
 
     def exchange(self, status: Status) -> None:
         """One heartbeat."""
-        round_, stop, roster = self._store.multi_get(["round", "stop", f"machine/{self._machine}"])
-        pairs = (map(int, entry.split(b":")) for entry in roster.split())
-        self._pids = {rank: pid for rank, pid in pairs if rank != self._terms.rank}
+        round_, stop, local_ranks = self._store.multi_get(
+            ["round", "stop", f"machine/{self._machine}"]
+        )
+        pairs = (map(int, entry.split(b":")) for entry in local_ranks.split())
+        self._pids = {rank: pid for rank, pid in pairs if rank != self._job.rank}
         if stop != _NO_STOP:
-            self._stop.hear(os.fsdecode(stop))
+            self._stop.learn(os.fsdecode(stop))
         elif status.terminated and not self.dead():  # After a death, there is a diagnosis instead.
             self._store.set("stop", os.fsencode(status.terminated))
         self._follow(round_, status.clock)
         self._publish(status)
-        self._listen(status.clock)
+        self._read_neighbours(status.clock)
         suspicions, opened = self._suspicions(status), status.clock - self._round_at
-        if self._round.coordinator == self._terms.rank:
+        if self._round.coordinator == self._job.rank:
             self._coordinate(status.clock)
         elif self._round.coordinator is None:
-            if suspicions - self._settled or (
+            if suspicions - self._cleared or (
                 self._is_overdue(status) and opened >= self._round.backoff
             ):
                 self._open(status)
-        elif opened > 2 * PATIENCE_SECONDS:  # The coordinator is a casualty too.
+        elif opened > 2 * PATIENCE_SECONDS:  # The coordinator has failed too: take over.
             self._open(status)
         if self._round.coordinator is not None:
             self._pending = suspicions
 
     def close_store(self) -> None:
-        """Tell the others to stop asking, or each would log a broken connection."""
-        self._ended |= {
-            r for r, status in self._read(range(self._terms.size)).items() if status.left
-        }
-        audience = self._terms.size - len(self._ended | self.dead() | {self._terms.rank})
+        """Tell the others to stop polling, or each would log a broken connection."""
+        self._ended |= {r for r, status in self._read(range(self._job.size)).items() if status.left}
+        receivers = self._job.size - len(self._ended | self.dead() | {self._job.rank})
         self._store.set("round", _encode(_Round(closing=True)))
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self._store.add("heard", 0) < audience and time.monotonic() < deadline:
-            time.sleep(0.02)
+        deadline = self._system.now() + _ACK_SECONDS
+        while self._store.add("acks", 0) < receivers and self._system.now() < deadline:
+            self._system.sleep(0.02)
 
     def _follow(self, encoded: bytes, clock: float) -> None:
         round_, previous = _Round(**json.loads(encoded)), self._round
         if round_.closing:
-            self._store.add("heard", 1)
+            self._store.add("acks", 1)
             raise StoreClosed
         if round_.verdict is not None:
             self._announce(round_)
@@ -161,19 +164,21 @@ class StallChecks:
             return
         self._round, self._round_at = round_, clock
         if previous.coordinator is not None and round_.coordinator is None:
-            self._settled = self._pending
+            self._cleared = self._pending
             self.clean_rounds += 1
 
     def _announce(self, round_: _Round) -> None:
-        """Print once a machine. A launcher ends all its ranks when one exits, and the store
-        with them, so stay until the others have heard."""
+        """Print the verdict once per machine, and wait until the other ranks have read it.
+
+        A launcher ends all its ranks when one exits, and the store with them.
+        """
         with suppress(RuntimeError):
             if self._store.add(f"printed/{self._machine}", 1) == 1 and round_.verdict:
                 log(round_.verdict)
-            heard, deadline = self._store.add("heard", 1), time.monotonic() + _FAREWELL_SECONDS
-            while heard < round_.audience and time.monotonic() < deadline:
-                time.sleep(0.05 + self._terms.size / 4096)
-                heard = self._store.add("heard", 0)
+            acks, deadline = self._store.add("acks", 1), self._system.now() + _ACK_SECONDS
+            while acks < round_.receivers and self._system.now() < deadline:
+                self._system.sleep(0.05 + self._job.size / 4096)
+                acks = self._store.add("acks", 0)
         raise Stalled
 
     def _publish(self, status: Status) -> None:
@@ -182,7 +187,7 @@ class StallChecks:
             status = replace(status, check=self._round.number, processes=self.processes())
         if self._round.coordinator is not None or status.left:
             status = self._observer.in_detail(status, self._round.disputed)
-        self._store.set(f"status/{self._terms.rank}", status.encode())
+        self._store.set(f"status/{self._job.rank}", status.encode())
 
     def _read(self, ranks: Iterable[int]) -> dict[int, Status]:
         wanted = set(ranks)
@@ -192,9 +197,9 @@ class StallChecks:
         values = self._store.multi_get([f"status/{rank}" for rank in present]) if present else []
         return {rank: Status.decode(value) for rank, value in zip(present, values, strict=True)}
 
-    def _listen(self, clock: float) -> None:
+    def _read_neighbours(self, clock: float) -> None:
         """Time the next rank's heartbeat, and compare digests with each channel's neighbours."""
-        own, size = self._terms.rank, self._terms.size
+        own, size = self._job.rank, self._job.size
         channels = [c for c in self._recorder.channels.copy().values() if c.entries]
         neighbours = {
             channel: {members[place - 1], members[(place + 1) % len(members)]}
@@ -224,13 +229,13 @@ class StallChecks:
                     self._differs = self._differs or (channel.key, peer)
 
     def _suspicions(self, status: Status) -> set[object]:
-        """Each is worth one stall check, at once."""
+        """Each opens one round, without waiting for the timeout."""
         found: set[object] = set()
         if self._differs:
             found.add(("mismatch", self._round.number))
         if status.error:
             found.add(("error", *((wait.channel, wait.number) for wait in status.waits)))
-        if self._silence and self._silence[1] >= self._terms.silence_limit - PATIENCE_SECONDS:
+        if self._silence and self._silence[1] >= self._job.silence_limit - PATIENCE_SECONDS:
             found.add(("silence", self._heartbeat))
         if status.terminated and (dead := self.dead()):
             found.add(("terminated", *dead))
@@ -242,13 +247,13 @@ class StallChecks:
     def _is_overdue(self, status: Status) -> bool:
         longest = max([status.computing, *(wait.seconds for wait in status.waits)])
         silence = self._silence[1] if self._silence else 0.0
-        timeout = self._terms.timeout
+        timeout = self._job.timeout
         return longest >= min(timeout, LONG_WAIT_SECONDS) or max(status.still, silence) >= timeout
 
     def _open(self, status: Status) -> None:
         disputed = self._differs[0] if self._differs else None
-        number, sighted = self._round.number + 1, self._round.sighted
-        self._propose(_Round(number, self._terms.rank, disputed, sighted=sighted), status.clock)
+        number, transient = self._round.number + 1, self._round.transient
+        self._propose(_Round(number, self._job.rank, disputed, transient=transient), status.clock)
         self._publish(status)
 
     def _propose(self, round_: _Round, clock: float) -> None:
@@ -256,34 +261,34 @@ class StallChecks:
         self._follow(self._store.compare_set("round", _encode(self._round), _encode(round_)), clock)
 
     def _coordinate(self, clock: float) -> None:
-        terms, number = self._terms, self._round.number
-        evidence = Evidence(self._read(range(terms.size)), terms.size, number, terms.timeout)
+        job, number = self._job, self._round.number
+        evidence = Evidence(self._read(range(job.size)), job.size, number, job.timeout)
         overtime = clock - self._round_at - PATIENCE_SECONDS
         if evidence.silent and overtime < 0:
             return
         findings = evidence.findings()
         if stall := next((finding for finding in findings if finding.due <= 0), None):
-            if stall.fleeting and stall.text != self._round.sighted:  # Look again in a moment.
-                self._propose(_Round(number, backoff=1.0, sighted=stall.text), clock)
+            if stall.fleeting and stall.text != self._round.transient:  # Confirm it first.
+                self._propose(_Round(number, backoff=1.0, transient=stall.text), clock)
                 return
-            lines = [f"stalled: {terms.describe(stall.rank)} {stall.text}"]
+            lines = [f"stalled: {job.describe(stall.rank)} {stall.text}"]
             lines += details(stall.rank, evidence.answers, evidence.silent, evidence.awaited)
             errors = [(r, s.error) for r, s in evidence.answers.items() if s.error]
             lines += [f"  the backend told rank {rank}: {error}" for rank, error in errors[:1]]
             excused = evidence.statuses.get(stall.rank, Status()).excused
-            audience = len(evidence.answers.keys() - evidence.left)
+            receivers = len(evidence.answers.keys() - evidence.left)
             verdict = "" if excused else "\n".join(lines)
-            self._propose(_Round(number, verdict=verdict, audience=audience), clock)
+            self._propose(_Round(number, verdict=verdict, receivers=receivers), clock)
             return
-        # A new stall check would wait for the silent all over again.
+        # Keep this round open: a new one would wait for the silent ranks all over again.
         if evidence.silent and any(overtime + f.due < PATIENCE_SECONDS - 1 for f in findings):
             return
-        long = min(terms.timeout, LONG_WAIT_SECONDS)
+        long = min(job.timeout, LONG_WAIT_SECONDS)
         if slow := next((finding for finding in findings if finding.waited >= long), None):
-            log(f"waiting: {terms.describe(slow.rank)} {slow.text}")
+            log(f"waiting: {job.describe(slow.rank)} {slow.text}")
         waits = (wait for status in evidence.answers.values() for wait in status.waits)
         dues = [finding.due for finding in findings]
-        dues += [terms.timeout - wait.seconds for wait in waits if wait.seconds < terms.timeout]
+        dues += [job.timeout - wait.seconds for wait in waits if wait.seconds < job.timeout]
         self._propose(_Round(number, backoff=min([long, *dues])), clock)
 
 

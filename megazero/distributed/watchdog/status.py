@@ -33,11 +33,11 @@ class Status:
     host: str = ""
     clock: float = 0.0  # Seconds for which this rank has been watching.
     step: int | None = None
-    still: float = 0.0  # Seconds since it last got anywhere.
+    still: float = 0.0  # Seconds since it last made progress.
     idle: float = 0.0  # The same, or since it was last busy if that is later.
     busy: str | None = None
     computing: float = 0.0  # Seconds for which its GPU has stood in work that waits for no peer.
-    unanswered: float = 0.0  # Seconds for which a question to its GPU's driver has hung.
+    unanswered: float = 0.0  # Seconds for which a query to its GPU's driver has hung.
     waits: list[Wait] = field(default_factory=list)
     reached: dict[str, int] = field(default_factory=dict)  # By channel.
     digests: dict[str, tuple[int, int]] = field(default_factory=dict)  # With the number.

@@ -8,14 +8,14 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.own: str | None = None  # What this rank was sent.
-        self.cause: str | None = None  # The first that it has heard of.
+        self.cause: str | None = None  # The first that any rank was sent, as far as it knows.
         self._known = threading.Event()
 
     def request(self, cause: str) -> None:
         self.own = self.own or cause
-        self.hear(cause)
+        self.learn(cause)
 
-    def hear(self, cause: str) -> None:
+    def learn(self, cause: str) -> None:
         self.cause = self.cause or cause
         self._known.set()
 

@@ -1,4 +1,4 @@
-"""Ends a job in which a rank has frozen, died or gone its own way, and says which."""
+"""The watchdog's interface: what topologies, the trainer and the engine call."""
 
 import os
 import signal
@@ -15,14 +15,14 @@ from megazero.distributed.watchdog.diagnosis import SET_UP
 from megazero.distributed.watchdog.flight_recorder import WARM_UP, Account
 from megazero.distributed.watchdog.monitor import Monitor
 from megazero.distributed.watchdog.report import log
-from megazero.distributed.watchdog.stall_check import Terms
+from megazero.distributed.watchdog.stall_check import JobInfo
 from megazero.distributed.watchdog.stop_request import StopRequest
 
 _Result = TypeVar("_Result")
 
 
 class Watchdog:
-    """A process has one, for as long as its process group lasts. Alone, it watches its GPU."""
+    """One per process, for as long as its process group lasts. A lone rank's watches its GPU."""
 
     def __init__(self) -> None:
         self.stop = StopRequest()
@@ -46,7 +46,9 @@ class Watchdog:
     def start(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "Watchdog":
         """`store` must hold no keys of an earlier watchdog."""
         watchdog = cls()
-        monitor = _OwnedMonitor(store, server_of(store), Terms(rank, size, timeout), watchdog.stop)
+        monitor = _OwnedMonitor(
+            store, server_of(store), JobInfo(rank, size, timeout), watchdog.stop
+        )
         watchdog._monitor, monitor.owner = monitor, watchdog
         monitor.start()
         on_main_thread = threading.current_thread() is threading.main_thread()
@@ -61,11 +63,11 @@ class Watchdog:
 
     @property
     def is_last_rank(self) -> bool:
-        return self._monitor is None or self._monitor.terms.rank == self._monitor.terms.size - 1
+        return self._monitor is None or self._monitor.job.rank == self._monitor.job.size - 1
 
     @property
     def timeout(self) -> float | None:
-        return self._monitor.terms.timeout if self._monitor else None
+        return self._monitor.job.timeout if self._monitor else None
 
     @property
     def termination_requested(self) -> bool:
@@ -86,7 +88,7 @@ class Watchdog:
 
     @property
     def digests(self) -> dict[str, int]:
-        """Of the operations so far. Ranks that give the same key must give the same value."""
+        """Checksums of the operations so far. Ranks that share a key must share its value."""
         channels = self._monitor.recorder.channels.copy().values() if self._monitor else ()
         latest = (channel.entries[-1] for channel in channels if channel.entries)
         return {f"{entry.channel.key}#{entry.number}": entry.digest for entry in latest}
@@ -112,7 +114,7 @@ class Watchdog:
         self._signals.on_signal = lambda number: self.stop.request(number.name)
 
     def catch_termination(self) -> None:
-        """The same, and the caller will act on the request."""
+        """`listen_for_signals`, with the promise that the caller acts on the request."""
         self.listen_for_signals()
         with self._catch_lock:
             self._caught = True
@@ -134,7 +136,7 @@ class Watchdog:
         if self.is_last_rank:
             log(f"stopped by {number.name}, with no result yet and nothing to save")
         discard_output(2)  # The main thread's operations fail as the other ranks go.
-        if self._monitor and self._monitor.terms.size > 1:
+        if self._monitor and self._monitor.job.size > 1:
             self._monitor.linger()
             self.leave(excused=True)
         os._exit(exit_status(number))
@@ -146,18 +148,18 @@ class Watchdog:
                 self._monitor.attach()
             if device.type == "cuda":
                 self._monitor.watch(device)
-            self._monitor.terms.timeout = timeout or self._monitor.terms.timeout
+            self._monitor.job.timeout = timeout or self._monitor.job.timeout
 
     def name_ranks(self, describe: Callable[[int], str]) -> None:
         if self._monitor:
-            self._monitor.terms.describe = describe
+            self._monitor.job.describe = describe
 
     def connect(self, what: str, connect: Callable[[], _Result]) -> _Result:
         """Watch a call that sets up groups, and that the whole world makes."""
         self._groups += 1
         if self._monitor is None:
             return connect()
-        recorder, world = self._monitor.recorder, range(self._monitor.terms.size)
+        recorder, world = self._monitor.recorder, range(self._monitor.job.size)
         return recorder.block(
             recorder.open(recorder.channel(SET_UP, "world", world), what), connect
         )
@@ -165,13 +167,13 @@ class Watchdog:
     def account(
         self, name: str, members: Sequence[int], on_gpu: bool, *, warm_up: bool = False
     ) -> Account | None:
-        """For this rank's group among those that were connected last."""
+        """The flight recorder's handle for this rank's group, among those connected last."""
         if self._monitor is None:
             return None
         recorder = self._monitor.recorder
         key = f"{self._groups}/{members[0]}"
         channel = recorder.channel(f"{WARM_UP}/{key}" if warm_up else key, name, members, on_gpu)
-        return Account(recorder, channel, self._monitor.terms.rank)
+        return Account(recorder, channel, self._monitor.job.rank)
 
     def leave(self, *, excused: bool = False) -> None:
         """Stop watching. No diagnosis is printed for a rank that is `excused`."""
@@ -187,7 +189,7 @@ def server_of(store: dist.Store) -> dist.Store:
 
 
 def _end_by_signal(number: int, _: object) -> None:
-    """The signal's usual effect, once the watchdog has had its say."""
+    """The signal's default action, after a check for dead ranks."""
     signal.signal(number, signal.SIG_DFL)
     if (watchdog := Watchdog.running()) and watchdog._monitor:
         watchdog.stop.own = signal.Signals(number).name

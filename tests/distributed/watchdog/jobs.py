@@ -23,7 +23,6 @@ _STATUS_LOCK = threading.Lock()
 class Outcome:
     statuses: list  # By rank. None for one that had to be killed.
     output: str  # All the ranks' standard error.
-    seconds: float | None  # From `mark_fault` to the last exit.
 
     @property
     def headline(self):
@@ -31,8 +30,10 @@ class Outcome:
         return line
 
 
-def mark_fault():
-    Path(os.environ["JOB_FOLDER"], "fault").touch()
+def await_heartbeat(watchdog, condition):
+    """On a rank: wait until the store has a status of it that meets `condition`."""
+    while not condition(watchdog._monitor._published):
+        time.sleep(0.01)
 
 
 def _run_rank(script, args, environment):
@@ -69,15 +70,14 @@ def run_job(count, script, *args, frozen=(), launcher_hosts=True):
             for rank, process in enumerate(processes):
                 wait([process.sentinel], 0 if rank in frozen else deadline - time.monotonic())
             with _STATUS_LOCK:
-                ended, statuses = time.time(), [process.exitcode for process in processes]
+                statuses = [process.exitcode for process in processes]
         finally:
             with _STATUS_LOCK:
                 for process in processes:
                     process.kill()
                     process.join()
-        fault = Path(folder, "fault")
         output = "".join(log.read_text() for log in sorted(Path(folder).glob("*.err")))
-        return Outcome(statuses, output, ended - fault.stat().st_mtime if fault.exists() else None)
+        return Outcome(statuses, output)
 
 
 def run_jobs(jobs):

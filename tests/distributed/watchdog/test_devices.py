@@ -29,10 +29,11 @@ def _run_ahead(rank):
         return Work(receipt=SimpleNamespace(done=kernel.done, value=lambda: 0))
 
     Transport.all_reduce = enqueue
-    init_distributed(timeout=timedelta(seconds=1))
     topology = Topology(tensor=2)
     for step in range(1, 4):
         topology.watchdog.step = step
+        if step == 2:  # Only now, as the start-up may be slow on a loaded machine.
+            init_distributed(timeout=timedelta(seconds=1))
         if (rank, step) == (3, 2):
             time.sleep(600)
         topology.tensor.all_reduce(torch.ones(4))

@@ -109,28 +109,28 @@ def test_a_gpu_that_is_held_up_behind_a_prefetch_in_one_queue_is_not_named(hung)
 
 
 def test_a_gpu_that_hangs_beside_an_operation_that_it_has_started_is_named():
-    sound, hung = Rank(0), Rank(1)
-    for rank in (sound, hung):
+    healthy, hung = Rank(0), Rank(1)
+    for rank in (healthy, hung):
         rank.hang_in_next_operation()
-    sound.start().wait()
+    healthy.start().wait()
     hung.start()
-    found = stall(sound.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT))
+    found = stall(healthy.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT))
     assert found.rank == 1
     assert "a kernel does not end; rank 0 waits for it" in found.text
 
 
 def test_a_driver_that_hangs_in_a_wait_does_not_get_its_rank_blamed():
-    sound, hung = two_ranks(hung=1)
-    sound.limit -= 1  # The last thing that it says is that it has not arrived.
-    sound.status_after(1)
-    sound.limit, sound.answers = sound.limit + 1, False
-    assert stall(sound.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT)).rank == 1
+    healthy, hung = two_ranks(hung=1)
+    healthy.limit -= 1  # The last thing that it says is that it has not arrived.
+    healthy.status_after(1)
+    healthy.limit, healthy.answers = healthy.limit + 1, False
+    assert stall(healthy.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT)).rank == 1
 
 
 def test_where_all_seem_to_have_arrived_the_driver_that_hangs_is_named():
-    sound, hung = two_ranks(hung=1)
+    healthy, hung = two_ranks(hung=1)
     hung.answers = False
-    found = stall(sound.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT))
+    found = stall(healthy.status_after(2 * TIMEOUT), hung.status_after(2 * TIMEOUT))
     assert found.rank == 1
     assert found.text.endswith("this rank's driver does not answer")
 
@@ -146,7 +146,7 @@ def test_a_lone_gpu_may_hang_with_nothing_queued_behind_it(answers):
     assert stall(rank.status_after(5)).text.endswith(cause)
 
 
-def test_a_gpu_that_works_off_a_long_queue_of_steps_is_sound():
+def test_a_gpu_that_works_off_a_long_queue_of_steps_is_healthy():
     rank = Rank(size=1)
     rank.hang_in_compute()
     for step in range(5):
@@ -156,7 +156,7 @@ def test_a_gpu_that_works_off_a_long_queue_of_steps_is_sound():
         rank.limit += 1
 
 
-def test_a_host_that_loops_over_sound_kernels_is_named_and_its_gpu_is_not():
+def test_a_host_that_loops_over_healthy_kernels_is_named_and_its_gpu_is_not():
     waiting, looping = Rank(0), Rank(1)
     waiting.hang_in_next_operation()
     waiting.start().wait()
