@@ -29,12 +29,24 @@ def test_a_peer_trains_to_the_same_losses(name):
     assert ours == pytest.approx(theirs, rel=1e-6)
 
 
-def step_lines():
-    return list(step_bench.lines())
+def first_losses_in_bf16():
+    contenders = Megazero("--bf16"), step_bench.plain_pytorch
+    return [contender(TINY)(TINY.batch(0)) for contender in contenders]
 
 
-def test_the_step_benchmark_runs_at_a_tiny_size():
-    assert "plain PyTorch's speed" in run_ranks(1, step_lines)[0][0]
+def test_the_step_benchmarks_peer_computes_the_same_loss():
+    ((ours, theirs),) = run_ranks(1, first_losses_in_bf16)
+    assert ours == pytest.approx(theirs, rel=2**-8)
+
+
+def benchmark_a_peer_that_does_other_work():
+    step_bench.plain_pytorch = lambda workload: lambda batch: 1.0
+    with pytest.raises(SystemExit, match="unequal work"):
+        list(step_bench.lines())
+
+
+def test_the_step_benchmark_gives_no_ratio_for_unequal_work():
+    run_ranks(1, benchmark_a_peer_that_does_other_work)
 
 
 MODULES = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
@@ -42,4 +54,5 @@ MODULES = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
 
 @pytest.mark.parametrize("name", sorted(MODULES - {"learning_curves"}))  # That needs matplotlib.
 def test_a_benchmark_imports(name):
-    assert importlib.import_module(f"benchmarks.{name}").__doc__
+    """Nothing else runs most of them, so this is what notices a renamed internal."""
+    importlib.import_module(f"benchmarks.{name}")

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from megazero.config.data import Blend
 from megazero.config.optimization import BatchSchedule
 from megazero.config.run import RunConfig
-from megazero.errors import RunError
 from megazero.optim.loss_scaler import LossScaler
+from megazero.training.health import Unhealthy
 from megazero.training.job import prepare_job
 from megazero.training.loop import train
 from tests.config.runs import config as parse
@@ -161,12 +161,16 @@ def changed(config, field, value):
     return dataclasses.replace(config, **{name: inner})
 
 
-def observe(folder, job):
-    """What was computed and written, less clocks and memory. An echo of a setting is left out."""
+def observe(folder, job, stops=False):
+    """What was computed and written, less clocks and memory. An echo of a setting is left out.
+
+    Only a run that `stops` may fail, and it must: a crash is no effect of a field.
+    """
     folder.mkdir()
     gc.freeze()  # Spares each of these many runs a walk over the whole heap.
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
-        with contextlib.suppress(RunError):
+        stop = pytest.raises(Unhealthy, match="after 2 skipped steps")
+        with stop if stops else contextlib.nullcontext():
             train(job)
         lines = metrics(Path()) if Path("metrics.jsonl").exists() else []
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -200,7 +204,10 @@ def observe_all(folder):
     seen = {"nothing": (plain[""], observe(folder / "nothing", jobs[""]))}
     for field, (flags, value) in CHANGES.items():
         job = dataclasses.replace(jobs[flags], config=changed(jobs[flags].config, field, value))
-        seen[field] = plain[flags], observe(folder / field, job)
+        seen[field] = (
+            plain[flags],
+            observe(folder / field, job, stops=field == "training.max_skipped_steps"),
+        )
     return seen
 
 

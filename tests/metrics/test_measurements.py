@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,15 +13,17 @@ import torch
 from megazero.config.gpus import GPUS, find_gpu
 from megazero.distributed.work import Work
 from megazero.metrics import reporter as reporter_module
+from megazero.metrics import time_split
 from megazero.metrics.reporter import Reporter
-from megazero.metrics.time_split import Stopwatch
+from megazero.metrics.time_split import Stopwatch, TimeSplit
 from tests.metrics.runs import tensorboard_scalars
 from tests.ranks import run_ranks
 from tests.training.harness import BATCH, GPT, LENGTH, make_trainer, observed_step, own_batches
 
 # Not for the whole file: `make gpu-check` runs a test here, and needs no TensorBoard.
 needs_tensorboard = pytest.mark.skipif(not find_spec("tensorboard"), reason="needs TensorBoard")
-DELAY = 0.5
+DELAY = 0.5  # For which the last rank waits for the first.
+WORK = 0.3  # Added to the last rank's own compute.
 
 
 def step_with_a_late_first_rank(folder, flags):
@@ -34,6 +37,8 @@ def step_with_a_late_first_rank(folder, flags):
         else:  # Just as it starts to wait, however long it took to get there.
             wait = Work.wait
             Work.wait = lambda self: (self._steps and (folder / "started").touch(), wait(self))
+            compute = trainer.engine.compute_gradients
+            trainer.engine.compute_gradients = lambda *args: (time.sleep(WORK), compute(*args))[1]
         with reporter.measuring():
             report = trainer.step(batches)
         reporter.step(report, None)
@@ -44,21 +49,31 @@ def step_with_a_late_first_rank(folder, flags):
 def test_time_lost_to_a_late_rank_is_put_down_to_its_cause(tmp_path, flags, use):
     run_ranks(2, step_with_a_late_first_rank, tmp_path, flags)
     numbers = {name: values.get(1) for name, values in tensorboard_scalars(tmp_path).items()}
-    split = [numbers[f"time/{part}"] for part in ("compute", "communication", "waiting")]
     assert numbers[f"time/{use}"] > 0.8 * DELAY
     assert (numbers["time/waiting"] == 0) == (use != "waiting")
-    assert numbers["time/compute"] > 0
-    assert sum(split) == pytest.approx(numbers["iteration-time"], rel=1e-5)
+    assert WORK <= numbers["time/compute"] < numbers["iteration-time"] - 0.8 * DELAY
 
 
-def test_waits_between_steps_do_not_count():
+def test_each_wait_inside_a_step_counts_once_under_its_kind(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time_split, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
     stopwatch = Stopwatch(torch.device("cpu"))
-    early, late = (stopwatch.timed(k, Work(lambda: time.sleep(0.01))) for k in ("send", "receive"))
+
+    def start(kind, seconds):
+        return stopwatch.timed(kind, Work(lambda: clock.append(seconds)))
+
     with stopwatch.running():
-        early.wait()
+        start("all_reduce", 64.0).wait()
+        prefetch = start("all_gather", 1.0)  # It belongs to the step that waits for it.
+    with stopwatch.running():
+        prefetch.wait()
+        message = start("send", 2.0)
+        clock.append(8.0)  # Compute, which overlaps the send.
+        message.wait()
+        start("receive", 4.0).wait()
+        late = start("receive", 32.0)
     late.wait()
-    split = stopwatch.split(100.0)
-    assert split.communication >= 0.01 and split.waiting == 0
+    assert stopwatch.split(15.0) == TimeSplit(compute=8.0, communication=3.0, waiting=4.0)
 
 
 @pytest.mark.gpu
