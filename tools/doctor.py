@@ -29,11 +29,11 @@ def main(argv: Sequence[str]) -> int:
         )
     if not launched and flags.nproc:
         check_local_ranks(flags.nproc)
-    from megazero.diagnostics.doctor import examine
+    from megazero.diagnostics.doctor import run_doctor
     from megazero.distributed.launcher import launch
 
     layout = flags.tensor, flags.pipeline, flags.order
     if launched or flags.nproc in (None, 1):
-        examine(*layout, ignored)
+        run_doctor(*layout, ignored)
         return 0
-    return launch(flags.nproc, examine, *layout, ignored)
+    return launch(flags.nproc, run_doctor, *layout, ignored)

@@ -34,7 +34,7 @@ _HINTS: dict[str, tuple[bool, str]] = {
     "--lang": (True, "sentences are not split"),
 }
 _SHOWN_PROBLEMS = 10
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 def main(argv: Sequence[str]) -> int:
@@ -129,7 +129,7 @@ def _implied_type(flags: argparse.Namespace) -> str:
 
 def _preprocess(corpus: Corpus, tokenizer: Tokenizer, flags: argparse.Namespace) -> None:
     prefixes = [f"{flags.output_prefix}_{key}_document" for key in corpus.keys]
-    workers = min(flags.workers or _cores(), _MOST_WORKERS)
+    workers = min(flags.workers or _cores(), _MAX_WORKERS)
     if workers < (flags.workers or 0):
         _notice(f"--workers {flags.workers} is above the limit; using {workers}")
     batches = encode_corpus(corpus, tokenizer, append_eod=flags.append_eod, workers=workers)

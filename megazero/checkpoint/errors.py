@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class DamagedCheckpoint(UsageError):
-    """Its files are not the ones that were saved. An older checkpoint may stand in for it."""
+    """Its files are not the ones that were saved. A load may fall back to an older one."""
 
 
 def together(topology: Topology, activity: str, work: Callable[[], Result]) -> Result:
@@ -33,6 +33,6 @@ def together(topology: Topology, activity: str, work: Callable[[], Result]) -> R
 
 
 def on_first_rank(topology: Topology, activity: str, work: Callable[[], Result]) -> Result:
-    """The same, with only rank 0 at work. All get its result, which JSON must be able to hold."""
+    """`together`, with `work` on rank 0 only. Its result is broadcast, so it must fit JSON."""
     result = together(topology, activity, work if topology.world.rank == 0 else lambda: None)
     return topology.world.broadcast_object(result)

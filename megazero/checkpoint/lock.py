@@ -15,7 +15,7 @@ class FolderLock:
     def __init__(self, root: Path) -> None:
         self._root, self._path = root, root / _NAME
         self._file: TextIO | None = None
-        self._new: list[Path] = []  # What was made for the lock's sake, the innermost first.
+        self._new: list[Path] = []  # The paths that `acquire` created, the innermost first.
 
     def acquire(self) -> list[str]:
         """Returns notices."""
@@ -47,7 +47,7 @@ class FolderLock:
         return []
 
     def release(self, *, refused: bool) -> None:
-        """A job that was `refused` leaves all as it found it, even a dead job's lock file."""
+        """A job that was `refused` restores the folder, and keeps a dead job's lock file."""
         if self._file is None:
             return
         with suppress(OSError):

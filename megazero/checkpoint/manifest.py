@@ -52,8 +52,8 @@ class StoredFile:
 class Manifest:
     metadata: Any
     tensors: Mapping[str, StoredTensor]
-    # A cut lists a tensor's boxes as [writer, *start, *shape]. Like tensors of like blocks share
-    # one, so the manifest grows with tensors + ranks, and not with their product.
+    # A cut lists a tensor's boxes as [writer, *start, *shape]. Tensors that are sharded alike
+    # share one, so the manifest grows with tensors + ranks, and not with their product.
     cuts: list[list[list[int]]]
     files: Mapping[str, StoredFile]
     block_size: int
@@ -134,7 +134,7 @@ def _sealed(rest: bytes) -> bytes:
 
 
 def _tensor(name: str, entry: Mapping[str, Any]) -> StoredTensor:
-    """Keys that a later release has added are passed over."""
+    """Keys that a later release has added are ignored."""
     if not isinstance(dtype := vars(torch).get(entry["dtype"]), torch.dtype):
         raise ValueError(f"{name} has the unknown dtype {entry['dtype']!r}")
     shape, state = tuple(entry["shape"]), tuple(entry["state"])

@@ -65,7 +65,7 @@ def candidates(root: Path, flag: str = "--load") -> tuple[list[str], list[str]]:
 
 
 def first_readable(folders: Iterable[str]) -> Checkpoint | None:
-    """The first whose manifest is sound. Its other files are not checked."""
+    """The first whose manifest is intact. Its other files are not checked."""
     for folder in folders:
         with suppress(DamagedCheckpoint):
             return Checkpoint(Path(folder))
@@ -95,7 +95,7 @@ def first_sound(
 
 
 def open_weights(root: Path) -> Checkpoint:
-    """For a tool that runs in one process: the newest checkpoint whose weights are sound."""
+    """For a tool that runs in one process: the newest checkpoint whose weights are intact."""
 
     def verified(folder: Path) -> Checkpoint:
         checkpoint = Checkpoint(folder)
@@ -118,7 +118,7 @@ def retire(
     belongs: Callable[[Checkpoint], bool],
     spared: Callable[[int], bool],
 ) -> list[Path]:
-    """Take all but `keep` checkpoints out of sight, and give them to the caller to delete.
+    """Hide all but `keep` checkpoints by renaming, and return them for the caller to delete.
 
     Those after `newest` stay, as do the `spared` and whatever cannot be seen to belong to this run.
     """
@@ -152,7 +152,7 @@ def set_aside(root: Path, iterations: Sequence[int], aside: Path, latest: int | 
 
 
 def _refuse_other_formats(root: Path, names: set[str], flag: str) -> None:
-    """Starting afresh beside somebody's weights is never what they meant."""
+    """A user who points at weights in another format does not want random ones."""
     if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):
         raise UsageError(f"{flag} {root} holds a Hugging Face model; use --init-from-hf")
     if "latest" in names and (root / "latest").is_file():

@@ -81,7 +81,7 @@ def located(folder: Path) -> Path:
 
 
 def names_in(root: Path) -> set[str]:
-    """What `root` holds, with any checkpoint that is set aside under its own name."""
+    """The names in `root`. A checkpoint that `publish` was replacing has its usual name."""
     names = (path.name for path in root.iterdir()) if root.is_dir() else ()
     return {n[1:].removesuffix(_REPLACED) if n.endswith(_REPLACED) else n for n in names}
 

@@ -130,6 +130,8 @@ def _slurm() -> Task | None:
         return Task("srun", 0, 1, 0, 1, None, _TORCHRUN_PORT, "")
     counts = _expand_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     first_host = _first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
+    if rank == 0 and node:  # --distribution=arbitrary may put rank 0 on another node.
+        first_host = None
     job = (_number("SLURM_JOB_ID") or 0) + 1009 * (step or 0)
     return Task(
         "srun",
@@ -137,9 +139,7 @@ def _slurm() -> Task | None:
         size,
         _number("SLURM_LOCALID"),
         counts[node] if node is not None and node < len(counts) else None,
-        None
-        if rank == 0 and node
-        else first_host,  # --distribution=arbitrary may put it elsewhere.
+        first_host,
         _PORTS[job % len(_PORTS)],
         "`export MASTER_ADDR=HOST` ahead of srun",
     )

@@ -24,7 +24,7 @@ _SILENCE_SECONDS = 30.0  # A holder with no heartbeat for this long is frozen, o
 _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 10.0, 120.0
 # If this many holders leave no file, the disk is probably full, and each rank must build its own
 # copy in memory. They should not queue for that.
-_MOST_HOLDERS = 3
+_MAX_HOLDERS = 3
 
 
 def announce(text: str) -> None:
@@ -36,7 +36,7 @@ def announce(text: str) -> None:
 
 @contextmanager
 def build_lock(target: Path, is_built: Callable[[], bool]) -> Iterator[bool]:
-    """Wait for the lock, or until another has built `target`. Gives whether the lock is held."""
+    """Wait for the lock, or until another has built `target`. Yields whether the lock is held."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         number = _acquire(target, is_built)
@@ -54,11 +54,11 @@ def build_lock(target: Path, is_built: Callable[[], bool]) -> Iterator[bool]:
 
 def _acquire(target: Path, is_built: Callable[[], bool]) -> int | None:
     """The number of the lock that was taken."""
-    started = heard = monotonic()
+    started = beat_seen_at = monotonic()
     report_at = started + _FIRST_REPORT_SECONDS
     number, last_beat, takeover = 0, None, None
     holders: set[str] = set()
-    while len(holders) <= _MOST_HOLDERS:
+    while len(holders) <= _MAX_HOLDERS:
         lock = _lock_path(target, number)
         if _lock_path(target, number + 1).exists():
             number, takeover = number + 1, None
@@ -74,14 +74,14 @@ def _acquire(target: Path, is_built: Callable[[], bool]) -> int | None:
 
         holder, now, takeover = beat[0], monotonic(), None
         if beat != last_beat:
-            last_beat, heard = beat, now
-        if _is_dead(holder) or now - heard > _SILENCE_SECONDS:
+            last_beat, beat_seen_at = beat, now
+        if _is_dead(holder) or now - beat_seen_at > _SILENCE_SECONDS:
             takeover = f"{_describe(holder)} has died or frozen; building {target} in its place"
             number += 1
             continue
         if holder:  # It is empty for a moment, when it has just been made.
             holders.add(holder)
-        # Two ranks of each machine speak for all, as one of the two may be the holder.
+        # Two ranks per machine report, because one of the two may be the holder.
         if now >= report_at and os.environ.get("LOCAL_RANK", "0") in ("0", "1"):
             announce(f"waiting for {_describe(holder)} to build {target} ({now - started:.0f} s)")
             report_at = now + _REPORT_SECONDS

@@ -4,7 +4,7 @@ An entry is one file that appears by renaming, and anyone may build it: all get 
 Every read is checked against the entry's checksums, and an entry that fails is built again.
 
 Checking a large entry in full is too slow for every rank and start. So one rank does it, when the
-file's size or time differs from the note that the last check left beside it.
+file's size or time differs from the stamp that the last check left beside it.
 """
 
 import hashlib
@@ -56,15 +56,15 @@ _Opened = tuple[ChecksummedFile, Layout]
 class _Entry:
     def __init__(self, path: Path, build: Callable[[], list[Integers]]) -> None:
         self.path, self._build = path, build
-        self._note = path.with_suffix(".checked")
-        self._damaged: Stamp | None = None  # Of a file that has failed, whatever its note says.
+        self._stamp_file = path.with_suffix(".checked")
+        self._damaged: Stamp | None = None  # Of a file that has failed, whatever its stamp says.
 
     def obtain(self, notify: Callable[[str], None]) -> _Opened | list[Integers]:
         """The open file, or the arrays themselves if they cannot be stored."""
         if opened := self._open_if_trusted():
             return opened
         with build_lock(self.path, lambda: bool(self._open_if_trusted())) as is_locked:
-            # Without the lock, the folder cannot take a note either, and reads do the checking.
+            # Without the lock, the folder cannot take a stamp either, and reads do the checking.
             if opened := self._open_if_trusted() or self._check(in_full=is_locked):
                 return opened
             arrays = self._build()
@@ -80,14 +80,14 @@ class _Entry:
                     "sample order again; give a writable --data-cache-path"
                 )
                 return arrays
-            self._write_note(opened[0])
+            self._write_stamp(opened[0])
             return opened
 
     def distrust(self, contents: ChecksummedFile) -> None:
         self._damaged = contents.file.opened
         with suppress(OSError):  # If this job ends before the repair, the next one looks.
-            if self._note.read_bytes() == _note_for(contents):
-                self._note.unlink()
+            if self._stamp_file.read_bytes() == _stamp_of(contents):
+                self._stamp_file.unlink()
 
     def _open_if_trusted(self) -> _Opened | None:
         with suppress(OSError, FileChangedError):
@@ -95,8 +95,8 @@ class _Entry:
             if contents.size <= _SMALL:
                 contents.verify()
                 return contents, layout
-            is_noted = self._note.read_bytes() == _note_for(contents)
-            if is_noted and contents.file.opened != self._damaged:
+            is_checked = self._stamp_file.read_bytes() == _stamp_of(contents)
+            if is_checked and contents.file.opened != self._damaged:
                 return contents, layout
         return None
 
@@ -105,7 +105,7 @@ class _Entry:
             contents, layout = open_entry(self.path)
             if in_full or self._damaged or contents.size <= _SMALL:
                 contents.verify()
-                self._write_note(contents)
+                self._write_stamp(contents)
         except OSError:
             if self._damaged:
                 announce(f"{self.path} can no longer be read; building it again")
@@ -115,13 +115,13 @@ class _Entry:
             return None
         return contents, layout
 
-    def _write_note(self, contents: ChecksummedFile) -> None:
+    def _write_stamp(self, contents: ChecksummedFile) -> None:
         if contents.size > _SMALL:
-            with suppress(OSError), staged(self._note) as file:
-                file.write(_note_for(contents))
+            with suppress(OSError), staged(self._stamp_file) as file:
+                file.write(_stamp_of(contents))
 
 
-def _note_for(contents: ChecksummedFile) -> bytes:
+def _stamp_of(contents: ChecksummedFile) -> bytes:
     """Without the ctime, on which the clients of a network file system may disagree."""
     stamp = contents.file.opened
     return f"{stamp.size} {stamp.modified}\n".encode()
@@ -144,7 +144,7 @@ class _Reader:
         ]
 
     def _read(self, offset: int, size: int) -> bytes:
-        for repairs_left in (2, 1, 0):  # A copy that was trusted for its note may fail in turn.
+        for repairs_left in (2, 1, 0):  # A copy that was trusted for its stamp may fail in turn.
             if isinstance(contents := self._contents, bytes):
                 return contents[offset : offset + size]
             try:

@@ -72,7 +72,7 @@ def corpus_from_flags(flags: argparse.Namespace) -> Corpus:
 
 @contextmanager
 def reporting(corpus: Corpus, interval: int | None = None) -> Iterator[Callable[[int, int], None]]:
-    """Gives `report(documents, bytes_read)`, which draws a bar on a terminal.
+    """Yields `report(documents, bytes_read)`, which draws a bar on a terminal.
 
     Elsewhere it prints a line every `interval` documents, or by default every ten seconds.
     """

@@ -36,7 +36,7 @@ class Encoded:
 def encode_corpus(
     corpus: Corpus, tokenizer: Tokenizer, *, append_eod: bool, workers: int
 ) -> Generator[Encoded, None, None]:
-    """Empty documents are left out. At most two batches a worker are in memory."""
+    """Empty documents are left out. At most two batches per worker are in memory."""
     ending = _ending(tokenizer) if append_eod else []
     rest = read_batches(corpus)
     first = list(itertools.islice(rest, _BATCHES_WORTH_WORKERS))
@@ -103,7 +103,7 @@ def _on_workers(
 
 
 def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C and stops the pool.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C and stops the pool.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     end_with_parent(lambda: os._exit(1))
 

@@ -87,16 +87,16 @@ def _check_index(index: OpenFile) -> tuple[np.dtype[Any], int]:
     if code not in _TOKEN_TYPES:
         raise UsageError(f"{path} does not describe integer tokens: its type code is {code}")
     expected = _HEADER.size + 12 * documents + 8 * boundaries
-    if size != expected + documents:  # Multimodal files end with one more byte a document.
+    if size != expected + documents:  # Multimodal files end with one more byte per document.
         _check_size(path, size, expected, "its header")
     return np.dtype(_TOKEN_TYPES[code]), documents
 
 
-def _check_size(path: Path, size: int, expected: int, witness: Path | str) -> None:
+def _check_size(path: Path, size: int, expected: int, described_by: Path | str) -> None:
     if size != expected:
         problem = "is truncated" if size < expected else "is too long"
         raise UsageError(
-            f"{path} {problem}: it has {size} bytes and {witness} describes {expected}; "
+            f"{path} {problem}: it has {size} bytes and {described_by} describes {expected}; "
             "copy or preprocess the dataset again"
         )
 

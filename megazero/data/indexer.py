@@ -19,7 +19,7 @@ class Indexer:
         self.config = config
         # Without --data-cache-path, the index of a blend is kept with the first dataset.
         self._beside = next((source.documents.name for split in sources for source in split), "")
-        self.notices: list[str] = []  # What the user should hear, from one rank.
+        self.notices: list[str] = []  # For one rank to print.
         self._blends: dict[tuple[float, ...], BlendOrder] = {}
 
     def packed(self, source: Source, order: Order, seq_length: int) -> PackedSamples:

@@ -53,7 +53,7 @@ class Stream:
         return len(self.orders), position
 
     def tokens_read(self, drawn: int) -> int:
-        """Over the whole run, once its mix has drawn that many samples from it."""
+        """Over the whole run, once its mix has taken `drawn` samples from it."""
         return self.earlier_tokens + (self.position + drawn) * self.seq_length
 
 
@@ -63,7 +63,7 @@ class Mix:
     seed: int
     by_length: bool  # No weights were given: they are the samples left, and nothing repeats.
     streams: tuple[Stream, ...]
-    resting: tuple[Stream, ...] = ()  # Of earlier mixes. One that comes back goes on.
+    resting: tuple[Stream, ...] = ()  # Dropped from the blend. One that returns resumes.
 
     @classmethod
     def from_json(cls, fields: Any) -> "Mix":

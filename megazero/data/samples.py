@@ -45,12 +45,12 @@ class Order:
     """One of Megatron's shuffled orders of a dataset. It spans whole epochs."""
 
     seed: int
-    wanted: int | None  # At least this many samples. None: one epoch.
+    wanted: int | None  # The minimum number of samples. None: one epoch.
     # From each of these positions on, the samples were shuffled again with that seed.
     reshuffles: tuple[tuple[int, int], ...] = ()
 
     def length(self, tokens: int, seq_length: int) -> int:
-        """Its samples, for a dataset of that many tokens."""
+        """Its number of samples, for a dataset of `tokens` tokens."""
         epochs, _ = _plan_epochs(tokens, self.wanted, seq_length)
         return (epochs * tokens - 1) // seq_length
 

@@ -1,4 +1,4 @@
-"""What `megazero doctor` looks at. Every rank looks, and the first one reports."""
+"""The checks of `megazero doctor`. Every rank runs them, and rank 0 reports."""
 
 import os
 import platform
@@ -30,7 +30,7 @@ _SLOW = 1.5  # Times the median.
 _LITTLE_SHARED_MEMORY = 2**30  # Docker's default of 64 MiB makes NCCL fail.
 
 
-def examine(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> None:
+def run_doctor(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> None:
     """Raises if anything would spoil a run. `ignored` are the notices about unset variables."""
     turn_off_tf32()
     shortfall = raise_open_files_limit(int(os.environ.get("WORLD_SIZE", 1)))
@@ -41,8 +41,8 @@ def examine(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> N
         if world.rank == 0:
             print(f"{topic:<18}{text}", flush=True)
 
-    def survey(topic: str, text: str) -> list[str]:
-        """Each different answer once."""
+    def gather_and_log(topic: str, text: str) -> list[str]:
+        """Collective. Logs and returns each distinct answer once."""
         holders = defaultdict(list)
         for rank, theirs in enumerate(world.all_gather_object(text)):
             holders[theirs].append(rank)
@@ -51,31 +51,38 @@ def examine(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> N
             log(topic, theirs + who)
         return list(holders)
 
-    if len(survey("versions", _versions())) > 1:
+    if len(gather_and_log("versions", _versions())) > 1:
         problems.append("the ranks have different versions")
-    survey("device", _device(device))
-    survey("environment", "; ".join([variables_in_effect() or "nothing set", *ignored]))
-    survey("compile caches", _caches())
-    survey("open files", shortfall or f"up to {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
+    gather_and_log("device", _device(device))
+    gather_and_log("environment", "; ".join([variables_in_effect() or "nothing set", *ignored]))
+    gather_and_log("compile caches", _caches())
+    gather_and_log(
+        "open files", shortfall or f"up to {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
+    )
     problems += dict.fromkeys(filter(None, world.all_gather_object(shortfall)))
-    if any("too little" in answer for answer in survey("shared memory", _shared_memory(device))):
+    if any(
+        "too little" in answer for answer in gather_and_log("shared memory", _shared_memory(device))
+    ):
         problems.append("/dev/shm is too small for NCCL; give a container --shm-size or --ipc=host")
     with topology.watchdog.busy("trying the kernels"):
         for backend, verdict, failed in _kernels(device, world):
             log(f"{backend} kernels", verdict)
-            problems += [f"the {backend} kernels fail"] * failed
+            if failed:
+                problems.append(f"the {backend} kernels fail")
 
-    speeds = {"matrix products": (_product_speed(device, world), "TFLOP/s")}
+    speeds = {"matrix products": (_matmul_speed(device, world), "TFLOP/s")}
     for axis in ("tensor", "data", "pipeline"):
         if (group := getattr(topology, axis)).size > 1:
             speeds[f"{axis} groups"] = _bus_bandwidth(group, device), "GB/s of all-reduce"
     for topic, (speed, unit) in speeds.items():
         everyone = world.all_gather_object(speed)
-        usual, slowest = statistics.median(everyone), min(everyone)
-        log(topic, f"{usual:.3g} {unit}" + f", at worst {slowest:.3g}" * (world.size > 1))
-        if slow := [rank for rank, own in enumerate(everyone) if own * _SLOW < usual]:
-            who = ", ".join(map(topology.grid.describe, slow[:8])) + ", ..." * (len(slow) > 8)
-            problems.append(f"slow {topic}: {who}")
+        median, slowest = statistics.median(everyone), min(everyone)
+        worst = f", at worst {slowest:.3g}" if world.size > 1 else ""
+        log(topic, f"{median:.3g} {unit}{worst}")
+        if slow := [rank for rank, own in enumerate(everyone) if own * _SLOW < median]:
+            who = ", ".join(map(topology.grid.describe, slow[:8]))
+            more = ", ..." if len(slow) > 8 else ""
+            problems.append(f"slow {topic}: {who}{more}")
     if problems:
         raise RunError("; ".join(problems))
     log("verdict", "nothing wrong")
@@ -119,7 +126,8 @@ def _shared_memory(device: torch.device) -> str:
         return "no /dev/shm"
     size = shutil.disk_usage("/dev/shm").total
     needed = device.type == "cuda" and torch.cuda.device_count() > 1
-    return f"{size / 2**30:.2f} GiB" + ": too little" * (needed and size < _LITTLE_SHARED_MEMORY)
+    warning = ": too little" if needed and size < _LITTLE_SHARED_MEMORY else ""
+    return f"{size / 2**30:.2f} GiB{warning}"
 
 
 def _kernels(device: torch.device, world: Group) -> Iterator[tuple[str, str, bool]]:
@@ -146,7 +154,7 @@ def _kernels(device: torch.device, world: Group) -> Iterator[tuple[str, str, boo
             yield name, f"not available: {why}" if why else f"FAIL: {absent}", not why
         else:
             interpreted = name == "triton" and device.type == "cpu"
-            yield name, "pass" + " (interpreted)" * interpreted, False
+            yield name, "pass (interpreted)" if interpreted else "pass", False
 
 
 def _fastest(work: Callable[[], object], device: torch.device, group: Group) -> float:
@@ -162,14 +170,14 @@ def _fastest(work: Callable[[], object], device: torch.device, group: Group) -> 
     return min(times)
 
 
-def _product_speed(device: torch.device, world: Group) -> float:
+def _matmul_speed(device: torch.device, world: Group) -> float:
     size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (384, torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     return 2 * size**3 / _fastest(lambda: matrix @ matrix, device, world) / 1e12
 
 
 def _bus_bandwidth(group: Group, device: torch.device) -> float:
-    """What each rank sends a second, as nccl-tests counts it."""
+    """GB/s sent per rank, as nccl-tests counts its busbw."""
     buffer = torch.zeros(2**26 if device.type == "cuda" else 2**20, device=device)
     sent = 2 * (group.size - 1) / group.size * buffer.nbytes
     return sent / _fastest(lambda: group.all_reduce(buffer), device, group) / 1e9

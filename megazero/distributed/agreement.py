@@ -1,4 +1,4 @@
-"""Ranks that were started differently are told so, before they can hang or drift apart."""
+"""Checks that all ranks have the same model and settings, before they can hang or diverge."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from megazero.errors import UsageError
 
 
 def require_agreement(topology: Topology, ours: Mapping[str, str]) -> None:
-    """Collective. `ours` describes this rank, as what each thing is; the order counts too."""
+    """Collective. `ours` maps each parameter or setting to its value here. The order counts too."""
     world = topology.world
     digests = world.all_gather_object(hashlib.sha256(repr(ours).encode()).hexdigest()[:16])
     if len(set(digests)) == 1:

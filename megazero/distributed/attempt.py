@@ -3,9 +3,9 @@
 torchrun keeps its store over a restart, with the dead ranks' addresses in it, so each attempt
 needs keys of its own. Its restart count cannot name them: each machine counts for itself.
 
-So the store holds the number of the attempt, and each attempt has one seat a rank. A rank that
-finds its seat taken starts the next attempt, and all who wait follow it there. Once all seats are
-taken, each rank confirms. A rank that sat down and died never does, so nobody sets out with it.
+So the store holds the attempt's number, and each attempt has one slot per rank. A rank that finds
+its slot taken starts the next attempt, and the waiting ranks follow. Once all slots are taken, each
+rank confirms. A rank that registered and then died never confirms, so no job starts with it.
 """
 
 import threading
@@ -29,48 +29,48 @@ class Attempt:
     _confirmed: bool
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        # An elastic job may come back with another size, and so with other seats.
+        # An elastic job may come back with another size, and so with other slots.
         self._shared = dist.PrefixStore(f"megazero/{size}", store)
         self._rank, self._size = rank, size
-        self._take_seat()
+        self._register()
 
     def poll(self) -> bool:
         """Whether all ranks have agreed. Then `store` holds only this attempt's keys."""
-        if not self._confirmed and self.store.add("seated", 0) == self._size:
-            self._sign("confirmed")
+        if not self._confirmed and self.store.add("registered", 0) == self._size:
+            self._check_in("confirmed")
             self._confirmed = True
         if self._confirmed and self.store.add("confirmed", 0) == self._size:
             return True
         if self._shared.add("attempt", 0) != self.number:
-            self._take_seat()
+            self._register()
         return False
 
     def missing(self) -> list[int]:
-        roll = "confirmed" if self._confirmed else "seated"
-        present = set(map(int, self.store.get(f"{roll}/ranks").split()))
+        phase = "confirmed" if self._confirmed else "registered"
+        present = set(map(int, self.store.get(f"{phase}/ranks").split()))
         return [rank for rank in range(self._size) if rank not in present]
 
-    def _take_seat(self) -> None:
+    def _register(self) -> None:
         self._confirmed = False
         while True:
             self.number = self._shared.add("attempt", 0)
             self.store = dist.PrefixStore(str(self.number), self._shared)
-            if self._sign("seated"):
+            if self._check_in("registered"):
                 return
-            # Of the ranks that find their seats taken, only the first changes the number.
+            # Of the ranks that find their slots taken, only the first changes the number.
             self._shared.compare_set("attempt", str(self.number), str(self.number + 1))
 
-    def _sign(self, roll: str) -> bool:
+    def _check_in(self, phase: str) -> bool:
         """False if an earlier process of this rank has done so."""
-        is_first = self.store.add(f"{roll}/{self._rank}", 1) == 1
+        is_first = self.store.add(f"{phase}/{self._rank}", 1) == 1
         if is_first:
-            self.store.append(f"{roll}/ranks", f"{self._rank} ")
-            self.store.add(roll, 1)
+            self.store.append(f"{phase}/ranks", f"{self._rank} ")
+            self.store.add(phase, 1)
         return is_first
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
-    """Wait for all ranks, and give their attempt's part of `store`.
+    """Wait for all ranks, and return their attempt's part of `store`.
 
     The watchdog needs that to start, so a stall here is named, and ended, by this function.
     """
@@ -101,7 +101,7 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
 
 
 def _report(attempt: Attempt, state: str, notice: int, waited: float) -> bool:
-    """Name the missing ranks, once a machine. False if they have come after all."""
+    """Name the missing ranks, once per machine. False if they have joined by now."""
     missing = attempt.missing()
     if missing and attempt.store.add(f"printed/{notice}/{machine()}", 1) == 1:
         verb = "has" if len(missing) == 1 else "have"

@@ -1,4 +1,4 @@
-"""Which device a rank computes on, and that no two ranks take the same GPU unawares."""
+"""Which device a rank computes on, and the check that no two ranks share a GPU."""
 
 import os
 import socket
@@ -47,7 +47,7 @@ def _start_cuda() -> bool:
             return False
         raise UsageError(
             f"CUDA does not start on {socket.gethostname()}, under torch {torch.__version__}: "
-            f"{str(error).strip()}\nMend the driver or install a torch that suits it, or "
+            f"{str(error).strip()}\nFix the driver or install a torch that suits it, or "
             f"{_ON_THE_CPU}."
         ) from None
     return True
@@ -63,7 +63,7 @@ def use_device() -> torch.device:
 
 
 def select_device() -> torch.device:
-    """The same for a rank that is about to join the job that its launcher describes."""
+    """`use_device`, for a rank that is about to join the job that its launcher describes."""
     if not dist.is_initialized() and (ranks := launched_world_size()):
         shortfall = raise_open_files_limit(ranks)
         if shortfall and os.environ["RANK"] == "0":

@@ -1,4 +1,4 @@
-"""Starts a job's ranks on this machine, and sees to it that they end together."""
+"""Starts a job's ranks on this machine, and ends them together."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""Ends a rank whose launcher has been killed. Loads without torch.
+"""Ends a rank or a worker whose launcher has been killed. Loads without torch.
 
 Such a rank would hold its GPU and go on saving, beside the job that replaces it.
 """
@@ -18,7 +18,7 @@ from megazero.distributed.watchdog.report import log
 from megazero.errors import RunError
 
 # A launcher sets some of these for the processes that it starts, and a wrapper only inherits them.
-_MARKS = (
+_LAUNCHER_VARIABLES = (
     b"TORCHELASTIC_RUN_ID",
     b"OMPI_COMM_WORLD_RANK",
     b"PMI_RANK",
@@ -67,7 +67,7 @@ def _is_wrapper(pid: int) -> bool:
     except OSError:
         return False
     theirs = dict(entry.partition(b"=")[::2] for entry in entries)
-    return all(theirs.get(name) == os.environb.get(name) for name in _MARKS)
+    return all(theirs.get(name) == os.environb.get(name) for name in _LAUNCHER_VARIABLES)
 
 
 def _follow(launcher: int) -> None:

@@ -26,7 +26,7 @@ leave_hooks: list[Callable[[float], None]] = []
 
 @contextmanager
 def host_store(ranks: int) -> Iterator[dict[str, str]]:
-    """Serve a local job's rendezvous on loopback. Gives the environment that its ranks need.
+    """Serve a local job's rendezvous on loopback. Yields the environment that its ranks need.
 
     The launcher hosts it, as torchrun does, so that it outlives any one rank.
     """

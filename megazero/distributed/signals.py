@@ -23,7 +23,7 @@ def exit_status(number: int) -> int:
 
 
 class StoppedBySignal(RunError):
-    """A signal has ended a command that has nothing to show for it."""
+    """A signal has ended a command before it had a result."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
@@ -31,16 +31,16 @@ class StoppedBySignal(RunError):
 
 
 class Listener:
-    """Hears the signals on a thread of its own, as a Python handler waits for the main thread.
+    """Receives the signals on a thread of its own. The callbacks must not block.
 
-    That may be in a collective or a CUDA call for minutes. The callbacks must not block.
+    A Python handler runs on the main thread, which may be in a collective or in CUDA for minutes.
     """
 
     # Whether a second Ctrl-C is for this process to act on. The local launcher acts for its ranks.
     counts_interrupts = True
 
     def __init__(self) -> None:
-        self.received: signal.Signals | None = None  # The first.
+        self.received: signal.Signals | None = None  # The first signal.
         self.on_signal: Callable[[signal.Signals], None] = lambda _: None
         self.on_second_interrupt: Callable[[], None] = _exit_at_once
         self._interrupted_at: float | None = None

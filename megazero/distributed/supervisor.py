@@ -1,4 +1,4 @@
-"""The local launcher's wait for its ranks: it passes signals on, and says why a job failed."""
+"""Supervises the local launcher's ranks: forwards signals, and reports why a job failed."""
 
 import os
 import signal
@@ -15,8 +15,8 @@ from megazero.distributed.watchdog.processes import process_state
 from megazero.distributed.watchdog.report import log, ranks
 from megazero.errors import RunError
 
-_GRACE_SECONDS = 5  # For the others to say what they know, once a rank has failed.
-_STALLED_GRACE_SECONDS = 1  # All that can answer have heard the verdict; the rest are frozen.
+_GRACE_SECONDS = 5  # For the other ranks to report, once one has failed.
+_STALLED_GRACE_SECONDS = 1  # Live ranks have the verdict already; the rest are frozen.
 _TICK_SECONDS = 0.2
 
 
@@ -68,7 +68,7 @@ class Supervisor:
 
     def wait(self) -> int:
         """The job's exit status."""
-        if early := self._signals.received:  # Some ranks were not there to hear it.
+        if early := self._signals.received:  # It came before all ranks had started.
             self._stopped_by(early, "")
         while self._running and self._clock < self._deadline:
             started = time.monotonic()
@@ -94,8 +94,8 @@ class Supervisor:
     def _abort(self) -> None:
         self._fail(Failure(-1, exit_status(signal.SIGINT), "stopped by a second Ctrl-C"), 0)
 
-    def _stopped_by(self, number: signal.Signals, addressee: str) -> None:
-        self._fail(Failure(0, exit_status(number), f"stopped by {number.name}{addressee}"), 0)
+    def _stopped_by(self, number: signal.Signals, recipient: str) -> None:
+        self._fail(Failure(0, exit_status(number), f"stopped by {number.name}{recipient}"), 0)
 
     def _fail(self, failure: Failure, grace: float) -> None:
         self._failures.append(failure)
@@ -122,8 +122,8 @@ class Supervisor:
         elif code in map(exit_status, STOP_SIGNALS):
             self._fail(Failure(1, code, ""), _GRACE_SECONDS)
         elif -code in STOP_SIGNALS:
-            addressee = "" if self._signals.received else f" to rank {rank}"
-            self._stopped_by(signal.Signals(-code), addressee)
+            recipient = "" if self._signals.received else f" to rank {rank}"
+            self._stopped_by(signal.Signals(-code), recipient)
         elif code:
             self._fail(Failure(0, 1, f"rank {rank} {_describe_exit(code)}"), _GRACE_SECONDS)
 

@@ -1,4 +1,4 @@
-"""An engine's checkpoints: DeepSpeed's tags and `latest`, over the format that knows no layout."""
+"""An engine's checkpoints: DeepSpeed's tags and `latest`, over megazero's checkpoint format."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
 
 @dataclass(frozen=True)
 class Wanted:
+    """What `load_checkpoint` was asked to restore."""
+
     strict: bool
     counters: bool
     optimizer: bool
@@ -82,7 +84,7 @@ class Checkpoints:
             self.log(f"{root} has no checkpoint yet, so nothing was loaded")
             return None
         activity = f"loading {checkpoint.folder}"
-        saved = together(topology, activity, lambda: self._read_fitting(checkpoint, wanted))
+        saved = together(topology, activity, lambda: self._read_metadata(checkpoint, wanted))
         self.model.clear_gradients()
         self.model.coordinator.keep_direct_edits()
         state = self.optimizer_state if with_state else None
@@ -146,26 +148,26 @@ class Checkpoints:
             self.log(notice)
         return checkpoint
 
-    def _read_fitting(self, checkpoint: Checkpoint, wanted: Wanted) -> dict[str, Any]:
-        """What was saved beside the tensors. Refuses a misfit before anything has changed."""
+    def _read_metadata(self, checkpoint: Checkpoint, wanted: Wanted) -> dict[str, Any]:
+        """What was saved beside the tensors. Refuses a mismatch before anything has changed."""
         if "engine" not in (checkpoint.metadata or {}):
             raise UsageError(f"{checkpoint.folder} was not saved by engine.save_checkpoint")
         saved = {k: decode(v, checkpoint.read) for k, v in checkpoint.metadata["engine"].items()}
-        engine, misfit = self.engine, f"{checkpoint.folder} does not fit"
+        engine, mismatch = self.engine, f"{checkpoint.folder} does not fit"
         for name, buffer in buffers_of(self.model.module).items():
             stored = checkpoint.tensors.get(name)
             if stored.shape != buffer.shape if stored else wanted.strict:
-                raise UsageError(f"{misfit}: it has no {name} of shape {tuple(buffer.shape)}")
+                raise UsageError(f"{mismatch}: it has no {name} of shape {tuple(buffer.shape)}")
         groups = len(engine.optimizer.param_groups) if engine.optimizer else 0
         if wanted.optimizer and groups and len(saved["groups"]) not in (0, groups):
             raise UsageError(
-                f"{misfit}: its optimizer had {len(saved['groups'])} parameter groups, and this "
+                f"{mismatch}: its optimizer had {len(saved['groups'])} parameter groups, and this "
                 f"one has {groups}; pass load_optimizer_states=False to start it afresh"
             )
         ours, theirs = type(engine.lr_scheduler).__name__, saved["scheduler_class"]
         if wanted.scheduler and engine.lr_scheduler is not None and theirs != ours:
             raise UsageError(
-                f"{misfit}: its scheduler was {theirs}, and this one is {ours}; "
+                f"{mismatch}: its scheduler was {theirs}, and this one is {ours}; "
                 "pass load_lr_scheduler_states=False to start it afresh"
             )
         return saved
@@ -181,7 +183,7 @@ class Checkpoints:
         if wanted.optimizer and saved["scaler"] and self.scaler.dynamic:
             vars(self.scaler).update({name: saved["scaler"][name] for name in _SCALER})
         groups = engine.optimizer.param_groups if engine.optimizer else []
-        # The rate is the scheduler's, where there is one.
+        # The learning rate is the scheduler's, where there is one.
         with_rate = wanted.optimizer if scheduler is None else wanted.scheduler
         for group, settings in zip(groups, saved["groups"], strict=False):
             for key, value in settings.items():

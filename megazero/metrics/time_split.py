@@ -1,4 +1,4 @@
-"""Where a step's time goes: whenever a rank is not blocked on an operation, it computes."""
+"""A step's time as compute, exposed communication and pipeline bubble. Compute is the rest."""
 
 import time
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ from megazero.distributed.work import Work
 @dataclass(frozen=True)
 class TimeSplit:
     compute: float
-    communication: float  # Only what compute did not hide.
-    waiting: float  # For another pipeline stage's result.
+    communication: float  # Exposed: not overlapped with compute.
+    waiting: float  # The pipeline bubble: waiting for another stage's result.
 
 
 class Stopwatch:
     """Times the waits of the steps that it runs for.
 
     On a GPU it is the stream that waits, not the host. So two events are queued around each wait,
-    and read once the step's own read has shown that they have passed.
+    and read after the step's one synchronisation, when they have completed.
     """
 
     def __init__(self, device: torch.device) -> None:

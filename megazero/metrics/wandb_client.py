@@ -1,7 +1,7 @@
 """The process that talks to W&B. It runs as a script, and imports nothing of megazero.
 
-Standard input brings JSON lines: the arguments of `Client._start`, then rows, then FAREWELL unless
-the run has crashed. Standard output takes JSON lines of [kind, text]:
+Standard input brings JSON lines: the arguments of `Client._start`, then rows, then END_OF_RUN
+unless the run has crashed. Standard output takes JSON lines of [kind, text]:
 
 - "started": the run is open, and the text is its folder.
 - "failed": the run cannot be opened as described, for this reason. The process ends.
@@ -19,12 +19,12 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 AXIS = "iteration"
-FAREWELL = b"end\n"
+END_OF_RUN = b"end\n"
 _SPARE_SECONDS = 40  # For importing the client, and for writing its files.
 
 
 def server_seconds() -> float:
-    """How long a run that has ended waits for the server: to let it in, or to take the rest."""
+    """How long a run that has ended waits for the server: to connect, or for the last upload."""
     with suppress(ValueError):
         return max(0, float(os.environ.get("WANDB_FINISH_TIMEOUT", ""))) or 10
     return 10
@@ -53,8 +53,8 @@ class Client:
             self._reply("notice", f"{cause}; training goes on without it")
         os._exit(0)  # The client's exit handlers would wait for a server that is down.
 
-    def _start(self, description: dict[str, Any], receipt: list[str] | None, last_try: bool) -> Any:
-        """`description` has the arguments of wandb.init, and `receipt` a path and its text."""
+    def _start(self, description: dict[str, Any], marker: list[str] | None, last_try: bool) -> Any:
+        """`description` has the arguments of wandb.init, and `marker` a path and its text."""
         os.environ.update(
             WANDB_SILENT="true",
             WANDB_CONSOLE="off",
@@ -76,14 +76,14 @@ class Client:
                 raise
             self._give_up(_brief(error))
         self._started.set()
-        if receipt and mode != "disabled":
-            self._leave_receipt(Path(receipt[0]), receipt[1])
+        if marker and mode != "disabled":
+            self._write_marker(Path(marker[0]), marker[1])
         self._reply("started", _folder(run))
         if online:
             self._reply("notice", f"logging to {run.url}")
         return run
 
-    def _leave_receipt(self, path: Path, text: str) -> None:
+    def _write_marker(self, path: Path, text: str) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
@@ -108,11 +108,11 @@ class Client:
         # checkpoint. So it counts rows by itself, and the iteration is an ordinary metric.
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS)
-        while (line := self._lines.get()) not in (b"", FAREWELL):
+        while (line := self._lines.get()) not in (b"", END_OF_RUN):
             run.log(json.loads(line))
         advice = sync_advice(_folder(run))
         try:
-            run.finish(exit_code=0 if line == FAREWELL else 1)
+            run.finish(exit_code=0 if line == END_OF_RUN else 1)
         except TimeoutError:
             self._reply("notice", f"the server has not taken everything; {advice}")
 

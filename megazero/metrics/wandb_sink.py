@@ -29,7 +29,7 @@ class _Process:
     """A client, and pipes to it that never block."""
 
     def __init__(self, **environment: str) -> None:
-        about_us = {"WANDB_PROGRAM": sys.argv[0], "WANDB__STATS_PID": str(os.getpid())}
+        program = {"WANDB_PROGRAM": sys.argv[0], "WANDB__STATS_PID": str(os.getpid())}
         # These come as arguments instead. The client would refuse most mixtures of the two.
         decided = ("WANDB_RUN_ID", "WANDB_RESUME", REWIND, FORK)
         inherited = {name: value for name, value in os.environ.items() if name not in decided}
@@ -40,7 +40,7 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**about_us, **inherited, **environment},
+            env={**program, **inherited, **environment},
             start_new_session=True,  # It outlives a rank that is killed, and saves what it has.
         )
         assert self.child.stdin is not None and self.child.stdout is not None
@@ -61,7 +61,7 @@ class _Process:
 
     def finish(self) -> bytes:
         """Send the rest, wait for the end, and return the last replies."""
-        last = bytes(self._unsent) + wandb_client.FAREWELL
+        last = bytes(self._unsent) + wandb_client.END_OF_RUN
         try:
             return self.child.communicate(last, wandb_client.last_seconds())[0]
         except subprocess.TimeoutExpired:
@@ -69,12 +69,12 @@ class _Process:
             self.child.wait()
             return b""
 
-    def let_go(self, patience: float = 0) -> None:
+    def detach(self, timeout: float = 0) -> None:
         """With its input closed, the client ends by itself."""
         self._input.close()
         self._output.close()
         with suppress(subprocess.TimeoutExpired):
-            self.child.wait(patience)
+            self.child.wait(timeout)
 
 
 class WeightsAndBiases(Tracker):
@@ -88,7 +88,7 @@ class WeightsAndBiases(Tracker):
         self._target = find_target(trainer.progress.run_id, trainer.config.checkpoint.save)
         self._description: dict[str, Any] = {}
         # The rows that were sent until the run is open: an offline client may have to start over.
-        self._kept: bytearray | None = bytearray()
+        self._replay: bytearray | None = bytearray()
         self._offline_because: str | None = None
 
     def start(self, summary: Summary) -> None:
@@ -100,16 +100,16 @@ class WeightsAndBiases(Tracker):
     def write(self, iteration: int, numbers: dict[str, float]) -> None:
         if self._client is not None:
             line = _line({wandb_client.AXIS: iteration, **numbers})
-            if self._kept is not None:
-                self._kept += line
-            self._heed(self._client, self._client.exchange(line))
+            if self._replay is not None:
+                self._replay += line
+            self._handle_replies(self._client, self._client.exchange(line))
 
     def close(self, failed: bool) -> None:
         """A failed run hardly waits: its error matters more."""
         while self._client is not None and not failed:
-            self._heed(self._client, self._client.finish())
+            self._handle_replies(self._client, self._client.finish())
         if self._client is not None:
-            self._client.let_go(_FAILED_RUN_SECONDS)
+            self._client.detach(_FAILED_RUN_SECONDS)
 
     def _launch(self, offline_because: str | None) -> None:
         target = self._target
@@ -119,32 +119,34 @@ class WeightsAndBiases(Tracker):
             offline_because = f"{offline_because}; {REWIND} waits for the next start"
         opening = {
             "description": self._description | arguments,
-            "receipt": target.receipt if as_asked else None,
+            "marker": target.marker if as_asked else None,
             "last_try": bool(offline_because),
         }
         self._offline_because = offline_because
         self._client = _Process(WANDB_MODE="offline") if offline_because else _Process()
-        self._heed(self._client, self._client.exchange(_line(opening) + (self._kept or b"")))
+        self._handle_replies(
+            self._client, self._client.exchange(_line(opening) + (self._replay or b""))
+        )
 
-    def _heed(self, client: _Process, replies: bytes) -> None:
+    def _handle_replies(self, client: _Process, replies: bytes) -> None:
         for kind, text in map(json.loads, replies.splitlines()):
             if kind == "notice":
                 self._log(f"W&B: {text}")
             elif kind == "started":
-                self._kept = None
+                self._replay = None
                 if reason := self._offline_because:
                     self._log(
                         f"W&B: cannot log online ({reason}); {wandb_client.sync_advice(text)}"
                     )
-            elif self._kept is not None:
+            elif self._replay is not None:
                 # In a new process, as the old one's service may be stuck with the run's id.
-                client.let_go()
+                client.detach()
                 self._launch(offline_because=text)
                 return
         if (status := client.child.returncode) is not None:
-            client.let_go()
+            client.detach()
             self._client = None
-            if status:  # With 0, it has said all that there is to say.
+            if status:  # With status 0 it has reported any problem itself.
                 self._log("W&B: its client has stopped, so the run there is not complete")
 
     def _describe(self, summary: Summary) -> dict[str, Any]:
