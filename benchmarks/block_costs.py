@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megazero.diagnostics.dry_run import blank_step
-from megazero.diagnostics.meta_gpu import MetaGpu, meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.distributed.devices import local_device
 from megazero.distributed.fake import FakeTopology
 from megazero.distributed.group import Group
@@ -133,7 +132,7 @@ def trace_step(flags: str, layers: int, backend: str = "triton") -> Trace:
         work = start(group, *args)
         return trace.started(work) if group.name == "tensor" and group.size > 1 else work
 
-    with meta_gpu(MetaGpu()), ExitStack() as stack:
+    with MetaGpu(), ExitStack() as stack:
         trainer = _trainer(flags, layers, backend)
         batches = [batch.to(trainer.topology.device) for batch in blank_step(trainer.config)]
         for unit in trainer.engine.state.units:
@@ -142,7 +141,7 @@ def trace_step(flags: str, layers: int, backend: str = "triton") -> Trace:
         for module in [m for m in kernel_modules if vars(m).get("launch") is launch.launch]:
             stack.enter_context(patch.object(module, "launch", trace.launch))
         stack.enter_context(patch.object(attention_tiles, "chip_of", lambda _: "large"))
-        stack.enter_context(patch.object(F, "scaled_dot_product_attention", _cudnn))
+        stack.enter_context(patch.object(attention, "fused_attention", _cudnn))
         stack.enter_context(patch.object(Group, "_start", start_traced))
         with trace:
             trainer.engine.compute_gradients(batches)

@@ -66,16 +66,25 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, options: Attentio
         return attention(query, key, value, options)
 
 
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
+    if not query.is_meta:
+        return F.scaled_dot_product_attention(query, key, value, mask, **options)
+    # On a dry run's meta tensors PyTorch would store every score, as it does on no real device.
+    bias = None if mask is None else torch.empty_like(mask, dtype=query.dtype)
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return flash(query, key, value, is_causal=options["is_causal"], attn_mask=bias)[0]
+
+
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     group = query.shape[1] // key.shape[1]
-    if group > 1 and query.is_cuda and query.dtype == torch.float32:
+    if group > 1 and not query.is_cpu and query.dtype == torch.float32:
         # The one CUDA kernel that takes fp32 has no grouped queries, and PyTorch would fall back
         # to storing every score.
         key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
     grouped = query.shape[1] != key.shape[1]
-    return F.scaled_dot_product_attention(
-        query, key, value, None, is_causal=True, scale=scale, enable_gqa=grouped
-    )
+    return fused_attention(query, key, value, None, is_causal=True, scale=scale, enable_gqa=grouped)
 
 
 def _block_rows(length: int) -> int:
@@ -132,12 +141,12 @@ def _masked(
 ) -> Tensor:
     (batch, heads, rows, size), kv_heads = query.shape, key.shape[1]
     mask = _visible(query, key, stop, options)
-    if heads > kv_heads and query.is_cuda:
+    if heads > kv_heads and not query.is_cpu:
         # The CUDA kernel that takes a mask has no grouped queries: a group's heads go as rows.
         query = query.reshape(batch, kv_heads, -1, size)
         mask = mask.repeat(1, 1, heads // kv_heads, 1)
     grouped = query.shape[1] != kv_heads
-    out = F.scaled_dot_product_attention(
+    out = fused_attention(
         query, key, value, mask, is_causal=False, scale=options.scale, enable_gqa=grouped
     )
     return out.reshape(batch, heads, rows, size)

@@ -74,7 +74,8 @@ def library_norm(
 
 
 def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, rms: bool) -> Tensor:
-    if not rms:
+    # A GPU's RMSNorm is one kernel that saves what LayerNorm's does. A dry run must count that.
+    if not rms or x.is_meta:
         return F.layer_norm(x, weight.shape, weight, bias, epsilon)
     if x.is_cpu and not torch.compiler.is_compiling():
         y = _CpuRmsNorm.apply(x, weight, epsilon)

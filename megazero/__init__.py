@@ -8,15 +8,26 @@ if TYPE_CHECKING:
 
     from megazero import nn, zero
     from megazero.api import pretrain
-    from megazero.data.custom import DatasetContext
     from megazero.config.model import ModelConfig
+    from megazero.data.custom import DatasetContext
     from megazero.distributed.rendezvous import init_distributed
     from megazero.distributed.topology import Topology
     from megazero.engine.initialize import initialize
     from megazero.models.spec import ModelSpec
 
 __version__ = "0.1.0"
-__all__ = ["DatasetContext", "ModelConfig", "ModelSpec", "Topology", "add_config_arguments", "init_distributed", "initialize", "nn", "pretrain", "zero"]
+__all__ = [
+    "DatasetContext",
+    "ModelConfig",
+    "ModelSpec",
+    "Topology",
+    "add_config_arguments",
+    "init_distributed",
+    "initialize",
+    "nn",
+    "pretrain",
+    "zero",
+]
 
 _HOMES = {
     "DatasetContext": "megazero.data.custom",

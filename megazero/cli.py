@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from megazero import __version__
 from megazero.errors import RunError, UsageError
+from megazero.log import prefixed
 
 # Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
 _COMMANDS = {
@@ -33,7 +34,7 @@ def run(command: Callable[[], int]) -> int:
     try:
         return command()
     except (UsageError, RunError) as error:
-        print(f"megazero: {error}", file=sys.stderr, flush=True)
+        print(prefixed(error), file=sys.stderr, flush=True)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,4 @@
-"""The layers that the built-in models are made of, for use in your own. See docs/custom-models.md."""
+"""The layers of the built-in models, for use in your own. See docs/custom-models.md."""
 
 from megazero.models.attention import DotProductAttention, RotaryEmbedding, SelfAttention
 from megazero.models.block import TransformerBlock

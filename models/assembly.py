@@ -23,7 +23,9 @@ _ADOPTED = "megazero_name"  # An attribute that marks a plain parameter as one l
 
 
 def is_built_in(spec: ModelSpec, number: int, num_layers: int) -> bool:
-    own = spec.embedding if number == EMBEDDING else spec.block if number < num_layers else spec.head
+    own = (
+        spec.embedding if number == EMBEDDING else spec.block if number < num_layers else spec.head
+    )
     return own is None
 
 
@@ -66,7 +68,9 @@ def _construct(
 
 def _find_parameters(layer: Layer, build: BuildContext) -> dict[str, Tensor]:
     parallel, initial = build.parallel, {}
-    declared = {id(sharded.param): sharded for sharded in (*parallel.declared, *build.tables.values())}
+    declared = {
+        id(sharded.param): sharded for sharded in (*parallel.declared, *build.tables.values())
+    }
     parallel.declared.clear()
     for name, param in list(layer.module.named_parameters(prefix=layer.name)):
         if sharded := declared.get(id(param)):

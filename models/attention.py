@@ -12,7 +12,7 @@ from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLin
 
 
 class RotaryEmbedding(nn.Module):
-    """Rotates [batch, seq, heads, size] by the layer's angles, if the model has rotary positions."""
+    """Rotates [batch, seq, heads, size] by position, if the model has rotary positions."""
 
     def __init__(self, build: BuildContext) -> None:
         super().__init__()

@@ -37,7 +37,9 @@ class TransformerBlock(nn.Module):
         if ours and type(first) is type(second) is Norm and self.post_mlp_norm is None:
             return self._fused(x, context, attention, mlp)  # type: ignore[arg-type]
         seeds = context.seeds
-        x = self._add(x, attention(first(x), context), self.post_attention_norm, seeds.attention_rows)
+        x = self._add(
+            x, attention(first(x), context), self.post_attention_norm, seeds.attention_rows
+        )
         return self._add(x, mlp(second(x), context), self.post_mlp_norm, seeds.mlp_rows)
 
     def _add(self, x: Tensor, branch: Tensor, norm: Norm | None, seeds: Tensor | None) -> Tensor:
@@ -66,5 +68,7 @@ class TransformerBlock(nn.Module):
             normed, x = second.branch(x, next_bias=down_bias, copy=True)
             return mlp(normed, context, add_bias=False, add_to=x)
         normed, x = first.branch(x, next_bias=out_bias)
-        normed, x = second.branch(attention(normed, context, add_bias=False), x, next_bias=down_bias)
+        normed, x = second.branch(
+            attention(normed, context, add_bias=False), x, next_bias=down_bias
+        )
         return x + mlp(normed, context, add_bias=False)

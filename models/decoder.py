@@ -53,7 +53,7 @@ def build_context(
     )
     selective = layout.recompute.granularity == "selective"
     return BuildContext(
-        config.model, parallel, kernels, topology.data, selective, layout.vocab_multiple
+        config.model, parallel, kernels, topology.loss, selective, layout.vocab_multiple
     )
 
 
@@ -91,11 +91,13 @@ class Decoder:
         self.set_length(seq_length)
 
     def set_length(self, length: int) -> None:
-        """Make the rotary tables: one for all layers, or a second for windows with their own base."""
+        """Make the rotary table, and a second if windowed layers have a base of their own."""
         config, self._rotary = self.config, {}
         if config.positions == "rope":
             for own_base in dict.fromkeys([None, config.window_rotary_base]):
-                base, scaling = (own_base, None) if own_base else (config.rotary_base, config.rope_scaling)
+                base, scaling = (
+                    (own_base, None) if own_base else (config.rotary_base, config.rope_scaling)
+                )
                 tables = rotary_table(config.rotary_size, base, scaling, length)
                 self._rotary[own_base] = [table.to(self.parallel.device) for table in tables]
 

@@ -9,7 +9,7 @@ from megazero.tensor_parallel.embedding import vocab_parallel_embedding
 
 
 def vocabulary_table(build: BuildContext, name: str) -> ShardedParam:
-    """[vocabulary, hidden], split by rows. Where one rank holds both ends, they share a tied one."""
+    """[vocabulary, hidden], split by rows. On one rank, both ends share a tied one."""
     config = build.config
     name = "embedding.weight" if config.tied_embeddings else name
     if name not in build.tables:

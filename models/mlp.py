@@ -4,11 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megazero.kernels import bias
+from megazero.kernels.interface import GEGLU_FORMS
 from megazero.models.context import BuildContext, Context
 from megazero.sharding.spec import Segment
 from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
-
-_GEGLU_FORMS = {"geglu_tanh": "tanh", "geglu": "exact", "quick_geglu": "quick"}
 
 
 class MLP(nn.Module):
@@ -19,9 +18,13 @@ class MLP(nn.Module):
         config = build.config
         self.activation, self.kernels = config.activation, build.kernels
         hidden, inner, biased = config.hidden_size, config.ffn_hidden_size, config.linear_bias
-        segments = [Segment(part, inner) for part in (["gate", "up"] if config.gated_mlp else ["up"])]
+        segments = [
+            Segment(part, inner) for part in (["gate", "up"] if config.gated_mlp else ["up"])
+        ]
         self.up = ColumnParallelLinear(build, hidden, segments, bias=biased)
-        self.down = RowParallelLinear(build, inner, hidden, bias=biased, std=config.residual_init_std)
+        self.down = RowParallelLinear(
+            build, inner, hidden, bias=biased, std=config.residual_init_std
+        )
 
     def forward(
         self, x: Tensor, context: Context, *, add_bias: bool = True, add_to: Tensor | None = None
@@ -30,8 +33,8 @@ class MLP(nn.Module):
         activation, kernels, up = self.activation, self.kernels, self.up
         if activation == "swiglu":
             x = kernels.swiglu(up(x))
-        elif activation in _GEGLU_FORMS:
-            x = kernels.geglu(up(x), _GEGLU_FORMS[activation])
+        elif activation in GEGLU_FORMS:
+            x = kernels.geglu(up(x), GEGLU_FORMS[activation])
         elif activation == "squared_relu":
             x = F.relu(bias.add_bias(up(x, add_bias=False), up.bias_operand())).square()
         else:

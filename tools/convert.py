@@ -11,6 +11,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 from megazero import cli
 from megazero.config.command_line import CommandParser, destination
 from megazero.errors import RunError, UsageError
+from megazero.log import logger
 from megazero.models.registry import family_of, model_from_hf
 
 _CONFIG = "config.json"
@@ -44,12 +45,11 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
 
     from megazero.checkpoint import series, storage
     from megazero.checkpoint.export import write_weights
-    from megazero.checkpoint.export_tokenizer import complete_tokenizer
     from megazero.checkpoint.huggingface import counterparts
-    from megazero.sharding.spec import ParamSpec
     from megazero.models.generation import Generator
+    from megazero.sharding.spec import ParamSpec
+    from megazero.training.exporting import export_tokenizer, exported_configs
     from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
-    from megazero.training.exporting import exported_configs
 
     if target.exists() and not (
         target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
@@ -76,8 +76,8 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
     except OSError as error:
         raise UsageError(f"cannot write to --to {target}: {error.strerror}") from None
     try:
-        if notice := complete_tokenizer(tokenizer.save(staged), staged, tokenizer.eod):
-            print(f"megazero: {notice}", file=sys.stderr)
+        if notice := export_tokenizer(checkpoint, tokenizer, staged):
+            logger.warning(notice)
         add_one = bool(model.zero_centered_gain and plain_gains)
         write_weights(checkpoint, specs, family, dtype, staged, add_one_to_gains=add_one)
         for name, document in (documents | {_CONFIG: config}).items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from megazero.config.axes import DEFAULT_ORDER
 from megazero.config.command_line import CommandParser, launched_world_size, typed
 from megazero.config.environment import unset_harmful_variables
 from megazero.config.limits import RANKS
@@ -19,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
     add("--nproc", type=size, metavar="N", help="local ranks to start, without a launcher")
     add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
-    add("--order", default="tp-dp-pp", help="the leftmost varies fastest (default: %(default)s)")
+    add("--order", default=DEFAULT_ORDER, help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
     launched, ignored = launched_world_size(), unset_harmful_variables()
     if launched and flags.nproc not in (None, 1, launched):

@@ -15,6 +15,7 @@ from megazero.config.environment import unset_harmful_variables
 from megazero.config.flag import dashed
 from megazero.config.values import COUNT, NON_NEGATIVE, Kind, integer
 from megazero.errors import UsageError
+from megazero.log import logger
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
     flags = parser.parse_args(argv)
     for name in ("top_k", "seed") if flags.temperature == 0 else ():
         if vars(flags)[name] != parser.get_default(name):
-            print(f"megazero: {dashed(name)} has no effect with --temperature 0", file=sys.stderr)
+            logger.warning(f"{dashed(name)} has no effect with --temperature 0")
     print(_generate(flags))
     return 0
 
@@ -59,10 +60,15 @@ def _generate(flags: argparse.Namespace) -> str:
     from megazero.distributed.devices import use_device
     from megazero.models.generation import Generator, sample
     from megazero.sharding.boxes import Box
-    from megazero.training.machine import turn_off_tf32
-    from megazero.training.run_metadata import stored_model, stored_record, stored_spec, stored_tokenizer
     from megazero.training.buffers import load_buffers
     from megazero.training.exporting import end_tokens
+    from megazero.training.machine import turn_off_tf32
+    from megazero.training.run_metadata import (
+        stored_model,
+        stored_record,
+        stored_spec,
+        stored_tokenizer,
+    )
 
     checkpoint = open_weights(flags.load)
     config, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
@@ -70,10 +76,9 @@ def _generate(flags: argparse.Namespace) -> str:
     if not prompt and tokenizer.eod is None:
         raise UsageError("give a --prompt: this tokenizer has no end token to start from")
     if len(prompt) > config.max_positions:
-        print(
-            f"megazero: the model sees only the last {config.max_positions} of the prompt's "
-            f"{len(prompt)} tokens",
-            file=sys.stderr,
+        logger.warning(
+            f"the model sees only the last {config.max_positions} of the prompt's "
+            f"{len(prompt)} tokens"
         )
 
     device, trained_in = use_device(), stored_record(checkpoint)["config"]["precision"]["dtype"]

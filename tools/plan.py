@@ -15,6 +15,7 @@ from megazero.config.gpus import GPUS, find_gpu
 from megazero.config.limits import MAX_RANKS, RANKS
 from megazero.config.values import NON_NEGATIVE, Kind, at_most, integer, listing, number
 from megazero.errors import UsageError
+from megazero.log import logger
 from megazero.planning.cluster import Cluster
 from megazero.planning.request import read_request
 
@@ -42,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     if dtype == "float32" and not cluster.cpu:
         notices += ("without --bf16 or --fp16 this is a plan for fp32, which is far slower",)
     for notice in notices:
-        print(f"megazero: {notice}", file=sys.stderr)
+        logger.warning(notice)
 
     # Not sooner: they load torch, and help and refusals are instant.
     from megazero.planning.advice import explain_failure

@@ -24,6 +24,7 @@ from megazero.data.encoding import encode_corpus
 from megazero.data.indexed import write_documents
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.errors import UsageError
+from megazero.log import logger
 
 # Megatron's flags that change nothing here: flag -> (whether it takes a value, why).
 _HINTS: dict[str, tuple[bool, str]] = {
@@ -159,7 +160,7 @@ def _preprocess(corpus: Corpus, tokenizer: Tokenizer, flags: argparse.Namespace)
 
 
 def _notice(message: str) -> None:
-    print(f"megazero: {message}", file=sys.stderr)
+    logger.warning(message)
 
 
 def _cores() -> int:

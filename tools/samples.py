@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from megazero.config.command_line import CommandParser, typed
 from megazero.config.values import SIZE
+from megazero.log import logger
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     job = prepare_job(flags)
     samples, notices = find_samples(job, own.iteration)
     for notice in notices:
-        print(f"megazero: {notice}", file=sys.stderr)
+        logger.warning(notice)
     tokenizer = load_tokenizer(job.config.tokenizer)
     try:
         for sample in samples:

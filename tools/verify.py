@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from megazero.config.axes import describe_sizes
 from megazero.config.command_line import launched_world_size
 from megazero.config.environment import unset_harmful_variables
-from megazero.config.miniature import local_layout, miniature
+from megazero.config.layout import local_layout
+from megazero.config.miniature import miniature
 from megazero.config.parse import parse_run
+from megazero.log import prefixed
 
 _STEPS = 4
 _HELP = """usage: megazero verify FLAGS
@@ -50,11 +53,10 @@ def main(argv: Sequence[str]) -> int:
     layout = small.layout
     if os.environ.get("RANK", "0") == "0":
         for notice in ignored:
-            print(f"megazero: {notice}")
+            print(prefixed(notice))
         print(
-            f"Training {small.model.num_layers} small layers for {_STEPS} steps as tensor "
-            f"{layout.tensor} x pipeline {layout.pipeline} x data {layout.data} with ZeRO-"
-            f"{layout.zero.stage}, and in one process.",
+            f"Training {small.model.num_layers} small layers for {_STEPS} steps as "
+            f"{describe_sizes(layout.sizes)} with ZeRO-{layout.zero.stage}, and in one process.",
             flush=True,
         )
         if layout.zero.shard_size == 1 != config.layout.zero.shard_size:

@@ -6,11 +6,11 @@ and neither a race nor a kill can cost more than a repeated measurement.
 
 import hashlib
 import os
-import uuid
 from pathlib import Path
 
 import torch
 
+from megazero.atomic import atomic_write
 from megazero.kernels.selection.workload import Workload
 
 # A time holds only for the code that was timed and the code that timed it. Both are in here.
@@ -43,6 +43,5 @@ class Timings:
         if self.get(*key) == seconds:  # Or every rank would rewrite every file at each start.
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
-        partial.write_text(repr(seconds))
-        partial.replace(self._file(key))
+        with atomic_write(self._file(key)) as file:
+            file.write(repr(seconds).encode())

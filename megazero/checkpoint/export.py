@@ -12,7 +12,6 @@ from megazero.checkpoint import storage
 from megazero.checkpoint.huggingface import Counterpart, TensorMap, counterparts
 from megazero.checkpoint.reader import Checkpoint
 from megazero.checkpoint.tensor_file import PIECE_BYTES, encode
-from megazero.config.model import ModelConfig
 from megazero.errors import UsageError
 from megazero.sharding.spec import ParamSpec
 

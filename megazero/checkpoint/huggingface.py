@@ -44,7 +44,9 @@ def counterparts(spec: ParamSpec, family: TensorMap) -> list[Counterpart]:
     number = re.match(r"layers\.(\d+)\.", spec.name)
     pattern = spec.name.replace(number[0], "layers.{}.", 1) if number else spec.name
     module, _, kind = pattern.rpartition(".")
-    theirs = family.hf_names.get(pattern) or [f"{x}.{kind}" for x in family.hf_names.get(module, ())]
+    theirs = family.hf_names.get(pattern) or [
+        f"{x}.{kind}" for x in family.hf_names.get(module, ())
+    ]
     names, whole = [name.format(number and number[1]) for name in theirs], Box.whole(spec.shape)
     transposed = family.hf_transposed and bool(number) and len(spec.shape) == 2
     if len(names) < 2:
@@ -95,7 +97,7 @@ class HuggingFaceWeights:
         self._tied = [x.name for end in ends for x in counterparts(end, family)] if tied else []
 
     def has_own_head(self) -> bool:
-        """Whether a model that says it is tied holds two different tables. transformers unties it."""
+        """Whether it says that it is tied, but holds two tables. transformers then unties it."""
         keys = list(filter(None, map(self._key, self._tied)))
         if len(keys) < 2:
             return False

@@ -1,7 +1,6 @@
 """A run's folder of checkpoints, under Megatron's names."""
 
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.checkpoint.manifest import MANIFEST, SHARD
 from megazero.checkpoint.reader import Checkpoint
 from megazero.errors import UsageError
+from megazero.log import logger
 
 POINTER = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
@@ -107,7 +107,7 @@ def open_weights(root: Path) -> Checkpoint:
         raise UsageError(f"--load {root} holds no checkpoint; give the folder that --save named")
     checkpoint = first_sound(folders, verified, notices)
     for notice in notices:
-        print(f"megazero: {notice}", file=sys.stderr)
+        logger.warning(notice)
     return checkpoint
 
 

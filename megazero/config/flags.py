@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import get_args
 
 from megazero.config import limits
+from megazero.config.axes import DEFAULT_ORDER
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
 from megazero.config.layout import ScheduleName
@@ -70,7 +71,7 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
     Flag("pipeline_model_parallel_size", limits.RANKS, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
     Flag("data_parallel_size", limits.RANKS, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
-    Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", "tp-dp-pp"),
+    Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", DEFAULT_ORDER),
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
     Flag("micro_batch_size", limits.BATCH, "Samples in one forward pass of a replica. Required."),
     Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),

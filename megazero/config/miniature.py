@@ -1,6 +1,5 @@
 """A run shrunk until it takes seconds, with its features and the shape of its layout kept."""
 
-import math
 from dataclasses import replace
 
 from megazero.config.data import DataConfig, TokenizerConfig
@@ -8,21 +7,6 @@ from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import BatchSchedule, LearningRateConfig
 from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, TrainingConfig
-
-_MOST_RANKS = 8
-
-
-def local_layout(layout: LayoutConfig) -> LayoutConfig:
-    """On at most eight ranks, with every axis that was in use still in use."""
-    sizes = {"tensor": layout.tensor, "pipeline": layout.pipeline, "data": layout.data}
-    while math.prod(sizes.values()) > _MOST_RANKS:
-        largest = max(sizes, key=sizes.__getitem__)
-        sizes[largest] = max(2, min(sizes[largest] // 2, _MOST_RANKS))
-    zero, data = layout.zero, sizes["data"]
-    if zero.shard_size and data < layout.data:
-        replicated = zero.shard_size < layout.data and data % 2 == 0
-        zero = replace(zero, shard_size=data // 2 if replicated else data)
-    return replace(layout, tensor=sizes["tensor"], pipeline=sizes["pipeline"], data=data, zero=zero)
 
 
 def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
@@ -62,7 +46,9 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
             reset_position_ids=config.data.reset_position_ids,
             reset_attention_mask=config.data.reset_attention_mask,
         ),
-        tokenizer=config.tokenizer if custom else TokenizerConfig("null", vocab_size=model.vocab_size),
+        tokenizer=config.tokenizer
+        if custom
+        else TokenizerConfig("null", vocab_size=model.vocab_size),
         training=TrainingConfig(
             BatchSchedule(((0, batch),)), steps, steps * batch, config.training.seed, None, 0
         ),

@@ -43,12 +43,12 @@ def _activation(flags: Flags) -> Activation:
 
 
 def _activation_flags(model: "ModelConfig") -> Flags:
-    chosen = {name: model.activation == name for name in _ACTIVATION_FLAGS}
+    chosen: Flags = {name: model.activation == name for name in _ACTIVATION_FLAGS}
     return {**chosen, "no_bias_gelu_fusion": model.activation == "gelu" and model.linear_bias}
 
 
 def _positions(flags: Flags) -> str:
-    kind = flags["position_embedding_type"]
+    kind: str = flags["position_embedding_type"]
     return {"learned_absolute": "learned", "yarn": "rope"}.get(kind, kind)
 
 

@@ -71,7 +71,7 @@ def _layout(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     )
     yield (
         "order",
-        sum(size > 1 for size in (layout.tensor, layout.pipeline, layout.data)) < 2,
+        sum(size > 1 for size in layout.sizes.values()) < 2,
         "has no effect unless two of tp, pp and dp are above 1",
     )
     yield "tp_comm_overlap", not zero.overlap, "hides nothing beside --no-overlap"

@@ -1,6 +1,7 @@
 """From flags to a DataConfig and a TokenizerConfig."""
 
 import re
+from pathlib import Path
 
 from megazero.config.data import Blend, DataConfig, TokenizerConfig
 from megazero.config.flag import dashed
@@ -106,18 +107,16 @@ def _split(settings: Settings) -> tuple[float, float, float]:
 def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig:
     kind, source = settings["tokenizer_type"] or "GPT2BPETokenizer", settings["tokenizer_model"]
     if not any(settings[name] for name in _TOKENIZER_FLAGS):
-        if settings["mock_data"]:
-            kind = "NullTokenizer"
+        imported = settings["init_from_hf"] or settings["hf_config"]
+        custom = settings["dataset"] or "dataset" in settings.objects
+        if custom and imported and Path(imported).is_dir():  # Such a dataset may need none.
+            imported = imported if Path(imported, "tokenizer.json").is_file() else None
+        if settings["mock_data"] or (custom and not imported):
+            kind, data = "NullTokenizer", "--dataset" if custom else "--mock-data"
             if not model.vocab_size:
-                settings.lack("--mock-data needs --vocab-size or a tokenizer")
-        elif settings["init_from_hf"]:
-            kind, source = "HuggingFaceTokenizer", settings["init_from_hf"]
-        elif settings["dataset"] or "dataset" in settings.objects:
-            kind = "NullTokenizer"
-            if not model.vocab_size:
-                settings.lack("--dataset needs --vocab-size or a tokenizer")
-        elif settings["hf_config"]:
-            kind, source = "HuggingFaceTokenizer", settings["hf_config"]
+                settings.lack(f"{data} needs --vocab-size or a tokenizer")
+        elif imported:
+            kind, source = "HuggingFaceTokenizer", imported
         else:
             settings.lack(
                 "a tokenizer is required: --vocab-file and --merge-file, or --tokenizer-type with "

@@ -115,7 +115,9 @@ def _amended(settings: Settings, base: ModelConfig, named: str, has_weights: boo
         if changes["rope_scaling"] is None:
             settings.notices.append(f"the flags turn off the rotary scaling of {named}")
     if has_weights:
-        settings.left_to_import = {"attention_dropout", "hidden_dropout", "padding_token"} - {*given}
+        settings.left_to_import = {"attention_dropout", "hidden_dropout", "padding_token"} - {
+            *given
+        }
         if not settings["untie_embeddings_and_output_weights"]:
             settings.left_to_import.add("tied_embeddings")
     # A flag that departs from the model stays given, to get its notice if it needs another.

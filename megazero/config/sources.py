@@ -111,7 +111,8 @@ def from_mapping(
             break
         key, label = key_of(spelling), f"{origin}: {spelling}"
         flag = _find(key)
-        if flag is None:
+        section = isinstance(raw, dict) and key == "model"  # Not the flag of that name.
+        if flag is None or section:
             flat = "; settings go at the top level, not in sections"
             advice = flat if isinstance(raw, dict) else _likeliest(key, str)
             source.problems.append(f"{origin}: unknown key {spelling}{advice}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from megazero.config.axes import AXES, order_problem
 from megazero.config.flag import spelled
 from megazero.config.layout import LayoutConfig, ZeroConfig
 from megazero.config.model import ModelConfig
@@ -11,9 +12,8 @@ from megazero.config.optimization import BatchSchedule
 from megazero.config.values import listing
 from megazero.models.spec import DECODER, ModelSpec
 
-_TENSOR = "--tensor-model-parallel-size"
-_PIPELINE = "--pipeline-model-parallel-size"
-_AXES = ("tp", "dp", "pp")
+_FLAGS = {axis.name: axis.flag for axis in AXES}
+_TENSOR, _PIPELINE = _FLAGS["tensor"], _FLAGS["pipeline"]
 
 
 def check_layout(
@@ -39,7 +39,7 @@ def check_layout(
         yield from spec.check_layout(model, candidate) if spec.check_layout else ()
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
-            yield from _zero_problems(candidate.zero, candidate.data)
+            yield from _zero_problems(candidate.zero, candidate.zero_size)
 
     problems = list(problems_of(layout))
     if problems:
@@ -69,8 +69,8 @@ def _fixed_problems(model: ModelConfig, order: str, seq_length: int) -> Iterator
             f"--rotary-percent {model.rotary_percent} of a head of {model.head_size} channels is "
             f"{model.rotary_size}, but channels are rotated in pairs; change it or --kv-channels"
         )
-    if sorted(order.split("-")) != sorted(_AXES):
-        yield f"--order {order} must name tp, dp and pp once each, as in tp-dp-pp"
+    if problem := order_problem(order):
+        yield f"--order {order} {problem}"
 
 
 def _world_problem(layout: LayoutConfig, world: int) -> str:

@@ -39,8 +39,10 @@ def window_pattern(text: str) -> tuple[bool, ...]:
         match node:
             case ast.Constant(int(number)) if 0 <= number <= _MOST_LAYERS:
                 return number
-            case ast.List(items) if all(value(item) in (0, 1) for item in items):
-                return [int(value(item) == 1) for item in items]
+            case ast.List(nodes):
+                entries = [value(each) for each in nodes]
+                if all(entry in (0, 1) for entry in entries):
+                    return [int(entry == 1) for entry in entries]
             case ast.BinOp(left, operator, right):
                 match value(left), operator, value(right):
                     case list(first), ast.Add(), list(second):

@@ -17,6 +17,7 @@ from pathlib import Path
 from time import monotonic, sleep
 
 from megazero.data import heartbeat
+from megazero.log import prefixed
 
 _BEAT_SECONDS = 1.0
 _POLL_SECONDS = 1.0  # In a long wait, as thousands of ranks may be asking one server.
@@ -30,7 +31,7 @@ _MAX_HOLDERS = 3
 def announce(text: str) -> None:
     """For what only this rank knows, or what cannot wait until start-up is over."""
     with suppress(OSError):
-        sys.stderr.write(f"megazero: {text}\n")
+        sys.stderr.write(prefixed(text) + "\n")
         sys.stderr.flush()
 
 

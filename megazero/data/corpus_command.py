@@ -12,6 +12,7 @@ from rich.console import Console
 from megazero.config.command_line import typed
 from megazero.config.values import SIZE, at_most
 from megazero.data.corpus import MAX_DOCUMENT_SIZE, Corpus, find_files
+from megazero.log import logger
 
 _LOG_SECONDS = 10
 _RECORD_SUFFIXES = {".jsonl", ".json", ".parquet"}
@@ -59,7 +60,7 @@ def corpus_from_flags(flags: argparse.Namespace) -> Corpus:
     named_records = all(_RECORD_SUFFIXES.intersection(path.suffixes) for path in files)
     records = flags.input_format != "text" if flags.input_format else named_records
     if records and flags.text_document != "line":
-        print("megazero: --text-document has no effect on JSON Lines or Parquet", file=sys.stderr)
+        logger.warning("--text-document has no effect on JSON Lines or Parquet")
     return Corpus(
         files=files,
         keys=tuple(dict.fromkeys(flags.json_keys)),

@@ -1,4 +1,4 @@
-"""A user's own dataset: its items checked and padded, in an order that any resume can go on with."""
+"""A user's own dataset: its items checked and padded, in an order that survives any resume."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -89,12 +89,14 @@ class CustomDataset:
         except (TypeError, ValueError):
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
-            raise self._error(index, f"has a {key} that is no array of numbers")
+            raise self._error(index, f"has something other than numbers as its {key}")
         # As torch.tensor takes Python's numbers.
         return array.astype({"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64))
 
     def _check_ranges(self, index: int, fields: Fields) -> None:
         """On a GPU, an index out of range would end the job without a word of where."""
+        if not np.all(np.isfinite(fields["loss_mask"]) & (fields["loss_mask"] >= 0)):
+            raise self._error(index, "has a loss_mask that is negative or not finite")
         vocabulary = self._context.vocab_size
         limits = {"tokens": vocabulary, "labels": vocabulary, "positions": self._context.seq_length}
         for key in fields.keys() & limits.keys():
@@ -111,7 +113,9 @@ def _padded(values: NDArray[Any], length: int) -> NDArray[Any]:
 
 
 def _layout(fields: Fields) -> str:
-    return ", ".join(f"{key} {fields[key].dtype}{list(fields[key].shape)}" for key in sorted(fields))
+    return ", ".join(
+        f"{key} {fields[key].dtype}{list(fields[key].shape)}" for key in sorted(fields)
+    )
 
 
 class CustomSamples:
@@ -151,7 +155,9 @@ class CustomSources(NamedTuple):
         return self.train.fingerprint if self.train else "none"
 
 
-def open_custom(make: Callable[[DatasetContext], Any], context: DatasetContext) -> CustomDataset | None:
+def open_custom(
+    make: Callable[[DatasetContext], Any], context: DatasetContext
+) -> CustomDataset | None:
     items = make(context)
     if items is not None and not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise UsageError(

@@ -3,7 +3,6 @@
 import queue
 import threading
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -49,7 +48,12 @@ def load_step(
 
 
 def _micro_batch(
-    samples: Samples | CustomSamples, config: DataConfig, numbers: range, stop: int, seed: int, eod: int | None
+    samples: Samples | CustomSamples,
+    config: DataConfig,
+    numbers: range,
+    stop: int,
+    seed: int,
+    eod: int | None,
 ) -> MicroBatch:
     # NumPy throughout: PyTorch's operators would start a thread pool beside the training thread.
     filled = range(numbers.start, min(numbers.stop, stop))
@@ -64,7 +68,9 @@ def _micro_batch(
     starts = np.zeros_like(positions)
     if config.reset_position_ids or config.reset_attention_mask:
         starts[:, 1:] = np.maximum.accumulate((tokens[:, :-1] == eod) * positions[:, 1:], axis=1)
-    positions = fields.pop("positions", positions - starts if config.reset_position_ids else positions)
+    positions = fields.pop(
+        "positions", positions - starts if config.reset_position_ids else positions
+    )
     return MicroBatch(
         tokens=torch.from_numpy(tokens),
         labels=torch.from_numpy(labels),

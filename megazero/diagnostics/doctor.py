@@ -71,8 +71,8 @@ def run_doctor(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -
                 problems.append(f"the {backend} kernels fail")
 
     speeds = {"matrix products": (_matmul_speed(device, world), "TFLOP/s")}
-    for axis in ("tensor", "data", "pipeline"):
-        if (group := getattr(topology, axis)).size > 1:
+    for axis, group in topology.axes.items():
+        if group.size > 1:
             speeds[f"{axis} groups"] = _bus_bandwidth(group, device), "GB/s of all-reduce"
     for topic, (speed, unit) in speeds.items():
         everyone = world.all_gather_object(speed)

@@ -8,16 +8,17 @@ from importlib.util import find_spec
 from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.config.units import in_units
 from megazero.data.custom import CustomSamples, CustomSources
-from megazero.data.samples import Samples
-from megazero.training.data_loaders import open_data
 from megazero.data.loader import load_step
-from megazero.diagnostics.meta_gpu import MetaGpu, meta_gpu
+from megazero.data.samples import Samples
+from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.distributed.comm_stats import Operation
 from megazero.distributed.fake import FakeTopology
 from megazero.kernels.interface import Kernels
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 from megazero.kernels.selection.choice import Choice
+from megazero.log import prefixed
 from megazero.pipeline.batch import MicroBatch
+from megazero.training.data_loaders import open_data
 from megazero.training.job import Job
 from megazero.training.trainer import Trainer
 
@@ -71,7 +72,7 @@ def dry_run(config: RunConfig, rank: int) -> DryRun:
     fused = config.runtime.kernel_backend != "torch" and find_spec("triton") is not None
     kernels = dry_run_kernels(fused)
     samples = blank_step(config)
-    with meta_gpu(MetaGpu()) as gpu:
+    with MetaGpu() as gpu:
         eager = replace(config, runtime=RuntimeConfig())
         trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))
         state = trainer.engine.state
@@ -101,7 +102,7 @@ def report_dry_run(job: Job, rank: int) -> None:
     if config.runtime.compile:
         notices += ("a dry run does not compile: compiled blocks may hold less than it counts",)
     for notice in notices:
-        print(f"megazero: {notice}", flush=True)
+        print(prefixed(notice), flush=True)
     run = dry_run(config, rank)
     offloaded = f", and {in_units(run.offloaded_bytes)} offloaded" if run.offloaded_bytes else ""
     print(

@@ -1,13 +1,10 @@
 """Makes the meta device stand in for a GPU, and counts the bytes that its tensors would hold."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
-from unittest.mock import patch
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -87,31 +84,6 @@ class MetaGpu(TensorMemory):
         if complete and all(x.is_meta and id(x.untyped_storage()) not in self._live for x in made):
             self._results[key] = single, [(x.shape, x.stride(), x.dtype) for x in made]
         return result
-
-
-Gpu = TypeVar("Gpu", bound=MetaGpu)
-
-
-@contextmanager
-def meta_gpu(gpu: Gpu) -> Iterator[Gpu]:
-    """Inside, code that asks whether a meta tensor is on a GPU takes the GPU's branch."""
-    with (
-        patch.object(Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
-        patch.object(F, "scaled_dot_product_attention", _fused_attention),
-        # A GPU's RMSNorm is one kernel too, and saves what LayerNorm's does.
-        patch.object(F, "rms_norm", lambda x, size, gain, _: F.layer_norm(x, size, gain)),
-        gpu,
-    ):
-        yield gpu
-
-
-def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, is_causal: bool, **_: bool
-) -> Tensor:
-    """On meta tensors PyTorch would store every score, which it does on no real device."""
-    bias = None if mask is None else torch.empty_like(mask, dtype=query.dtype)
-    fused = _aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, is_causal=is_causal, attn_mask=bias)[0]
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -6,16 +6,16 @@ from typing import NamedTuple
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.run import RunConfig
+from megazero.data.custom import CustomSamples, CustomSources
 from megazero.data.indexed import IndexedDocuments
 from megazero.data.indexer import Indexer
 from megazero.data.mix import Mix, by_key
 from megazero.data.mixed_samples import MixedSamples
 from megazero.data.samples import Excerpt
-from megazero.data.sources import Source, open_sources
+from megazero.data.sources import Source
 from megazero.errors import UsageError
 from megazero.training.data_history import DataHistory, continued, continued_custom, stored_history
 from megazero.training.data_loaders import open_data
-from megazero.data.custom import CustomSamples, CustomSources
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, stored_progress
 from megazero.training.run_metadata import RunMetadata, stored_record

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +21,6 @@ from megazero.distributed.rendezvous import leave
 from megazero.distributed.topology import Topology
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError, UsageError
-from megazero.optim.optimizer import StepResult
 from megazero.pipeline.batch import MicroBatch
 from megazero.training import tp_overlap
 from megazero.training.buffers import differing_buffer

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from megazero.config.command_line import launched_world_size
 from megazero.config.environment import raise_open_files_limit, use_node_caches
 from megazero.errors import UsageError
+from megazero.log import logger
 
 _ON_THE_CPU = "set CUDA_VISIBLE_DEVICES= to run on the CPU"
 # What PyTorch says on a machine without a GPU. Any other error is a fault.
@@ -67,7 +67,7 @@ def select_device() -> torch.device:
     if not dist.is_initialized() and (ranks := launched_world_size()):
         shortfall = raise_open_files_limit(ranks)
         if shortfall and os.environ["RANK"] == "0":
-            print(f"megazero: {shortfall}", file=sys.stderr, flush=True)
+            logger.warning(shortfall)
     return use_device()
 
 
@@ -110,4 +110,4 @@ def claim_device(store: dist.Store, rank: int, device: torch.device) -> None:
             f"{sharing}, and NCCL needs a GPU each; start no more ranks on a machine than it has "
             f"GPUs and give each its own in LOCAL_RANK, or {_ON_THE_CPU}"
         )
-    print(f"megazero: {sharing}", file=sys.stderr, flush=True)
+    logger.warning(sharing)

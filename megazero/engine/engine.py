@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -22,6 +21,7 @@ from megazero.engine.sharded_model import ShardedModel
 from megazero.errors import RunError, UsageError
 from megazero.kernels.selection.choice import choose_kernels
 from megazero.kernels.selection.workload import Workload
+from megazero.log import logger
 from megazero.optim.loss_scaler import LossScaler
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW
@@ -303,4 +303,4 @@ class Engine(nn.Module):
 
     def _log(self, text: str) -> None:
         if self.global_rank == 0:
-            print(f"megazero: {text}", file=sys.stderr, flush=True)
+            logger.warning(text)

@@ -12,6 +12,7 @@ from typing import Self
 from megazero.config.launchers import output_is_relayed
 from megazero.data.mixed_samples import DatasetUse
 from megazero.errors import UsageError
+from megazero.log import logger
 from megazero.metrics.metrics_file import MetricsFile
 from megazero.metrics.profiler import Profiler
 from megazero.metrics.sinks import Iteration, LogLines, Sink
@@ -20,7 +21,6 @@ from megazero.metrics.terminal import Terminal
 from megazero.metrics.time_split import Stopwatch
 from megazero.metrics.tracker import Tracker
 from megazero.metrics.wandb_sink import WeightsAndBiases
-from megazero.models.cost import flops_per_token
 from megazero.training.evaluation import Losses
 from megazero.training.trainer import StepReport, Trainer
 
@@ -158,8 +158,7 @@ class Reporter:
         if self._screen is not None and self._screen in self._sinks:
             self._tell(self._screen, lambda screen: screen.notice(text))
         else:
-            with suppress(OSError):
-                print(f"megazero: {text}", file=sys.stderr, flush=True)
+            logger.warning(text)
 
     def _each(self, event: Callable[[Sink], None]) -> None:
         for sink in self._sinks.copy():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from megazero.config.run import RunConfig
+from megazero.log import prefixed
 from megazero.metrics.summary import Summary
 from megazero.metrics.time_split import TimeSplit
 from megazero.training.evaluation import Losses
@@ -66,7 +67,7 @@ class LogLines(Sink):
             self.notice(f"{subject}: {text}")
 
     def notice(self, text: str) -> None:
-        print(f"megazero: {text}", flush=True)
+        print(prefixed(text), flush=True)
 
     def step(self, iteration: Iteration) -> None:
         number = iteration.report.iteration

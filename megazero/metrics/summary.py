@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megazero.config.axes import describe_sizes
 from megazero.config.environment import variables_in_effect
 from megazero.config.gpus import Gpu, find_gpu
 from megazero.config.layout import LayoutConfig
@@ -47,8 +48,10 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
         "batch": _batch(trainer),
         **{f"dataset {number}": _dataset(use) for number, use in enumerate(datasets, 1)},
         "memory": _memory(max(ranks, key=lambda held: sum(held.values()) - held.get(_HOST, 0))),
-        "kernels": _kernels(trainer.kernel_choice.names) + ", compiled" * config.runtime.compile,
+        "kernels": _kernels(trainer.kernel_choice.names),
     }
+    if config.runtime.compile:
+        rows["kernels"] += ", compiled"
     if config.training.skip_train:
         del rows["memory"]  # It counts gradients and optimizer state.
     if device.type == "cuda" and (variables := variables_in_effect()):
@@ -75,7 +78,7 @@ def _dataset(use: DatasetUse) -> str:
 def _layout(layout: LayoutConfig) -> str:
     zero, recompute = layout.zero, layout.recompute.granularity
     parts = [
-        f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}",
+        describe_sizes(layout.sizes),
         f"ZeRO stage {zero.stage}" + (f" over {zero.shard_size} ranks" if zero.shard_size else ""),
         layout.sequence_parallel and "sequence parallel",
         layout.pipeline > 1 and f"{layout.schedule} schedule",
@@ -95,7 +98,7 @@ def _state_bytes(trainer: Trainer) -> Counter[str]:
         held[_HOST if weights.offloaded else "weights"] += size
         if unit.trainable:
             held["gradients"] += 4 * (whole if unit.gradients.persistent else shard)
-            copies = len(trainer.optimizer.rule.state) + (weights.shard.dtype != torch.float32)
+            copies = len(trainer.optimizer.state_of(unit)) + (weights.shard.dtype != torch.float32)
             offloaded = unit.placement.config.offload_optimizer
             held[_HOST if offloaded else "optimizer"] += 4 * copies * shard
     return held

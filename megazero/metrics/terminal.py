@@ -13,6 +13,7 @@ from rich.text import Text
 
 from megazero.config.run import RunConfig
 from megazero.config.units import in_units
+from megazero.log import prefixed
 from megazero.metrics.sinks import Iteration, Sink, perplexity
 from megazero.metrics.summary import Summary
 from megazero.training.evaluation import Losses
@@ -49,7 +50,7 @@ class Terminal(Sink):
         self._console.show_cursor()  # A rank that is killed could not bring it back.
 
     def notice(self, text: str) -> None:
-        self._console.print(f"megazero: {text}", style="yellow", soft_wrap=True)
+        self._console.print(prefixed(text), style="yellow", soft_wrap=True)
 
     def step(self, iteration: Iteration) -> None:
         report = iteration.report

@@ -44,7 +44,9 @@ class MicroBatch(Mapping[str, Tensor]):
         return sum(1 for _ in self)
 
     def to(self, device: torch.device) -> "MicroBatch":
-        return self._map(lambda x: x.to(device, non_blocking=True), lambda x: move_starts(x, device))
+        return self._map(
+            lambda x: x.to(device, non_blocking=True), lambda x: move_starts(x, device)
+        )
 
     def pin_memory(self) -> "MicroBatch":
         return self._map(Tensor.pin_memory, Tensor.pin_memory)

@@ -15,9 +15,9 @@ from megazero.pipeline.schedules import forward_only, make_schedule
 from megazero.pipeline.simulator import add_transfers
 from megazero.pipeline.stage import MicrobatchState, Stage, Task
 from megazero.zero.param_group import Placement
-from megazero.zero.units import make_units
 from megazero.zero.prefetch import StaticPrefetcher
 from megazero.zero.state import ShardedState
+from megazero.zero.units import make_units
 
 
 class PipelineEngine:
@@ -47,7 +47,7 @@ class PipelineEngine:
         add up to those means.
         """
         count = _count_tokens(batches)
-        counting = self._topology.data.start_all_reduce(count)
+        counting = self._topology.loss.start_all_reduce(count)
 
         def grad_scale() -> Tensor:
             counting.wait()  # Not sooner: it queues behind the last step's gathers.

@@ -166,7 +166,9 @@ def _pass_on(layer: Layer, microbatch: MicrobatchState) -> None:
 def _replay(layer: Layer, microbatch: MicrobatchState) -> None:
     """Record the layer again, from its kept input or else from the layer replayed before it."""
     kept = layer in microbatch.inputs
-    x = _leaf(microbatch.inputs.pop(layer) if kept else next(reversed(microbatch.graphs.values())).y)
+    x = _leaf(
+        microbatch.inputs.pop(layer) if kept else next(reversed(microbatch.graphs.values())).y
+    )
     microbatch.graphs[layer] = Graph(x, *_forward(layer, microbatch, x, recomputing=True))
 
 

@@ -86,18 +86,26 @@ def _attention(shares: Shares, qkv: int, attended: int, window: int | None) -> t
     length, queries = data.seq_length, attended // element // model.head_size
     if shares.fused:
         return qkv + 4 * queries * (2 if model.attention_dropout else 1), 0
-    # Long packed sequences go in blocks of queries, which backward computes again.
-    in_blocks, keys = (
-        data.reset_attention_mask and length > LONGEST_WHOLE_MASK,
-        (qkv - attended) // 2,
-    )
-    if not model.attention_dropout:
-        group = 1 if shares.cpu else attended // keys
-        mask = shares.tokens * group * element * data.reset_attention_mask  # For each query.
-        return (qkv, mask * MASK_ROWS) if in_blocks else (qkv + 4 * queries + mask * length, 0)
+    # Long sequences that need a mask or the scores go in blocks of queries, which backward
+    # computes again.
+    window = window if window and window < length else None
+    masked, keys = bool(data.reset_attention_mask or window), (qkv - attended) // 2
+    in_blocks = length > LONGEST_WHOLE_MASK and (masked or bool(model.attention_softcap))
     rows = min(length, max(FEWEST_ROWS, -(-length // MOST_BLOCKS)))
+    block_rows = min(rows, MASK_ROWS) if in_blocks else rows
+    reach = min(length, (window or length) + block_rows)  # The most keys that a block sees.
+    seen = min(reach, (length + rows) // 2)  # And the average block.
+    if not (model.attention_dropout or model.attention_softcap):
+        group = 1 if shares.cpu else attended // keys
+        mask = shares.tokens * group * element * masked  # For each key.
+        if in_blocks:
+            return qkv, mask * (block_rows if window else MASK_ROWS) * reach // length
+        return qkv + 4 * queries + attended * bool(window) + mask * (seen if window else length), 0
     copies = (attended + keys) * 4 // element + keys
-    score = 4 + 1 + element  # Its softmax, its mask and what dropout leaves.
+    # Its softmax; its mask and what dropout leaves, or a 16-bit copy; and its tanh.
+    score = 4 + (1 + element if model.attention_dropout else element % 4)
+    score += 4 * bool(model.attention_softcap)
+    block = queries * block_rows * reach // length
     if in_blocks:
-        return copies, qkv + (score + 3 * 4) * queries * min(rows, MASK_ROWS)
-    return copies + queries * (length + rows) // 2 * score, qkv + 3 * 4 * queries * rows
+        return copies, qkv + (score + 3 * 4) * block
+    return copies + queries * seen * score, qkv + 3 * 4 * block

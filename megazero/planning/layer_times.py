@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from megazero.config.layout import RecomputeConfig
 from megazero.distributed.grid import RankGrid
+from megazero.models.cost import keys_seen
 from megazero.planning.cluster import Cluster
 from megazero.planning.shares import Block, Linear, Matrix, Shares
 from megazero.planning.tracing import Costs
-from megazero.models.cost import keys_seen
 from megazero.tensor_parallel.loss import chunk_tokens
 
 _ATTENTION_RATE = 0.6  # As a share of a large matmul's.
@@ -33,8 +33,7 @@ class LayerTimes:
     def __init__(self, shares: Shares, cluster: Cluster) -> None:
         self._shares, self._cluster = shares, cluster
         layout = shares.layout
-        sizes = {"tensor": layout.tensor, "data": layout.data, "pipeline": layout.pipeline}
-        self._stride = RankGrid.ordered(layout.order, **sizes).stride
+        self._stride = RankGrid.ordered(layout.order, **layout.sizes).stride
         self._tensor = cluster.link(layout.tensor, self._stride("tensor"))
         # Unlike a ring, a message that leaves its node has only its sender's network card.
         self._messages = cluster.link(layout.tensor, self._stride("tensor"), ring=False)
@@ -95,8 +94,10 @@ class LayerTimes:
         forward, backward, weights = compute
         cut = rounds * _ROUND_CALLS or _COLLECTIVE_CALLS * (layout.tensor > 1)
         ahead = FORWARD_CALLS + extra_calls // 2 + _ZERO_CALLS * (not shares.weights_persistent)
-        back = BACKWARD_CALLS + extra_calls // 2 + _ZERO_CALLS * (
-            2 - shares.weights_persistent - shares.gradients_persistent
+        back = (
+            BACKWARD_CALLS
+            + extra_calls // 2
+            + _ZERO_CALLS * (2 - shares.weights_persistent - shares.gradients_persistent)
         )
         hiding = 0.0  # The weight gradient of the row-parallel linear that follows.
         for (matrix, column_parallel), own in reversed(linears) if layout.tensor > 1 else ():

@@ -169,5 +169,9 @@ class MemoryModel:
         """Whole gradients above stage 1, and on the CPU the slices that a rank receives."""
         shares = self._shares
         sent = on_wire if shares.layout.zero.overlap else ()
-        whole = 0 if shares.gradients_persistent else sum(u.whole for u in (*open_units, *sent) if u.trainable)
+        whole = (
+            0
+            if shares.gradients_persistent
+            else sum(u.whole for u in (*open_units, *sent) if u.trainable)
+        )
         return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))

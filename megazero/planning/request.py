@@ -18,7 +18,14 @@ from megazero.errors import UsageError
 _DEFAULTS = {"lr": 1, "train_tokens": 100 * 10**9}
 _GPT2_VOCABULARY = 50257
 _DATA = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
-_VOCABULARY = ("vocab_size", "init_from_hf", "hf_config", "tokenizer_type", "tokenizer_model", "vocab_file")
+_VOCABULARY = (
+    "vocab_size",
+    "init_from_hf",
+    "hf_config",
+    "tokenizer_type",
+    "tokenizer_model",
+    "vocab_file",
+)
 
 
 @dataclass(frozen=True)

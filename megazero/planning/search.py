@@ -191,7 +191,9 @@ class Planner:
         blocks = -(-model.num_layers // (layout.pipeline * layout.chunks))
         some = sorted({blocks * quarters // 4 for quarters in (1, 2, 3)} - {0})
         # Only an attention that stores its scores has anything to gain from selective.
-        selective = (model.attention_dropout or model.attention_softcap) and not self.shares(layout).fused
+        selective = (model.attention_dropout or model.attention_softcap) and not self.shares(
+            layout
+        ).fused
         return [
             RecomputeConfig(),
             *([RecomputeConfig("selective")] if selective else []),

@@ -1,30 +1,30 @@
 """What each rank of a layout holds and runs, as the trainer's own code divides it."""
 
 import math
-from importlib.util import find_spec
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
 from megazero.config.layout import LayoutConfig, RecomputeConfig, ScheduleName
+from megazero.config.optimization import BatchSchedule
 from megazero.config.run import RunConfig
+from megazero.diagnostics.dry_run import blank_step
 from megazero.distributed.fake import FakeTopology
 from megazero.kernels.selection.backends import torch_kernels
-from megazero.models.decoder import build_context, stage_blocks
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
+from megazero.models.decoder import build_context, stage_blocks
 from megazero.models.spec import DECODER
-from megazero.config.optimization import BatchSchedule
-from megazero.diagnostics.dry_run import blank_step
-from megazero.pipeline.batch import MicroBatch
-from megazero.planning.tracing import Costs, extra_costs
-from megazero.tensor_parallel.linear_function import ParallelLinear
 from megazero.pipeline.actions import Schedule
+from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.schedules import make_schedule
+from megazero.planning.tracing import Costs, extra_costs
+from megazero.tensor_parallel.linear_function import ParallelLinear
 from megazero.zero.flat import FlatLayout
 
 _NOTHING = Costs()
@@ -129,7 +129,9 @@ class Partitioner:
 
         def linears(layer: Layer) -> tuple[Linear, ...]:
             found = (x for x in layer.module.modules() if isinstance(x, ParallelLinear))
-            return tuple(Linear(tuple(x.sharded_params[0].param.shape), x.splits_output) for x in found)
+            return tuple(
+                Linear(tuple(x.sharded_params[0].param.shape), x.splits_output) for x in found
+            )
 
         return Layers(
             units(layer(EMBEDDING)),
@@ -197,7 +199,9 @@ class Shares:
         if is_built_in(self._partitioner.spec, number, self.config.model.num_layers):
             return _NOTHING
         # Costs grow with the samples, so as few are traced as the layout allows.
-        samples = layout.tensor // math.gcd(layout.tensor, length) if layout.sequence_parallel else 1
+        samples = (
+            layout.tensor // math.gcd(layout.tensor, length) if layout.sequence_parallel else 1
+        )
         felt = LayoutConfig(
             tensor=layout.tensor,
             micro_batch_size=samples,

@@ -32,7 +32,10 @@ class TimeModel(LayerTimes):
         shares = self._shares
         shared = alone = 0.0
         for kind, own in enumerate(self._blocks):
-            block, count = self._stage_passes(StageShape((kind,), False, False)), shares.kinds.count(kind)
+            block, count = (
+                self._stage_passes(StageShape((kind,), False, False)),
+                shares.kinds.count(kind),
+            )
             shared += count * sum(block) * shares.micro_batches / shares.layout.pipeline
             alone += count * (block.forward + own.backward)
         return max(shared, alone)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megazero.config.run import RunConfig
 from megazero.diagnostics.dry_run import dry_run_kernels
-from megazero.diagnostics.meta_gpu import MetaGpu, meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.distributed.fake import FakeTopology
 from megazero.errors import UsageError
 from megazero.kernels.interface import AttentionOptions
@@ -86,7 +86,7 @@ def _trace(
 
     topology = FakeTopology(config.layout)
     build = build_context(config, topology, replace(kernels, attention=attention))
-    with meta_gpu(_Counting()) as gpu:
+    with _Counting() as gpu:
         stages = {0: range(number, number + 1)}
         decoder = Decoder(spec, build, stages, seq_length=config.data.seq_length)
         (layer,) = decoder.stages[0]

@@ -61,7 +61,7 @@ class ShardedParam:
         """One of `ranks` tensor-parallel shares. It has no memory until a flat buffer binds it."""
         shape = spec.local_shape(ranks)
         sharded = cls(spec, nn.Parameter(placeholder(shape, dtype, device)))
-        if len(shape) == 1 and dtype.itemsize == 2:
+        if len(shape) <= 1 and dtype.itemsize == 2:
             # Autograd would round a bias's or a gain's gradient to the parameter's type.
             sharded.param.grad_dtype = torch.float32
             sharded._sink = placeholder(shape, torch.float32, device).requires_grad_()

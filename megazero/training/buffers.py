@@ -43,11 +43,13 @@ def differing_buffer(own: dict[str, Tensor], topology: Topology) -> str | None:
     """Collective. Names a buffer that is not the same on all ranks of its stage."""
     odd = []
     for name, buffer in own.items():
-        for group in (topology.tensor, topology.data):
+        for group in (topology.tensor, topology.zero):
             copies = group.all_gather(buffer.detach().reshape(-1).contiguous().view(torch.uint8))
             odd += [] if (copies == copies[0]).all() else [name]
-    name = next((theirs[0] for theirs in topology.world.all_gather_object(odd) if theirs), None)
-    return name and (
-        f"the buffer {name} differs between the ranks that hold it; update it in after_step, "
+    found = [name for theirs in topology.world.all_gather_object(odd) for name in theirs]
+    if not found:
+        return None
+    return (
+        f"the buffer {found[0]} differs between the ranks that hold it; update it in after_step, "
         "from sums by build.sum_over_batch"
     )

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from megazero.config.model import MODEL_SETTINGS, may_change
-from megazero.training.job import Job
 from megazero.config.run import RunConfig
 from megazero.errors import UsageError
+from megazero.training.job import Job
 from megazero.training.progress import (
     SCHEDULE_LENGTHS,
     resumed_config,
@@ -112,7 +112,9 @@ def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) 
     """
     config, stored = metadata.job.config, record["digests"]
     exempt = ("iterations",) if is_finished(record) else ("iterations", "batch")
-    changes = [change for _, field, change in _differences(metadata.job, record) if field not in exempt]
+    changes = [
+        change for _, field, change in _differences(metadata.job, record) if field not in exempt
+    ]
     data = "training_data" if "training_data" in stored else "data"
     for key, name in ((data, "data"), ("tokenizer", "tokenizer")):
         if metadata.digests[key] != stored[key]:

@@ -6,18 +6,30 @@ from typing import Any, NamedTuple
 
 from megazero.config.run import RunConfig
 from megazero.data import held_out
+from megazero.data.custom import (
+    CustomDataset,
+    CustomSamples,
+    CustomSources,
+    DatasetContext,
+    open_custom,
+)
 from megazero.data.indexer import Indexer
 from megazero.data.loader import Prefetcher, load_step
 from megazero.data.mix import by_key
 from megazero.data.mixed_samples import DatasetUse, MixedSamples
-from megazero.data.custom import CustomDataset, CustomSamples, CustomSources, DatasetContext, open_custom
-from megazero.data.tokenizers import load_tokenizer
 from megazero.data.samples import Samples
 from megazero.data.sources import Source, Sources, open_sources
+from megazero.data.tokenizers import load_tokenizer
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.pipeline.batch import MicroBatch
-from megazero.training.data_history import DataHistory, continued, continued_custom, samples_left, stored_history
+from megazero.training.data_history import (
+    DataHistory,
+    continued,
+    continued_custom,
+    samples_left,
+    stored_history,
+)
 from megazero.training.progress import Progress
 
 _HEAVY_EPOCHS = 4  # Beyond this, repeated data is worth much less (Muennighoff et al., 2023).
@@ -39,7 +51,9 @@ def open_data(config: RunConfig, eod: int | None) -> Sources | CustomSources:
     train, valid, test = (DatasetContext(split, *about) for split in ("train", "valid", "test"))
     trains = not config.training.skip_train
     sources = CustomSources(
-        open_custom(make, train) if trains else None, open_custom(make, valid), open_custom(make, test)
+        open_custom(make, train) if trains else None,
+        open_custom(make, valid),
+        open_custom(make, test),
     )
     if trains and sources.train is None:
         raise UsageError(f'{config.plugins.dataset} gave no samples for the split "train"')

@@ -7,7 +7,6 @@ from typing import Any
 
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
-from megazero.config.flags import ARCHITECTURE
 from megazero.config.parse import ParsedRun, gather_settings, resolve_run
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.settings import Settings

@@ -1,14 +1,16 @@
-"""A checkpoint's config.json and generation_config.json, with all that its source model said."""
+"""The configs and the tokenizer of an export, with all that the run's source model had."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
+from megazero.checkpoint.export_tokenizer import complete_tokenizer
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.files import read_mapping
 from megazero.data.tokenizers import Tokenizer
 from megazero.models.registry import hf_from_model
 from megazero.models.spec import ModelSpec
-from megazero.training.hub_record import CONFIG, GENERATION_CONFIG
+from megazero.training.hub_record import CONFIG, GENERATION_CONFIG, SOURCE_TOKENIZER
 from megazero.training.run_metadata import stored_model, stored_record, stored_settings
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id")
@@ -25,6 +27,16 @@ def exported_configs(
         return {"config.json": config | dict.fromkeys(_TOKEN_IDS, tokenizer.eod)}
     # It may have become another family's, whose keys are written afresh.
     return sources | {"config.json": {k: source[k] for k in _TOKEN_IDS if k in source} | config}
+
+
+def export_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> str | None:
+    """The run's own, or else its source model's. May give a notice."""
+    saved, theirs = tokenizer.save(folder), list(filter(checkpoint.has, SOURCE_TOKENIZER))
+    if saved.kind != "null" or not theirs:
+        return complete_tokenizer(saved, folder, tokenizer.eod)
+    for name in theirs:
+        shutil.copyfile(checkpoint.verified_path(name), folder / Path(name).name)
+    return None
 
 
 def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int | None]:
@@ -48,6 +60,10 @@ def _has_its_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
     """Whether the source's special tokens hold: they do unless the run had another tokenizer."""
     settings = stored_settings(checkpoint)
     source = settings.get("init_from_hf") or settings.get("hf_config")
-    own = source and not settings.get("vocab_file") and settings.get("tokenizer_model") in (None, source)
+    own = (
+        source
+        and not settings.get("vocab_file")
+        and settings.get("tokenizer_model") in (None, source)
+    )
     textless = stored_record(checkpoint)["tokenizer"]["kind"] == "null"
     return bool(own or textless or tokenizer.eod in _source_ends(checkpoint))

@@ -37,7 +37,9 @@ class Health:
                 f"stopped at iteration {report.iteration}, as copies of a weight have drifted "
                 f"apart (--replica-check-interval): {drift}; suspect the hardware"
             )
-        if due and (odd := differing_buffer(self._trainer.engine.buffers(), self._trainer.topology)):
+        if due and (
+            odd := differing_buffer(self._trainer.engine.buffers(), self._trainer.topology)
+        ):
             raise Unhealthy(f"stopped at iteration {report.iteration}: {odd}")
         if report.passed_over:
             return self._passed_over(report.iteration)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megazero.config import hub
 from megazero.config.run import RunConfig
+from megazero.data.tokenizers import CHAT_TEMPLATE
 from megazero.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
 
 # Of --init-from-hf or --hf-config. An export keeps what they say beyond the architecture.
 CONFIG, GENERATION_CONFIG = "hub/config.json", "hub/generation_config.json"
+# The model's tokenizer, kept for the export where the run reads bare ids and has none of its own.
+SOURCE_TOKENIZER = tuple(
+    f"hub/{name}"
+    for name in (
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        CHAT_TEMPLATE,
+    )
+)
 _TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 
 
@@ -33,7 +44,7 @@ def hub_metadata(config: RunConfig) -> dict[str, Any]:
 
 
 def stored_hub_files(checkpoint: "Checkpoint") -> dict[str, bytes]:
-    names = filter(checkpoint.has, (CONFIG, GENERATION_CONFIG))
+    names = filter(checkpoint.has, (CONFIG, GENERATION_CONFIG, *SOURCE_TOKENIZER))
     return {name: checkpoint.verified_path(name).read_bytes() for name in names}
 
 
@@ -45,8 +56,9 @@ def hub_files(config: RunConfig, checkpoint: "Checkpoint | None") -> dict[str, b
     own = {CONFIG: hub.locate(source, "config.json").read_bytes()}
     if files.get(CONFIG) == own[CONFIG]:
         return files
-    with suppress(UsageError):  # Many models have none.
-        own[GENERATION_CONFIG] = hub.locate(source, "generation_config.json").read_bytes()
+    for name in (GENERATION_CONFIG, *(SOURCE_TOKENIZER if config.tokenizer.kind == "null" else ())):
+        with suppress(UsageError):  # A model may lack any of them.
+            own[name] = hub.locate(source, Path(name).name).read_bytes()
     return own
 
 

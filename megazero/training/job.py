@@ -10,7 +10,6 @@ from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.hub import Pin
 from megazero.config.model import MODEL_SETTINGS
-from megazero.models.registry import hf_from_model
 from megazero.config.parse import gather_settings, resolve_run
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
@@ -19,6 +18,7 @@ from megazero.config.values import refusal
 from megazero.data.sources import check_sources
 from megazero.data.tokenizers import load_tokenizer
 from megazero.errors import UsageError
+from megazero.models.registry import hf_from_model
 from megazero.training.hub_record import pin_from_checkpoint, used_pins
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
@@ -78,7 +78,9 @@ def prepare_job(
         )
     seq_length, batch = config.data.seq_length, config.training.batch
     spec = config.plugins.spec
-    if problems := check_layout(model, config.layout, seq_length=seq_length, batch=batch, spec=spec):
+    if problems := check_layout(
+        model, config.layout, seq_length=seq_length, batch=batch, spec=spec
+    ):
         raise refusal(problems)
     runtime, notices = config.runtime, (*parsed.notices, *ignored)
     if runtime.distributed_backend == "nccl" and not _has_gpu():

@@ -8,19 +8,25 @@ from megazero.checkpoint import series
 from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.config.model import MODEL_SETTINGS
-from megazero.data.custom import CustomSources
-from megazero.training.buffers import load_everywhere
-from megazero.training.hub_record import hub_files
-from megazero.training.importing import must_untie
 from megazero.config.run import RunConfig
+from megazero.data.custom import CustomSources
 from megazero.data.sources import Sources
 from megazero.distributed.topology import Topology
+from megazero.training.buffers import load_everywhere
 from megazero.training.changes import name_changes, training_changes
 from megazero.training.data_history import samples_left
 from megazero.training.data_loaders import DataLoaders, open_everywhere
+from megazero.training.hub_record import hub_files
+from megazero.training.importing import must_untie
 from megazero.training.job import Job
 from megazero.training.progress import Progress, resumed_config, resumed_progress
-from megazero.training.run_metadata import RunMetadata, run_id_of, stored_model, stored_record, stored_settings
+from megazero.training.run_metadata import (
+    RunMetadata,
+    run_id_of,
+    stored_model,
+    stored_record,
+    stored_settings,
+)
 from megazero.training.starting import Start, choose_start, lies_in
 from megazero.training.trainer import Trainer
 
@@ -154,7 +160,7 @@ def _resumed_run(
 
 def _load(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
     trainer.model.initial_values.clear()
-    load_state(checkpoint, trainer.engine.state, trainer.optimizer.rule.state if optimizer else None)
+    load_state(checkpoint, trainer.engine.state, trainer.optimizer.state_of if optimizer else None)
     load_everywhere(trainer.engine.buffers(), checkpoint, trainer.topology)
 
 

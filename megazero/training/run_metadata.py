@@ -11,14 +11,14 @@ from typing import Any
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.data import TokenizerConfig
 from megazero.config.model import ModelConfig
-from megazero.config.rope import RopeScaling
 from megazero.config.plugins import Plugin
+from megazero.config.rope import RopeScaling
 from megazero.config.run import Plugins, RunConfig
-from megazero.models.spec import ModelSpec
 from megazero.data.custom import CustomSources
 from megazero.data.sources import Sources
 from megazero.data.tokenizers import CHAT_TEMPLATE, Tokenizer, load_tokenizer
 from megazero.errors import UsageError
+from megazero.models.spec import ModelSpec
 from megazero.training.data_history import DataHistory
 from megazero.training.hub_record import hub_metadata
 from megazero.training.job import Job

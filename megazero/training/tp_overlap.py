@@ -21,7 +21,6 @@ from megazero.models.decoder import build_context
 from megazero.models.spec import DECODER
 from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.parameter import take_gradients
-from megazero.tensor_parallel.context import TensorParallel
 
 OPERATION = "tp_overlap"  # Its name among the kernels, in the summary and in checkpoints.
 _REPEATS, _CALLS = 3, 4

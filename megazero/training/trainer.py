@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -16,17 +15,16 @@ from megazero.distributed.topology import Topology
 from megazero.kernels.selection.choice import Choice, choose_kernels
 from megazero.kernels.selection.workload import Workload
 from megazero.models.decoder import Decoder, build_context, own_stages
-from megazero.sharding.spec import ParamSpec, Segment
-from megazero.sharding.boxes import LocalChunk
-from megazero.training.importing import mismatches, open_weights
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW, Hyperparameters, MomentumSgd
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.engine import PipelineEngine
-from megazero.sharding.initialization import initialize
+from megazero.sharding.boxes import LocalChunk
 from megazero.sharding.parameter import ShardedParam
+from megazero.sharding.spec import ParamSpec, Segment
+from megazero.training.importing import mismatches, open_weights
 from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
 from megazero.training.progress import Progress
 from megazero.training.tp_overlap import choose_rounds, default_rounds
@@ -66,9 +64,7 @@ def join_job(config: RunConfig) -> Topology:
     if config.runtime.deterministic:
         set_deterministic_env()
     init_distributed(config.runtime.distributed_backend, timeout=timeout)
-    return Topology(
-        layout.tensor, layout.pipeline, layout.data, order=layout.order, timeout=timeout
-    )
+    return Topology(order=layout.order, timeout=timeout, **layout.sizes)
 
 
 class Trainer:
@@ -131,10 +127,9 @@ class Trainer:
             spec.name: (spec.shape, [(segment.name, segment.length) for segment in spec.segments])
             for spec in (s.spec for layer in self.engine.layers for s in layer.sharded_params)
         }
-        stages = self.topology.pipeline.all_gather_object(own)
         return [
             ParamSpec(name, tuple(shape), segments=tuple(Segment(*each) for each in segments))
-            for name, (shape, segments) in ChainMap(*stages[::-1]).items()
+            for name, (shape, segments) in self.engine.state.gather_by_name(own).items()
         ]
 
     def parameter_count(self) -> int:
@@ -149,7 +144,9 @@ class Trainer:
             notices = mismatches(weights, self.parameter_specs(), source)
 
         def fill(chunk: LocalChunk) -> None:
-            (weights.read if weights and weights.knows(chunk.spec) else self.model.initialize)(chunk)
+            (weights.read if weights and weights.knows(chunk.spec) else self.model.initialize)(
+                chunk
+            )
 
         self.engine.state.fill(fill)
         self.model.initial_values.clear()

@@ -212,10 +212,10 @@ def test_transformers_tokenizes_as_training_did(kind, tmp_path, capsys):
 
 
 def test_refusals_are_short_and_touch_nothing(tmp_path, capsys):
-    runs.train(f"{runs.LLAMA} --qk-layernorm --exit-interval 1 --save {tmp_path}/run")
+    runs.train(f"{runs.LLAMA} --rotary-interleaved --exit-interval 1 --save {tmp_path}/run")
     before = sorted(tmp_path.rglob("*"))
     for line, message in {
-        f"export --load {tmp_path}/run --to {tmp_path}/out": "a model with --qk-layernorm",
+        f"export --load {tmp_path}/run --to {tmp_path}/out": "differs in --rotary-interleaved",
         f"export --load {tmp_path}/run --to {tmp_path}/run": "is not an empty folder",
         f"export --load {tmp_path}/none --to {tmp_path}/out": "holds no checkpoint",
         f"generate --load {tmp_path}/run --temperature -1": "--temperature",

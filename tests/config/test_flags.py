@@ -10,12 +10,14 @@ from megazero.config.data import Blend
 from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.foreign_flags import HINTS, REFUSED
-from megazero.config.model import RopeScaling
 from megazero.config.reference import flag_reference, pretrain_help
+from megazero.config.rope import RopeScaling
 from tests.config.runs import config, parse, refusal, reloaded
 
 ROOT = Path(__file__).parents[2]
 ROPE = "--position-embedding-type rope"
+YARN = "--position-embedding-type yarn --rotary-scaling-factor 4"
+WORKSHOP = "tests.models.workshop"
 FULL = "--recompute-granularity full"
 WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 5"
 BPE = "--vocab-file v --merge-file m"
@@ -55,6 +57,34 @@ EFFECTS = [
     ("--disable-bias-linear", "model.activation", "gelu"),
     ("--add-qkv-bias", "model.qkv_bias", True, "--disable-bias-linear"),
     ("--untie-embeddings-and-output-weights", "model.tied_embeddings", False),
+    ("--quick-geglu", "model.activation", "quick_geglu"),
+    ("--squared-relu", "model.activation", "squared_relu"),
+    ("--window-size 3,0", "model.window", 4),
+    ("--window-attn-skip-freq 3", "model.window_pattern", (True, True, False), "--window-size 3,0"),
+    (
+        "--window-attn-skip-freq ([0]+[1])*6",
+        "model.window_pattern",
+        (False, True),
+        "--window-size 3,0",
+    ),
+    ("--attn-logit-softcapping 50", "model.attention_softcap", 50),
+    (
+        "--rotary-seq-len-interpolation-factor 2",
+        "model.rope_scaling",
+        RopeScaling(2, kind="linear"),
+        ROPE,
+    ),
+    ("--rotary-scaling-factor 8", "model.rope_scaling.factor", 8, YARN),
+    ("--yarn-original-max-position-embeddings 8", "model.rope_scaling.original_length", 8, YARN),
+    ("--yarn-beta-fast 16", "model.rope_scaling.high_frequency_factor", 16, YARN),
+    ("--yarn-beta-slow 2", "model.rope_scaling.low_frequency_factor", 2, YARN),
+    ("--yarn-correction-range-round-to-int off", "model.rope_scaling.truncate", False, YARN),
+    ("--mscale 2", "model.rope_scaling.magnitude", pytest.approx(1.27726, abs=1e-5), YARN),
+    ("--mscale-all-dim 1", "model.rope_scaling.magnitude", 1, YARN),
+    (f"--model {WORKSHOP}:spec", "model.model_type", "workshop"),
+    ("--model-options dropout=0.5", "model.options", {"dropout": 0.5}, f"--model {WORKSHOP}:spec"),
+    (f"--dataset {WORKSHOP}:dataset", "data.custom", True),
+    ("--hf-config model", "model.hidden_size", 768),
     ("--init-from-hf model", "model.hidden_size", 768),
     ("--init-method-std 0.1", "model.init_std", 0.1),
     ("--seed 5", "training.seed", 5),
@@ -368,7 +398,12 @@ def test_empty_command_line_names_what_is_required():
         ("--lr nan", "--lr must be a number"),
         ("--hidden-dropout 1", "from 0 to below 1"),
         ("--hidden-size 100", "--hidden-size 100 is not divisible by --num-attention-heads 12"),
-        ("--position-embedding-type yarn", "must be learned_absolute, rope or none, not 'yarn'"),
+        ("--position-embedding-type mrope", "must be learned_absolute, rope, yarn or none, not"),
+        ("--window-size 128,128", "must be the earlier tokens seen, then 0"),
+        ("--window-size 3,0 --window-attn-skip-freq [1]*9999*9999", "or a list of 0 and 1"),
+        ("--window-size 3,0 --window-attn-skip-freq print(1)", "or a list of 0 and 1"),
+        ("--swiglu --squared-relu", "exclude each other"),
+        (f"{YARN} --use-rope-scaling", "exclude each other"),
         ("--min-lr 1", "--min-lr 1.0 is above --lr 0.01"),
         ("--split 0,1", "--split must be one to three shares"),
         ("--split 9,-1", "--split must be one to three shares"),

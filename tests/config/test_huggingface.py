@@ -1,14 +1,15 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
-from transformers import AutoConfig, GPT2Config, LlamaConfig
+from transformers import AutoConfig
 
 from megazero.config.data import TokenizerConfig
 from megazero.config.hub import locate
-from megazero.config.huggingface import hf_from_model, model_from_hf
-from megazero.config.model import RopeScaling
+from megazero.config.rope import RopeScaling
 from megazero.errors import UsageError
+from megazero.models.registry import hf_from_model, model_from_hf
 from tests.config.runs import config, parse, refusal, reloaded
 
 SCALING = {
@@ -45,11 +46,6 @@ def llama(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("kind", [GPT2Config, LlamaConfig])
-def test_absent_keys_have_transformers_defaults(kind):
-    assert model_from_hf({"model_type": kind.model_type}) == model_from_hf(kind().to_dict())
-
-
 def test_llama_reads_alike_in_both_spellings_of_its_rotary_parameters():
     model = model_from_hf(LLAMA)
     assert (model.rotary_base, model.rope_scaling) == (5e5, RopeScaling(32, 2, 8, 64))
@@ -67,12 +63,17 @@ def test_exported_model_comes_back_through_transformers(source):
 @pytest.mark.parametrize(
     ("source", "named"),
     [
-        ({"model_type": "mistral"}, "model_type 'mistral'"),
+        ({"model_type": "mamba"}, "model_type 'mamba'; only gpt2, llama, mistral"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "language model"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias = True"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "gemma2", "layer_types": ["chunked_attention"] * 26}, "chunked_attention"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "must list 32 layers"),
         (GPT2 | {"activation_function": "relu"}, "activation_function = 'relu'"),
         (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (GPT2 | {"n_layer": "many"}, "n_layer must be a whole number"),
-        (LLAMA | {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type = 'linear'"),
+        (LLAMA | {"hidden_act": "relu"}, "hidden_act = 'relu'"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         (LLAMA | {"attention_bias": True}, "attention_bias and mlp_bias"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
@@ -85,10 +86,11 @@ def test_model_that_computes_something_else_is_refused_by_name(source, named):
 @pytest.mark.parametrize(
     ("source", "change", "named"),
     [
-        (LLAMA, {"qk_norm": True}, "--qk-layernorm"),
+        (LLAMA, {"attention_softcap": 30.0}, "llama, differs in --attn-logit-softcapping"),
+        (GPT2, {"qk_norm": True}, "gpt2, differs in --qk-layernorm"),
         (LLAMA, {"rotary_percent": 0.4}, "--rotary-percent"),
-        (LLAMA, {"norm": "layernorm"}, "LayerNorm with rotary positions"),
-        (GPT2, {"num_kv_heads": 2}, "--group-query-attention"),
+        (LLAMA, {"norm": "layernorm"}, "--normalization"),
+        (GPT2, {"num_kv_heads": 2}, "--num-query-groups"),
         (GPT2, {"linear_bias": False}, "--disable-bias-linear"),
     ],
 )
@@ -97,7 +99,7 @@ def test_export_names_the_feature_that_no_class_holds(source, change, named):
         hf_from_model(replace(model_from_hf(source), **change))
 
 
-def test_import_takes_the_architecture_and_leaves_dropout_to_the_flags(llama):
+def test_import_takes_the_architecture_and_a_flag_changes_its_dropout(llama):
     run = parse(
         f"--init-from-hf {llama} --hidden-dropout 0.3 --attention-dropout 0 --num-layers 3 "
         "--swiglu --use-rotary-position-embeddings --num-key-value-heads 2"
@@ -107,8 +109,61 @@ def test_import_takes_the_architecture_and_leaves_dropout_to_the_flags(llama):
     assert reloaded(run, llama).config == run.config
 
 
-def test_default_dropout_on_a_model_without_any_gets_a_notice(llama):
-    assert "--hidden-dropout is 0.1 by default" in parse(f"--init-from-hf {llama}").notices[1]
+def test_dropout_is_the_models_own(llama):
+    model = config(f"--init-from-hf {llama}").model
+    assert (model.attention_dropout, model.hidden_dropout) == (0, 0)
+
+
+YARN = "--position-embedding-type yarn --rotary-scaling-factor 4"
+
+
+@pytest.mark.parametrize(
+    ("flags", "change"),
+    [
+        (
+            "--rotary-base 1e6 --max-position-embeddings 512",
+            {"rotary_base": 1e6, "max_positions": 512},
+        ),
+        ("--rope-scaling-factor 16", {"rope_scaling": RopeScaling(16, 2, 8, 64)}),
+        (
+            "--rotary-seq-len-interpolation-factor 2",
+            {"rope_scaling": RopeScaling(2, kind="linear")},
+        ),
+        (YARN, {"rope_scaling": RopeScaling(4, 1, 32, 128, "yarn", 1 + 0.1 * math.log(4))}),
+        ("--untie-embeddings-and-output-weights", {}),
+    ],
+)
+def test_the_rotary_base_its_scaling_and_the_length_may_change(flags, change, llama):
+    run = parse(f"--init-from-hf {llama} {flags}")
+    assert (run.config.model, run.notices) == (replace(model_from_hf(LLAMA), **change), ())
+    assert reloaded(run, llama).config == run.config
+    exported = hf_from_model(run.config.model, source=through_transformers(LLAMA))
+    assert model_from_hf(through_transformers(exported)) == run.config.model
+
+
+def test_turning_the_scaling_off_gets_a_notice(llama):
+    run = parse(f"--init-from-hf {llama} --use-rope-scaling=false")
+    assert run.config.model.rope_scaling is None
+    assert run.notices == (f"the flags turn off the rotary scaling of --init-from-hf {llama}",)
+
+
+def test_learned_positions_cannot_grow(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    assert "contradicts" in refusal(f"--init-from-hf {tmp_path} --max-position-embeddings 2048")
+
+
+def test_any_flag_changes_an_architecture_without_weights(tmp_path):
+    gemma = {"model_type": "gemma3_text", "attn_logit_softcapping": 50}
+    (tmp_path / "config.json").write_text(json.dumps(gemma))
+    run = parse(f"--hf-config {tmp_path} --num-layers 36 --squared-relu")
+    model = run.config.model
+    assert model == replace(model_from_hf(gemma), num_layers=36, activation="squared_relu")
+    assert [n for n in range(36) if not model.window_of(n)] == [5, 11, 17, 23, 29, 35]
+    assert run.config.training.init_from_hf is None
+    assert run.notices == (
+        "config.json: attn_logit_softcapping has no effect, as in transformers' Gemma 3",
+    )
+    assert reloaded(run, tmp_path).config == run.config
 
 
 def test_imported_model_brings_its_tokenizer(llama):

@@ -7,7 +7,8 @@ import pytest
 from megazero import cli
 from megazero.config.flag import dashed
 from megazero.config.foreign_flags import REFUSED
-from megazero.config.miniature import local_layout, miniature
+from megazero.config.layout import local_layout
+from megazero.config.miniature import miniature
 from megazero.config.parse import parse_run
 from tests.config.runs import config, parse, refusal, reloaded
 from tests.ranks import run_ranks
@@ -118,7 +119,7 @@ def test_optimizer_instances_divide_the_replicas():
     [
         ("--no-fp8-wgrad", "use --bf16"),
         ("--disable-moe-token-dropping", "train a dense model"),
-        ("--window-size 128,0", "attention is full"),
+        ("--softmax-type learnable", "has a plain softmax"),
         ("--cpu-offloading-num-layers 2", "--recompute-granularity"),
         ("--muon-momentum 0.9", "--optimizer adam"),
         ("--use-checkpoint-args", "settings.json"),

@@ -10,8 +10,7 @@ import pytest
 
 from megazero import cli
 from megazero.checkpoint import reader
-from megazero.config.layout import LayoutConfig, ZeroConfig
-from megazero.config.miniature import local_layout
+from megazero.config.layout import LayoutConfig, ZeroConfig, local_layout
 from megazero.diagnostics import doctor
 from megazero.diagnostics.verify import fp32_tolerance
 from megazero.distributed.work import Work

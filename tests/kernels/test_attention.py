@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 
-from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.errors import UsageError
 from megazero.kernels import attention, attention_tiles, attention_triton
 from megazero.kernels.attention_programs import assignment
@@ -104,7 +104,7 @@ def test_pytorchs_blocks_compile_inside_recomputation(short_blocks):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_packed_documents_take_memory_linear_in_the_sequence(kernels, dropout):
     def peak_bytes(length):
-        with meta_gpu() as gpu, torch.device("meta"):
+        with MetaGpu() as gpu, torch.device("meta"):
             inputs = [torch.empty(1, length, n, 16).bfloat16().requires_grad_() for n in (2, 1, 1)]
             starts, seeds = (torch.empty(1, n, dtype=torch.int32) for n in (length, 2))
             kernels.attention(*inputs, AttentionOptions(starts, dropout, seeds)).sum().backward()

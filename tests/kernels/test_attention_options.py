@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from triton.runtime.interpreter import interpreter_builder
 
-from megazero.diagnostics.meta_gpu import meta_gpu
+from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.errors import UsageError
 from megazero.kernels import attention, attention_triton
 from megazero.kernels.interface import AttentionOptions
@@ -121,7 +121,7 @@ def on_meta(length, options):
 @pytest.mark.parametrize("changes", [{"window": 2000}, {"softcap": 50.0}], ids=str)
 def test_pytorch_takes_memory_linear_in_the_sequence(changes):
     def peak_bytes(length):
-        with meta_gpu() as gpu:
+        with MetaGpu() as gpu:
             on_meta(length, AttentionOptions(**changes))
         return gpu.peak
 

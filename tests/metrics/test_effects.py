@@ -33,6 +33,7 @@ BASE = (
     "--init-method-std 0.2 --log-interval 1 --metrics-file metrics.jsonl --data-path ../a"
 )
 ROPE = "--position-embedding-type rope --use-rope-scaling --rotary-base 1e6 --kv-channels 32"
+YARN = "--position-embedding-type yarn --rotary-scaling-factor 8 --kv-channels 32"
 WARM = "--lr-warmup-iters 2"
 WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 4"
 DECOUPLED = "--decoupled-lr 0.02"
@@ -61,6 +62,18 @@ CHANGES = {
     "model.rope_scaling.low_frequency_factor": (ROPE, 3.0),
     "model.rope_scaling.high_frequency_factor": (ROPE, 100.0),
     "model.rope_scaling.original_length": (ROPE, 16),
+    "model.rope_scaling.kind": (ROPE, "linear"),
+    "model.rope_scaling.magnitude": (ROPE, 2.0),
+    "model.rope_scaling.truncate": (YARN, False),
+    "model.window": ("", 2),
+    "model.window_pattern": ("--window-size 1,0", (False,)),
+    "model.window_rotary_base": (f"{ROPE} --window-size 3,0", 10.0),
+    "model.attention_scale": ("", 2.0),
+    "model.attention_softcap": ("", 0.1),
+    "model.logit_softcap": ("", 0.5),
+    "model.post_norms": ("", True),
+    "model.scale_embeddings": ("", True),
+    "model.padding_token": ("--micro-batch-size 32", 5),
     "model.norm": ("", "rmsnorm"),
     "model.norm_epsilon": ("", 0.1),
     "model.qk_norm": ("", True),
@@ -135,7 +148,13 @@ ELSEWHERE = (
     "training.budget.",
     "training.batch_by_tokens",
     "learning_rate.unit",
+    "learning_rate.stated",
     "training.init_from_hf",
+    "training.hf_config",
+    "plugins.",
+    "model.model_type",
+    "model.options",
+    "data.custom",
     "training.replica_check_interval",
     "precision.loss_scale.consecutive_hysteresis",
     "runtime.kernel_backend",

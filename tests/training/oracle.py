@@ -1,10 +1,34 @@
 """transformers' models, trained in one process of plain PyTorch."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 
 from megazero.diagnostics.verify import Step
 from tests.training.harness import LENGTH, VOCABULARY, global_batch
+
+# An original length of 16 puts rotary pairs before, inside and after YaRN's blend.
+_YARN = {"rope_type": "yarn", "rope_theta": 30.0, "factor": 8.0, "beta_fast": 1.5, "beta_slow": 0.5}
+_YARN |= {"original_max_position_embeddings": 16}
+_GEMMA = {"sliding_window": 5, "query_pre_attn_scalar": 3, "final_logit_softcapping": 1.5}
+# Each has all that sets it apart, at sizes at which that shows. Token 0 pads Gemma's input.
+FAMILIES = {
+    "mistral": ("mistral", {"sliding_window": 5, "hidden_act": "gelu", "pad_token_id": 7}),
+    "qwen2": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
+        | {"rope_parameters": _YARN | {"truncate": False, "mscale": 1.5, "mscale_all_dim": 0.5}},
+    ),
+    "qwen3": ("qwen3", {"rope_parameters": _YARN, "hidden_act": "quick_gelu"}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 0.4}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {"sliding_window_pattern": 3, "rope_theta": 90.0, "rope_local_base_freq": 20.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    ),
+}
 
 
 def tiny_model(style, *, tied=True, layers=7, kv_heads=6):
@@ -16,6 +40,14 @@ def tiny_model(style, *, tied=True, layers=7, kv_heads=6):
     if style == "gpt2":
         sizes = {"n_layer": layers, "n_embd": 24, "n_head": 12, "n_positions": LENGTH + 3}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **shared))
+    elif style != "llama":
+        kind, own = FAMILIES[style]
+        sizes = {"hidden_size": 24, "intermediate_size": 36, "num_attention_heads": 12}
+        sizes |= {"num_key_value_heads": kv_heads, "head_dim": 8, "max_position_embeddings": 128}
+        settings = sizes | shared | {"num_hidden_layers": layers} | copy.deepcopy(own)
+        config = transformers.AutoConfig.for_model(kind, **settings)
+        # The others would leave out Gemma 2's soft cap.
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     else:
         # An original length of 16 puts rotary pairs in each of the scaling's three bands.
         rope = {"rope_type": "llama3", "rope_theta": 30.0, "factor": 8.0}
@@ -52,7 +84,7 @@ def in_our_names(model, value):
                     )
 
     add("embedding", model.get_input_embeddings())
-    if not model.config.tie_word_embeddings:
+    if model.lm_head.weight is not model.get_input_embeddings().weight:
         add("output", model.lm_head)
     if model.config.model_type == "gpt2":
         add("positions", model.transformer.wpe)
@@ -71,7 +103,14 @@ def in_our_names(model, value):
         add(f"layers.{number}.attention_norm", block.input_layernorm)
         add(f"layers.{number}.attention.qkv", attention.q_proj, attention.k_proj, attention.v_proj)
         add(f"layers.{number}.attention.out", attention.o_proj)
-        add(f"layers.{number}.mlp_norm", block.post_attention_layernorm)
+        add(f"layers.{number}.attention.q_norm", getattr(attention, "q_norm", None))
+        add(f"layers.{number}.attention.k_norm", getattr(attention, "k_norm", None))
+        if hasattr(block, "pre_feedforward_layernorm"):
+            add(f"layers.{number}.post_attention_norm", block.post_attention_layernorm)
+            add(f"layers.{number}.mlp_norm", block.pre_feedforward_layernorm)
+            add(f"layers.{number}.post_mlp_norm", block.post_feedforward_layernorm)
+        else:
+            add(f"layers.{number}.mlp_norm", block.post_attention_layernorm)
         add(f"layers.{number}.mlp.up", mlp.gate_proj, mlp.up_proj)
         add(f"layers.{number}.mlp.down", mlp.down_proj)
     return found

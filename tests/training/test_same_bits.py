@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from megazero.models.block import Block, Mlp
+from megazero.nn import MLP
 from tests.ranks import free_port, run_ranks
 from tests.training.harness import (
     GPT,
@@ -54,12 +54,12 @@ def train_counting_calls(runs):
     results = []
     for flags in runs:
         trainer, calls = make_trainer(flags), []
-        (layers,) = trainer.model.stages.values()
-        for module in torch.nn.ModuleList(layers).modules():
-            if isinstance(module, Mlp):
+        layers = trainer.engine.layers
+        for module in torch.nn.ModuleList(layer.module for layer in layers).modules():
+            if isinstance(module, MLP):
                 module.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         steps = [observed_step(trainer, own_batches(trainer, 0))]
-        results.append((steps, len(calls), sum(isinstance(layer, Block) for layer in layers)))
+        results.append((steps, len(calls), sum(layer.kind == "block" for layer in layers)))
     return results
 
 

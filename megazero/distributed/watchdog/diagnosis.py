@@ -151,7 +151,7 @@ class Evidence:
             else:
                 cause = {
                     "stopped": "its process is frozen by a signal or a debugger",
-                    "running": "its process is held in a call that keeps Python's lock",
+                    "running": "its process is in a call that holds the GIL",
                     None: "it is frozen, dead or cut off",
                 }[state if state != "gone" else None]
                 text = f"on {last.host} has been silent for {seconds:.0f} s{at_step(last.step)}"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from megazero.distributed.watchdog.status import Status, Wait
+from megazero.log import prefixed
 
 _MAX_STATES = 16
 _MAX_STACKS = 8
@@ -14,7 +15,7 @@ _MAX_STACKS = 8
 def log(text: str) -> None:
     """Straight to the descriptor: a stuck thread may hold the lock of sys.stderr."""
     with suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
-        stderr.write(f"megazero: {text}\n")
+        stderr.write(prefixed(text) + "\n")
 
 
 def ranks(numbers: Iterable[int]) -> str:
