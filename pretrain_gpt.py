@@ -1,4 +1,4 @@
-"""Train a GPT-2 or Llama style model. `python pretrain_gpt.py --help` lists the flags."""
+"""Train a language model. `python pretrain_gpt.py --help` lists the flags."""
 
 import sys
 

@@ -159,10 +159,10 @@ def megatron_table() -> str:
         estimate = token * MEGATRON_LENGTH * batch / best.timing.seconds / gpus / 1e12
         layout = best.layout
         choices = f"micro-batch {layout.micro_batch_size}"
-        choices += f", {layout.schedule}" * (pipeline > 1) + f" {layout.chunks}" * (
-            layout.chunks > 1
-        )
-        choices += ", recomputation" * (layout.recompute.granularity != "none")
+        if pipeline > 1:
+            choices += f", {layout.schedule} {layout.chunks if layout.chunks > 1 else ''}".rstrip()
+        if layout.recompute.granularity != "none":
+            choices += ", recomputation"
         lines.append(
             f"| {size} | {gpus} | {tensor} x {pipeline} | {choices} | {published} | "
             f"{estimate:.0f} | {estimate / published - 1:+z.0%} |"

@@ -70,7 +70,7 @@ def lines() -> Iterator[str]:
     card = find_gpu(torch.cuda.get_device_name()) if on_gpu else None
     model = prepare_job(workload.flags().split()).config.model
     flops = flops_per_token(model, workload.seq) * workload.seq * workload.global_batch
-    ours, our_loss = _measure(Megazero("--bf16" + " --compile" * on_gpu), workload)
+    ours, our_loss = _measure(Megazero("--bf16 --compile" if on_gpu else "--bf16"), workload)
     if card:  # First, as it stands even if the rival runs out of time or memory.
         share = flops / ours / card.teraflops / 1e12
         yield f"{share:.0%} model FLOP utilisation; the H100 target is {UTILISATION_TARGET:.0%}"

@@ -24,7 +24,7 @@ _MICROSECONDS = at_most(1e30, NON_NEGATIVE)
 _FIGURES = {
     "gpus_per_node": (RANKS, f"default: {Cluster.gpus_per_node}"),
     "memory_gib": (_FIGURE, "a GPU's memory"),
-    "teraflops": (_FIGURE, "sustained by large matrix products, in the run's precision"),
+    "teraflops": (_FIGURE, "sustained by large matmuls, in the run's precision"),
     "memory_speed": (_FIGURE, "GB/s, reads and writes together"),
     "peer_speed": (_FIGURE, "GB/s that a GPU sends to the others of its node"),
     "network_speed": (_FIGURE, "GB/s that a GPU sends to other nodes"),

@@ -9,7 +9,7 @@ class Gpu:
 
     name: str
     device_name: str  # As the driver reports it.
-    teraflops: float  # 16-bit matrix products, without sparsity.
+    teraflops: float  # 16-bit matmuls, without sparsity.
     memory_gib: int  # What a process can use, rounded down.
     memory_speed: int
     peer_speed: int  # To the other GPUs of its machine: NVLink or its like, or else PCIe.

@@ -130,7 +130,7 @@ def _pipeline_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str
         yield f"{counted} is less than {pipeline} x {chunks}; use {advice}"
     if layout.chunks > 1 and (layout.schedule != "interleaved" or layout.pipeline == 1):
         yield (
-            f"{layout.chunks} chunks a stage need --pipeline-schedule interleaved and more than "
+            f"{layout.chunks} chunks per stage need --pipeline-schedule interleaved and more than "
             f"one stage, not {layout.schedule} with {pipeline}"
         )
 

@@ -65,7 +65,7 @@ def _batch(trainer: Trainer) -> str:
     first, last = training.batch.size_at(progress.consumed_samples), training.batch.final_size
     return (
         f"{first if first == last else f'{first} to {last}'} samples of "
-        f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} a micro-batch"
+        f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} per micro-batch"
         + ("" if training.skip_train else f", for {training.iterations:,} steps")
     )
 
@@ -82,7 +82,7 @@ def _layout(layout: LayoutConfig) -> str:
         f"ZeRO stage {zero.stage}" + (f" over {zero.shard_size} ranks" if zero.shard_size else ""),
         layout.sequence_parallel and "sequence parallel",
         layout.pipeline > 1 and f"{layout.schedule} schedule",
-        layout.chunks > 1 and f"{layout.chunks} chunks a rank",
+        layout.chunks > 1 and f"{layout.chunks} chunks per rank",
         recompute != "none" and f"{recompute} recomputation",
         not zero.overlap and "no overlap",
     ]
@@ -108,7 +108,7 @@ def _memory(held: dict[str, int]) -> str:
     on_device = {kind: size for kind, size in held.items() if kind != _HOST}
     parts = ", ".join(f"{kind} {in_units(size)}" for kind, size in on_device.items())
     host = f", and {in_units(held[_HOST])} offloaded" if _HOST in held else ""
-    return f"{in_units(sum(on_device.values()))} a rank before activations ({parts}){host}"
+    return f"{in_units(sum(on_device.values()))} per rank before activations ({parts}){host}"
 
 
 def _kernels(names: dict[str, str]) -> str:

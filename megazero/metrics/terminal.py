@@ -18,7 +18,7 @@ from megazero.metrics.sinks import Iteration, Sink, perplexity
 from megazero.metrics.summary import Summary
 from megazero.training.evaluation import Losses
 
-_PACE_STEPS = 100  # The time left follows the pace of so many steps.
+_PACE_STEPS = 100  # The time left follows the pace of the last N steps.
 
 
 class Terminal(Sink):

@@ -22,12 +22,13 @@ def explain_failure(planner: Planner) -> str:
     if peaks:
         layout = min(peaks, key=peaks.__getitem__)
         problem = (
-            f"no layout fits on {gpus} GPUs: the leanest needs {in_units(peaks[layout])} a GPU, "
+            f"no layout fits on {gpus} GPUs: the leanest needs {in_units(peaks[layout])} per GPU, "
             f"and tensors may take {in_units(cluster.usable_bytes)}\n  ({layout_flags(layout)})"
         )
         needed = peaks[layout] / USABLE_MEMORY / 2**30
         names = [gpu.name for gpu in GPUS if gpu.memory_gib >= needed and not cluster.cpu]
-        remedies.append(f"{needed:,.1f} GiB a GPU" + f", as on {' or '.join(names)}" * bool(names))
+        examples = f", as on {' or '.join(names)}" if names else ""
+        remedies.append(f"{needed:,.1f} GiB per GPU{examples}")
     else:
         problem = f"no layout of {gpus} GPUs can run this model and batch: {_obstacle(planner)}"
         remedies += _first_count(planner, range(gpus - 1, max(0, gpus - _FEWER_GPUS), -1))

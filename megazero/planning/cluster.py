@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from megazero.config.gpus import Gpu
 
 # What a GPU sustains, as shares of its data sheet. They are assumptions: see docs/planning.md.
-PRODUCT_EFFICIENCY = 0.665
+MATMUL_EFFICIENCY = 0.665
 TRANSFER_EFFICIENCY = 0.8
 # Without tensor cores, as on an A100 or an H100.
 FP32_RATE = 1 / 16
@@ -55,14 +55,14 @@ class Cluster:
         peak = gpu.teraflops * (FP32_RATE if dtype == "float32" else 1)
         speeds = gpu.memory_speed, gpu.peer_speed, gpu.network_speed, gpu.host_speed
         memory, peer, network, host = (speed * TRANSFER_EFFICIENCY for speed in speeds)
-        return cls(gpus, gpu.memory_gib, peak * PRODUCT_EFFICIENCY, memory, peer, network, host)
+        return cls(gpus, gpu.memory_gib, peak * MATMUL_EFFICIENCY, memory, peer, network, host)
 
     @property
     def usable_bytes(self) -> float:
         return self.memory_gib * 2**30 * USABLE_MEMORY
 
     def link(self, ranks: int, stride: int, *, ring: bool = True) -> Link:
-        """For groups of so many ranks, `stride` apart.
+        """For groups of N `ranks`, `stride` apart.
 
         A ring that leaves a node may use the network card of each member that it has there.
         """

@@ -11,7 +11,7 @@ from megazero.config.values import listing
 from megazero.models.cost import flops_per_token
 from megazero.planning.search import Estimate, Planner
 
-_SECONDS_A_DAY = 86400
+_SECONDS_PER_DAY = 86400
 
 
 def layout_settings(layout: LayoutConfig) -> dict[str, object]:
@@ -60,8 +60,8 @@ def describe(planner: Planner, estimates: Sequence[Estimate]) -> str:
     cluster, config, fixed = planner.cluster, planner.request.config, planner.request.fixed
     tokens = config.training.samples * config.data.seq_length
     lines = [
-        f"{cluster.gpus} {'CPU ranks' if cluster.cpu else 'GPUs'}, {cluster.gpus_per_node} a node, "
-        f"each with {in_units(cluster.usable_bytes)} for tensors",
+        f"{cluster.gpus} {'CPU ranks' if cluster.cpu else 'GPUs'}, "
+        f"{cluster.gpus_per_node} per node, each with {in_units(cluster.usable_bytes)} for tensors",
         f"sustained: {cluster.teraflops:.4g} TFLOP/s; GB/s: memory {cluster.memory_speed:.4g}, "
         f"peers {cluster.peer_speed:.4g}, network {cluster.network_speed:.4g}",
         f"run: {tokens:,} tokens in steps of {config.training.batch.final_size} x "
@@ -82,28 +82,31 @@ def _column(planner: Planner, place: int, estimate: Estimate) -> dict[str, str]:
     seconds, batch = estimate.timing.seconds, config.training.batch.final_size
     length, zero, recompute = config.data.seq_length, layout.zero, layout.recompute
     flops = flops_per_token(config.model, length) * batch * length
-    piped, some = layout.pipeline > 1, recompute.method == "block"
+    schedule = f"{layout.schedule} {layout.chunks}" if layout.chunks > 1 else layout.schedule
+    some = recompute.method == "block"
     return {
         "estimates": f"#{place}",
         "TP x PP x DP": f"{layout.tensor} x {layout.pipeline} x {layout.data}",
-        "sequence parallel": "yes" * layout.sequence_parallel,
-        "ZeRO stage": f"{zero.stage}" + f" over {zero.shard_size}" * bool(zero.shard_size),
-        "schedule": (layout.schedule + f" {layout.chunks}" * (layout.chunks > 1)) * piped,
+        "sequence parallel": "yes" if layout.sequence_parallel else "",
+        "ZeRO stage": f"{zero.stage} over {zero.shard_size}"
+        if zero.shard_size
+        else f"{zero.stage}",
+        "schedule": schedule if layout.pipeline > 1 else "",
         "micro-batch": str(layout.micro_batch_size),
-        "recomputation": f"{recompute.num_layers} a stage" if some else recompute.granularity,
-        "memory a GPU": _size(memory.peak),
+        "recomputation": f"{recompute.num_layers} per stage" if some else recompute.granularity,
+        "memory per GPU": _size(memory.peak),
         "  weights": _size(memory.weights),
         "  gradients": _size(memory.gradients),
         "  optimizer": _size(memory.optimizer),
         "  activations": _size(memory.activations),
         "  buffers": _size(memory.buffers),
         "offloaded": _size(memory.offloaded),
-        "sent a GPU a step": in_units(sum(estimate.bytes_sent.values())),
+        "sent per GPU and step": in_units(sum(estimate.bytes_sent.values())),
         **{f"  {axis}": _size(sent) for axis, sent in estimate.bytes_sent.items()},
         "pipeline bubble": f"{estimate.timing.bubble:.1%}",
         "step time": f"{seconds:.4g} s",
-        "TFLOP/s a GPU": f"{flops / seconds / layout.world_size / 1e12:.3g}",
-        "days to train": f"{config.training.samples / batch * seconds / _SECONDS_A_DAY:,.2f}",
+        "TFLOP/s per GPU": f"{flops / seconds / layout.world_size / 1e12:.3g}",
+        "days to train": f"{config.training.samples / batch * seconds / _SECONDS_PER_DAY:,.2f}",
     }
 
 

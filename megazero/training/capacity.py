@@ -68,7 +68,7 @@ def _shortfalls(config: RunConfig, ranks: int, memory: int) -> Iterator[str]:
     import torch  # Only now: a run that is clear of every limit never waits for it.
 
     if torch.cuda.device_count():
-        ranks, memory, limit = 1, _LARGEST_GPU, f"{_LARGEST_GPU // _GIB:,} GiB a GPU"
+        ranks, memory, limit = 1, _LARGEST_GPU, f"{_LARGEST_GPU // _GIB:,} GiB per GPU"
     if (size := ranks * (state + activations)) > memory:
         what = f"the model ({model_flags(config.model)})"
         if activations > state:

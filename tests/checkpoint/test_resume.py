@@ -148,7 +148,8 @@ def test_every_setting_of_the_model_and_the_optimizer_has_a_name():
     }
     for section, kind in sections.items():
         assert (
-            kind.__dataclass_fields__.keys() - {"init_std", "unit"} == changes.NAMES[section].keys()
+            kind.__dataclass_fields__.keys() - {"init_std", "unit", "stated"}
+            == changes.NAMES[section].keys()
         )
     names = " ".join(name for fields in changes.NAMES.values() for name in fields.values())
     flags = [word.strip("(),") for word in names.split() if "--" in word]
@@ -165,10 +166,10 @@ def test_a_setting_that_one_release_lacks_is_never_assumed_to_agree(copied):
     assert "--apply-layernorm-1p is on; the checkpoint has off" in output
     assert output.count("the checkpoint has") == 1
 
-    model["window"] = 4
+    model["telescope"] = 4
     (folder / "manifest.json").write_bytes(manifest.encode())
     output = train(f"{GPT2} --load {copied}", fails=True)
-    assert "records window" in output and "upgrade megazero" in output
+    assert "records telescope" in output and "upgrade megazero" in output
 
 
 def test_finetuning_takes_the_weights_alone(copied, tmp_path):

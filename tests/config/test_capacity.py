@@ -53,7 +53,7 @@ def test_a_launchers_rank_needs_room_for_its_own_share_only():
 def test_a_gpu_may_hold_what_the_host_cannot(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert shortfall(LARGE_MODEL) is None
-    assert "the limit is 1,024 GiB a GPU" in shortfall(f"{LARGE_MODEL} --num-layers 1000")
+    assert "the limit is 1,024 GiB per GPU" in shortfall(f"{LARGE_MODEL} --num-layers 1000")
 
 
 def test_more_local_ranks_than_memory_holds_are_refused(refused):

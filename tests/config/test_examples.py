@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from megazero.config.parse import parse_run
+from megazero.models.registry import hf_from_model
 from tests.config.command_lines import EXAMPLES
 from tests.config.runs import config, reloaded
 
@@ -29,6 +30,8 @@ def test_megatron_command_line_parses_and_survives_saving(name, tmp_path):
 def test_recipe_has_the_size_in_its_name(recipe):
     run = parse_run(["--config", str(recipe), "--mock-data"], world_size=8)
     model, size = run.config.model, recipe.stem.rpartition("-")[2]
+    size = {"qwen3-8b": "8.2b"}.get(recipe.stem, size)  # Its makers round it down.
+    assert hf_from_model(model)["model_type"][:3] == recipe.stem[:3]
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
     mlp = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
     vocabulary = (1 if model.tied_embeddings else 2) * model.vocab_size

@@ -129,7 +129,12 @@ def test_pytorch_takes_memory_linear_in_the_sequence(changes):
 
 
 @pytest.mark.parametrize("softcap", [None, 50.0])
-def test_pytorch_does_less_work_in_a_narrower_window(softcap):
+def test_pytorch_does_less_work_in_a_narrower_window(softcap, monkeypatch):
+    # The counter knows no fused kernel of the CPU, and on meta tensors this one is unfused.
+    monkeypatch.setattr(
+        attention, "fused_attention", torch.nn.functional.scaled_dot_product_attention
+    )
+
     def flops(window):
         with FlopCounterMode(display=False) as counter:
             on_meta(1024, AttentionOptions(window=window, softcap=softcap))

@@ -94,7 +94,7 @@ def test_a_streams_wait_is_timed_without_blocking_the_host():
 def norms_and_gradients(folder):
     trainer = make_trainer(f"{GPT} --pp 2 --log-layer-grad-norms --tensorboard-dir {folder}")
     step, reports = trainer.step, []
-    trainer.step = lambda batches: reports.append(step(batches)) or reports[-1]
+    trainer.step = lambda batches, **hooks: reports.append(step(batches, **hooks)) or reports[-1]
     with Reporter(trainer, {}) as reporter:
         gradients = observed_step(trainer, own_batches(trainer, 0)).gradients
         reporter.step(reports[0], None)

@@ -71,7 +71,7 @@ def test_being_busy_does_not_excuse_a_frozen_rank(diagnosis):
 
 def test_a_rank_that_holds_the_gil_is_named(diagnosis):
     line = headline(diagnosis(1, lambda rank: rank.halt("running"), AT_THE_TIMEOUT, data=3))
-    assert "its process is held in a call" in line
+    assert "its process is in a call that holds the GIL" in line
     assert "ranks 0, 2 wait for it in all_reduce (sum) of 8 float32" in line
     assert "operation 3 of the data group at step 3" in line
 
