@@ -18,7 +18,7 @@ ON_THE_CPU = """
     tests/kernels/test_composition.py
     tests/kernels/test_optimizer.py
     tests/tensor_parallel
-    tests/training/test_compiled.py
+    tests/models/test_compiled.py
     tests/training/test_on_device.py
 """
 _PYTEST = [sys.executable, "-m", "pytest"]

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.operations import runs
-from tests.operations.runs import MODEL, RUN, column, held, metrics, snapshot, start
+from tests.training.operations import runs
+from tests.training.operations.runs import MODEL, RUN, column, held, metrics, snapshot, start
 
 SAVING = f"{RUN} --save-interval 2"
 TUNE = f"{SAVING} --pretrained-checkpoint run --save tuned --load tuned --metrics-file tuned.jsonl"

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.operations.runs import (
+from tests.training.operations.runs import (
     DATASETS,
     KEPT,
     MODEL,

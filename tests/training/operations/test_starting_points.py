@@ -10,9 +10,18 @@ import pytest
 from tests.checkpoint.runs import assert_same_state
 from tests.data.helpers import read_dataset
 from tests.metrics.wandb_tools import local_only, stored_runs
-from tests.operations import runs
-from tests.operations.runs import RUN, column, held, metrics, newest, run_id, snapshot, start
 from tests.ranks import free_port
+from tests.training.operations import runs
+from tests.training.operations.runs import (
+    RUN,
+    column,
+    held,
+    metrics,
+    newest,
+    run_id,
+    snapshot,
+    start,
+)
 
 SAVING = f"{RUN} --save-interval 2"
 TUNE = f"{SAVING} --train-data-path c --train-iters 8 --metrics-file tuned.jsonl"

@@ -14,8 +14,17 @@ import pytest
 from megazero.checkpoint import series
 from megazero.checkpoint.lock import FolderLock
 from tests.checkpoint.runs import assert_same_state
-from tests.operations import runs
-from tests.operations.runs import MODEL, RUN, column, held, metrics, newest, snapshot, start
+from tests.training.operations import runs
+from tests.training.operations.runs import (
+    MODEL,
+    RUN,
+    column,
+    held,
+    metrics,
+    newest,
+    snapshot,
+    start,
+)
 
 NO_LOAD = RUN.replace("--load run", "")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.operations.histories import play
+from tests.training.operations.histories import play
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 pytest.importorskip("megatron.core.datasets.gpt_dataset")

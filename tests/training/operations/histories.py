@@ -1,6 +1,6 @@
 """Draws histories of one run, and checks that none loses or repeats anything.
 
-python -m tests.operations.histories COUNT [FIRST_SEED]
+python -m tests.training.operations.histories COUNT [FIRST_SEED]
 """
 
 import itertools
@@ -19,8 +19,8 @@ from megazero.checkpoint.reader import Checkpoint
 from megazero.diagnostics.samples import find_samples
 from megazero.training.job import prepare_job
 from tests.checkpoint.runs import assert_same_state
-from tests.operations import runs
-from tests.operations.runs import DATASETS, MODEL, dataset_of, held, newest, snapshot
+from tests.training.operations import runs
+from tests.training.operations.runs import DATASETS, MODEL, dataset_of, held, newest, snapshot
 
 LAYOUTS = {
     "": 1,
@@ -336,7 +336,7 @@ def play(scratch, seed):
 
 
 if __name__ == "__main__":
-    from tests.operations import histories  # Ranks find the hooks under this name.
+    from tests.training.operations import histories  # Ranks find the hooks under this name.
 
     warnings.simplefilter("ignore")
     count, first, total = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0, Counter()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.operations.runs import write_datasets
+from tests.training.operations.runs import write_datasets
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from megazero.data.sources import Sources
-from tests.operations.runs import RUN, held, megatrons, metrics, run_id, start
-from tests.operations.test_starting_points import shown
+from tests.training.operations.runs import RUN, held, megatrons, metrics, run_id, start
+from tests.training.operations.test_starting_points import shown
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STORED = Path(__file__).with_name("stored")

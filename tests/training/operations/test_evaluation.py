@@ -12,8 +12,8 @@ from megazero import cli
 from megazero.pipeline.engine import PipelineEngine
 from tests.data.helpers import read_dataset
 from tests.metrics.runs import tensorboard_scalars
-from tests.operations import runs
-from tests.operations.runs import RUN, held, metrics, snapshot, start
+from tests.training.operations import runs
+from tests.training.operations.runs import RUN, held, metrics, snapshot, start
 
 TRAIN = f"{RUN} --seq-length 7 --init-method-std 0.3 --save-interval 5 --valid-data-path d"
 EVALUATE = "--load run --valid-data-path c d --metrics-file result.jsonl"
