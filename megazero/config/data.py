@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megazero.config.setting import option
+from megazero.config.values import SWITCH, path
+
 
 @dataclass(frozen=True)
 class TokenizerConfig:
@@ -24,16 +27,29 @@ class DataConfig:
     """Exactly one source: `mock`, `custom`, `blend` cut by `split`, or a blend for each split."""
 
     seq_length: int
-    mock: bool = False
+    mock: bool = option(
+        "mock_data", SWITCH, "Megatron's synthetic documents. Needs --vocab-size or a tokenizer."
+    )
     blend: Blend | None = None
     split: tuple[float, float, float] = (969.0, 30.0, 1.0)
     train_blend: Blend | None = None
     valid_blend: Blend | None = None
     test_blend: Blend | None = None
-    cache_path: str | None = None
-    eod_mask_loss: bool = False
-    reset_position_ids: bool = False
-    reset_attention_mask: bool = False
+    cache_path: str | None = option(
+        "data_cache_path", path("DIR"), "Where sample indices are kept. Default: beside the data."
+    )
+    eod_mask_loss: bool = option(
+        "eod_mask_loss",
+        SWITCH,
+        "No loss where the input is the end-of-document token.",
+        resume="free",
+    )
+    reset_position_ids: bool = option(
+        "reset_position_ids", SWITCH, "Restart positions with each document.", resume="free"
+    )
+    reset_attention_mask: bool = option(
+        "reset_attention_mask", SWITCH, "No attention across documents.", resume="free"
+    )
     custom: bool = False  # The user's own dataset.
 
     @property

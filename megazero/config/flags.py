@@ -1,4 +1,8 @@
-"""The flag table: the one source for parsing, files, help and the reference."""
+"""All flags, in groups: the one source for parsing, files, help and the reference.
+
+A flag that sets one config field is declared on that field. The rows here are those that resolve
+together with others, such as the three ways to give a run's length.
+"""
 
 # One flag a line reads as a table.
 # ruff: noqa: E501
@@ -9,24 +13,24 @@ from typing import get_args
 
 from megazero.config import limits
 from megazero.config.axes import DEFAULT_ORDER
+from megazero.config.data import DataConfig
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
-from megazero.config.layout import ScheduleName
-from megazero.config.model import MODEL_SETTINGS
+from megazero.config.layout import LayoutConfig, ScheduleName
+from megazero.config.model import ModelConfig
+from megazero.config.optimization import OptimizerConfig
 from megazero.config.plugins import OPTIONS
-from megazero.config.run import KernelBackend
+from megazero.config.run import CheckpointConfig, LoggingConfig, RuntimeConfig, TrainingConfig
+from megazero.config.setting import flags_of
 from megazero.config.tokenizer import TOKENIZER_TYPES
 from megazero.config.values import (
     COUNT,
     FRACTION,
-    NON_NEGATIVE,
     POSITIVE,
-    PROBABILITY,
     SIZE,
     SWITCH,
     choice,
     integer,
-    or_empty,
     path,
     text,
     words,
@@ -34,12 +38,8 @@ from megazero.config.values import (
 
 _FULL = ("recompute_granularity", "full")
 _INTERLEAVED = ("pipeline_schedule", "interleaved")
-_ADAM = ("optimizer", "adam")
 _WSD = ("lr_decay_style", "WSD")
 _FP16 = ("fp16", True)
-_SAVE = ("save", True)
-_LOAD = ("load", True)
-_WANDB = ("wandb_project", True)
 _PROFILE = ("profile", True)
 _METHOD = choice("uniform", "block")
 _BLEND = words("[WEIGHT] PREFIX ...", whole=lambda prefix: os.path.exists(prefix + ".idx"))  # noqa: PTH110
@@ -61,11 +61,9 @@ MODEL = FlagGroup("Model", (
     Flag("hf_config", path("NAME_OR_DIR"), "Take only the architecture, and start from fresh weights. Architecture flags change it."),
     Flag("model", path("FILE.py:NAME"), "Your own ModelSpec. Also package.module:NAME."),
     Flag("model_options", OPTIONS, "Values for that spec's own options."),
-    Flag("seed", integer(0, 2**32 - 1), "Decides the initial weights, dropout and the sample order.", 1234),
 ))
 
-# These are declared with their fields, in model.py.
-ARCHITECTURE = FlagGroup("Architecture", tuple(flag for setting in MODEL_SETTINGS.values() for flag in setting.flags))
+ARCHITECTURE = FlagGroup("Architecture", flags_of(ModelConfig))
 
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
@@ -74,8 +72,7 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", DEFAULT_ORDER),
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
     Flag("micro_batch_size", limits.BATCH, "Samples in one forward pass of a replica. Required."),
-    Flag("sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."),
-    Flag("tp_comm_overlap", SWITCH, "Always cut the matmuls into pieces that hide tensor-parallel collectives. Default: where that is timed as faster."),
+    *flags_of(LayoutConfig),
     Flag("pipeline_schedule", choice(*get_args(ScheduleName)), "Order of forward and backward passes. Interleaved has 2 chunks per rank unless a flag below says otherwise.", "1f1b"),
     Flag("num_virtual_stages_per_pipeline_rank", SIZE, "Model chunks per rank.", implies=_INTERLEAVED, needs=_INTERLEAVED),
     Flag("num_layers_per_virtual_pipeline_stage", SIZE, "Layers per chunk.", implies=_INTERLEAVED, needs=_INTERLEAVED, saved=False),
@@ -95,7 +92,6 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("recompute_activations", SWITCH, "Older spelling.", implies=("recompute_granularity", "selective"), saved=False),
     Flag("checkpoint_activations", SWITCH, "Older spelling.", implies=_FULL, saved=False),
     Flag("activations_checkpoint_method", _METHOD, "Older spelling of --recompute-method.", implies=_FULL, needs=_FULL, saved=False),
-    Flag("make_vocab_size_divisible_by", limits.VOCABULARY_MULTIPLE, "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.", 128),
 ))
 
 DURATION = FlagGroup("Batch and duration", (
@@ -107,22 +103,11 @@ DURATION = FlagGroup("Batch and duration", (
     Flag("train_samples", SIZE, "Length in samples."),
     Flag("train_tokens", SIZE, "Length in tokens. Beside another length, the run ends at the first."),
     Flag("iterations_to_skip", words("N_OR_FIRST-LAST ...", longest=100_000), "These iterations consume their batches and update nothing. They count from 1, as in the log."),
-    Flag("eval_interval", SIZE, "Validate after every this many iterations."),
-    Flag("eval_iters", COUNT, "Global batches per evaluation.", 100),
-    Flag("multiple_validation_sets", SWITCH, "Validate on each dataset apart, for --eval-iters batches each, and report each loss."),
-    Flag("full_validation", SWITCH, "Validate on all of each dataset, whatever --eval-iters says, and report each loss."),
-    Flag("skip_train", SWITCH, "Only evaluate, as `megazero evaluate` does.", saved=False),
 ))
 
-OPTIMIZER = FlagGroup("Optimizer", (
-    Flag("optimizer", choice("adam", "sgd"), "adam is AdamW.", "adam"),
-    Flag("weight_decay", limits.FACTOR, "For every parameter of two or more dimensions.", 0.01),
-    Flag("adam_beta1", PROBABILITY, "Decay of the mean gradient.", 0.9, needs=_ADAM),
-    Flag("adam_beta2", PROBABILITY, "Decay of the mean squared gradient.", 0.999, needs=_ADAM),
-    Flag("adam_eps", limits.DIVISOR, "Added to Adam's denominator.", 1e-8, needs=_ADAM),
-    Flag("sgd_momentum", PROBABILITY, "Momentum.", 0.9, needs=("optimizer", "sgd")),
-    Flag("clip_grad", NON_NEGATIVE, "Limit on the global gradient norm; 0 is none.", 1.0),
-))
+TRAINING = FlagGroup("Training and evaluation", flags_of(TrainingConfig))
+
+OPTIMIZER = FlagGroup("Optimizer", flags_of(OptimizerConfig))
 
 LEARNING_RATE = FlagGroup("Learning rate", (
     Flag("lr", limits.FACTOR, "Peak learning rate. Required."),
@@ -160,12 +145,8 @@ DATA = FlagGroup("Data", (
     Flag("train_data_path", _BLEND, "Training data, instead of --data-path and --split."),
     Flag("valid_data_path", _BLEND, "Validation data beside it."),
     Flag("test_data_path", _BLEND, "Test data beside it."),
-    Flag("mock_data", SWITCH, "Megatron's synthetic documents. Needs --vocab-size or a tokenizer."),
     Flag("dataset", path("FILE.py:NAME"), "Your own function that makes each split's samples. Also package.module:NAME."),
-    Flag("data_cache_path", path("DIR"), "Where sample indices are kept. Default: beside the data."),
-    Flag("eod_mask_loss", SWITCH, "No loss where the input is the end-of-document token."),
-    Flag("reset_position_ids", SWITCH, "Restart positions with each document."),
-    Flag("reset_attention_mask", SWITCH, "No attention across documents."),
+    *flags_of(DataConfig),
     Flag("tokenizer_type", replace(choice(*TOKENIZER_TYPES), metavar="TYPE"), f"One of {', '.join(TOKENIZER_TYPES)}. Default: that of --init-from-hf or --hf-config, NullTokenizer for --mock-data, else GPT2BPETokenizer."),
     Flag("tokenizer_model", path("FILE_OR_NAME"), "A SentencePiece file, or a Hugging Face name, folder or file."),
     Flag("vocab_file", path("FILE"), "GPT-2's vocabulary."),
@@ -173,46 +154,18 @@ DATA = FlagGroup("Data", (
 ))
 
 CHECKPOINTS = FlagGroup("Checkpoints", (
-    Flag("save", path("DIR"), "Write checkpoints here."),
-    Flag("save_interval", SIZE, "Save after every this many iterations.", aliases=("persistent_save_interval",), needs=_SAVE),
-    Flag("keep_checkpoints", SIZE, "Prune all but the newest N, once the newest is known to be good. Default: keep all.", needs=_SAVE),
-    Flag("save_retain_interval", SIZE, "Keep the multiples of this iteration for good, and prune the others. --keep-checkpoints then defaults to 1.", needs=_SAVE),
-    Flag("async_save", SWITCH, "Train on while a checkpoint is written.", needs=_SAVE),
-    Flag("load", path("DIR"), "Resume from here, in any layout. An empty folder is a fresh start."),
-    Flag("ckpt_step", SIZE, "Load this iteration, not the newest. A requeue of the same command goes on from where it got to.", needs=_LOAD, saved=False),
-    Flag("exit_on_missing_checkpoint", SWITCH, "Refuse to start afresh if --load holds no checkpoint.", needs=_LOAD),
-    Flag("pretrained_checkpoint", path("DIR"), "While --load holds no checkpoint, start at iteration 0 from these weights."),
-    Flag("finetune", SWITCH, "Load the weights only, and start at iteration 0. A requeue of the same command goes on.", needs=_LOAD),
-    Flag("no_load_optim", SWITCH, "Resume without the optimizer's state.", needs=_LOAD),
-    Flag("override_opt_param_scheduler", SWITCH, "Accept a learning-rate schedule that differs from the checkpoint's.", aliases=("override_lr_scheduler",)),
-    Flag("exit_interval", SIZE, "Save and exit when the iteration is a multiple of this."),
-    Flag("exit_duration_in_mins", POSITIVE, "Save and exit after this long."),
+    *flags_of(CheckpointConfig),
+    Flag("no_load_optim", SWITCH, "Resume without the optimizer's state.", needs=("load", True)),
 ))
 
 LOGGING = FlagGroup("Logging", (
-    Flag("log_interval", SIZE, "Iterations between log lines.", 100),
-    Flag("log_throughput", SWITCH, "Add TFLOP/s a device to the log line."),
-    Flag("log_layer_grad_norms", SWITCH, "Add each layer's gradient norm to the metrics file and the trackers, every --log-interval."),
-    Flag("metrics_file", path("FILE"), "JSON Lines, one line per iteration."),
-    Flag("tensorboard_dir", path("DIR"), "Write TensorBoard events here."),
-    Flag("wandb_project", or_empty(text("NAME")), "Log to this Weights & Biases project."),
-    Flag("wandb_exp_name", or_empty(text("NAME")), "The run's name.", needs=_WANDB),
-    Flag("wandb_entity", or_empty(text("NAME")), "The team or user.", needs=_WANDB),
-    Flag("wandb_save_dir", or_empty(path("DIR")), "Where the client keeps its files. Default: wandb under --save, or else its own default.", needs=_WANDB),
+    *flags_of(LoggingConfig),
     Flag("profile", _PROFILER, "Write a PyTorch trace for each pipeline stage, to profile/ under --tensorboard-dir, --save or the working folder.", False),
     Flag("profile_step_start", COUNT, "The trace starts after this iteration.", 10, needs=_PROFILE),
     Flag("profile_step_end", SIZE, "Its last iteration.", 12, needs=_PROFILE),
 ))
 
-RUNTIME = FlagGroup("Runtime", (
-    Flag("kernel_backend", choice(*get_args(KernelBackend)), "Whose kernels run. On the CPU, triton runs in its interpreter.", "auto"),
-    Flag("compile", SWITCH, "Compile the blocks with torch.compile.", negation="no_compile"),
-    Flag("deterministic_mode", SWITCH, "Run only code that repeats bit for bit."),
-    Flag("distributed_backend", choice("nccl", "gloo"), "Default: nccl on GPUs, gloo on the CPU. With no GPU, nccl becomes gloo, with a notice."),
-    Flag("distributed_timeout_minutes", limits.TIMEOUT_MINUTES, "End a stalled job, with a diagnosis, after this long.", 10.0),
-    Flag("max_skipped_steps", SIZE, "Stop after this many non-finite steps in a row that no loss scale can mend.", 10),
-    Flag("replica_check_interval", COUNT, "Iterations between comparisons of the replicas' weights; 0 is never.", 1000, aliases=("check_weight_hash_across_dp_replicas_interval",)),
-))
+RUNTIME = FlagGroup("Runtime", flags_of(RuntimeConfig))
 # fmt: on
 
 GROUPS = (
@@ -221,6 +174,7 @@ GROUPS = (
     ARCHITECTURE,
     LAYOUT,
     DURATION,
+    TRAINING,
     OPTIMIZER,
     LEARNING_RATE,
     PRECISION,

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from megazero.config import limits
 from megazero.config.axes import DEFAULT_ORDER, listed_axes, zero_axes
+from megazero.config.setting import option
+from megazero.config.values import SWITCH
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
 
@@ -48,12 +51,24 @@ class LayoutConfig:
     data: int = 1
     order: str = DEFAULT_ORDER  # The leftmost axis varies fastest.
     micro_batch_size: int = 1
-    sequence_parallel: bool = False
-    tp_comm_overlap: bool = False  # Split the matmuls even where unsplit ones are timed as faster.
+    sequence_parallel: bool = option(
+        "sequence_parallel", SWITCH, "Split the norms' activations over the tensor-parallel ranks."
+    )
+    tp_comm_overlap: bool = option(
+        "tp_comm_overlap",
+        SWITCH,
+        "Always cut the matmuls into pieces that hide tensor-parallel collectives. Default: where"
+        " that is timed as faster.",
+    )
     schedule: ScheduleName = "1f1b"
     chunks: int = 1  # Model chunks per pipeline rank; above 1 only when interleaved.
     extra_layers: int = 0  # The embedding and the loss, where they may fill a stage alone.
-    vocab_multiple: int = 128  # Each rank pads its vocabulary rows to a multiple of this.
+    vocab_multiple: int = option(
+        "make_vocab_size_divisible_by",
+        limits.VOCABULARY_MULTIPLE,
+        "Pad each rank's vocabulary rows to a multiple of this. Padding stays out of the softmax.",
+        128,
+    )
     zero: ZeroConfig = ZeroConfig()
     recompute: RecomputeConfig = RecomputeConfig()
 

@@ -6,16 +6,49 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from megazero.config import limits
+from megazero.config.setting import option
+from megazero.config.values import NON_NEGATIVE, PROBABILITY, choice
+
+_ADAM = ("optimizer", "adam")
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    kind: Literal["adam", "sgd"] = "adam"  # "adam" is AdamW, as in Megatron.
-    weight_decay: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
-    momentum: float = 0.9
-    clip_norm: float = 1.0  # 0 turns clipping off.
+    kind: Literal["adam", "sgd"] = option(
+        "optimizer", choice("adam", "sgd"), "adam is AdamW.", "adam", resume="free"
+    )
+    weight_decay: float = option(
+        "weight_decay",
+        limits.FACTOR,
+        "For every parameter of two or more dimensions.",
+        0.01,
+        resume="free",
+    )
+    beta1: float = option(
+        "adam_beta1", PROBABILITY, "Decay of the mean gradient.", 0.9, needs=_ADAM, resume="free"
+    )
+    beta2: float = option(
+        "adam_beta2",
+        PROBABILITY,
+        "Decay of the mean squared gradient.",
+        0.999,
+        needs=_ADAM,
+        resume="free",
+    )
+    epsilon: float = option(
+        "adam_eps", limits.DIVISOR, "Added to Adam's denominator.", 1e-8, needs=_ADAM, resume="free"
+    )
+    momentum: float = option(
+        "sgd_momentum", PROBABILITY, "Momentum.", 0.9, needs=("optimizer", "sgd"), resume="free"
+    )
+    clip_norm: float = option(
+        "clip_grad",
+        NON_NEGATIVE,
+        "Limit on the global gradient norm; 0 is none.",
+        1.0,
+        resume="free",
+    )
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
         "learning_rate": attempt(resolve_lengths, attempt(resolve_rates), training),
         "data": attempt(resolve_data),
         "tokenizer": attempt(resolve_tokenizer, model),
-        "optimizer": attempt(_optimizer),
+        "optimizer": attempt(Settings.build, OptimizerConfig),
         "precision": attempt(_precision),
         "checkpoint": attempt(resolve_checkpoint),
         "logging": attempt(_logging),
@@ -139,18 +139,6 @@ def gather_settings(
     return settings
 
 
-def _optimizer(settings: Settings) -> OptimizerConfig:
-    return OptimizerConfig(
-        kind=settings["optimizer"],
-        weight_decay=settings["weight_decay"],
-        beta1=settings["adam_beta1"],
-        beta2=settings["adam_beta2"],
-        epsilon=settings["adam_eps"],
-        momentum=settings["sgd_momentum"],
-        clip_norm=settings["clip_grad"],
-    )
-
-
 def _precision(settings: Settings) -> PrecisionConfig:
     if settings.one_of("bf16", "fp16") != "fp16":
         return PrecisionConfig("bfloat16" if settings["bf16"] else "float32")
@@ -177,26 +165,14 @@ def _logging(settings: Settings) -> LoggingConfig:
     start, end = settings["profile_step_start"], settings["profile_step_end"]
     if start >= end:
         settings.fail(f"--profile-step-end {end} must be above --profile-step-start {start}")
-    return LoggingConfig(
-        interval=settings["log_interval"],
-        throughput=settings["log_throughput"],
-        layer_grad_norms=settings["log_layer_grad_norms"],
-        metrics_file=settings["metrics_file"],
-        tensorboard_dir=settings["tensorboard_dir"],
-        wandb_project=settings["wandb_project"],
-        wandb_name=settings["wandb_exp_name"],
-        wandb_entity=settings["wandb_entity"],
-        wandb_dir=settings["wandb_save_dir"],
-        profile_steps=(start, end) if settings["profile"] else None,
+    return settings.build(
+        LoggingConfig, profile_steps=(start, end) if settings["profile"] else None
     )
 
 
 def _runtime(settings: Settings) -> RuntimeConfig:
-    return RuntimeConfig(
-        kernel_backend=settings["kernel_backend"],
-        compile=settings["compile"],
-        deterministic=settings["deterministic_mode"],
+    return settings.build(
+        RuntimeConfig,
         timeout_minutes=min(settings["distributed_timeout_minutes"], LONGEST_WAIT_MINUTES),
-        distributed_backend=settings["distributed_backend"],
         dry_run_rank=settings["dry_run_rank"] if settings["dry_run"] else None,
     )

@@ -33,18 +33,14 @@ def resolve_data(settings: Settings) -> DataConfig:
         _split(settings)  # A wrong one is refused now, not when real data comes.
         settings.ignore_changed("split", f"beside {dashed(source)}")
     settings.require("seq_length")
-    data = DataConfig(
+    data = settings.build(
+        DataConfig,
         seq_length=settings["seq_length"],
-        mock=settings["mock_data"],
         blend=_blend(settings, "data_path"),
         split=_split(settings),
         train_blend=None if evaluating else _blend(settings, "train_data_path"),
         valid_blend=_blend(settings, "valid_data_path"),
         test_blend=_blend(settings, "test_data_path"),
-        cache_path=settings["data_cache_path"],
-        eod_mask_loss=settings["eod_mask_loss"],
-        reset_position_ids=settings["reset_position_ids"],
-        reset_attention_mask=settings["reset_attention_mask"],
         custom=source == "dataset",
     )
     lacking = "a validation share in --split" if data.blend else "--valid-data-path"

@@ -40,18 +40,16 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
     extra = sum(settings[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
     chunks = _chunks(settings, model.num_layers + extra)
     axes = re.split(r"[-_,\s]+", settings["order"].lower())
-    return LayoutConfig(
+    return settings.build(
+        LayoutConfig,
         tensor=settings["tensor_model_parallel_size"],
         pipeline=settings["pipeline_model_parallel_size"],
         data=data_size,
         order="-".join(axis for axis in axes if axis not in ("cp", "ep")),
         micro_batch_size=settings["micro_batch_size"],
-        sequence_parallel=settings["sequence_parallel"],
-        tp_comm_overlap=settings["tp_comm_overlap"],
         schedule=settings["pipeline_schedule"],
         chunks=chunks,
         extra_layers=extra,
-        vocab_multiple=settings["make_vocab_size_divisible_by"],
         zero=_zero(settings, data_size),
         recompute=_recompute(settings),
     )

@@ -87,23 +87,16 @@ def resolve_budget(settings: Settings) -> Budget:
 
 
 def resolve_training(settings: Settings, batch: BatchSchedule, budget: Budget) -> TrainingConfig:
-    training = TrainingConfig(
+    training = settings.build(
+        TrainingConfig,
         batch=batch,
         iterations=0,
         samples=0,
-        seed=settings["seed"],
-        eval_interval=settings["eval_interval"],
-        eval_iterations=settings["eval_iters"],
         init_from_hf=settings["init_from_hf"],
         hf_config=settings["hf_config"],
-        max_skipped_steps=settings["max_skipped_steps"],
-        replica_check_interval=settings["replica_check_interval"],
         budget=budget,
         batch_by_tokens=bool(settings["step_batch_size_schedule"]),
         skipped_iterations=_skipped_iterations(settings),
-        multiple_validation_sets=settings["multiple_validation_sets"],
-        full_validation=settings["full_validation"],
-        skip_train=settings["skip_train"],
     )
     training = from_progress(training, settings["seq_length"], iteration=0, samples=0, tokens=0)
     if training.iterations == 0:

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from megazero.config.flag import Flag, dashed
+from megazero.config.values import Kind
 
 Flags = Mapping[str, Any]  # Values by flag name.
 # What a run may do when the field differs from its checkpoint's:
@@ -54,6 +55,24 @@ def setting(
     return field(default=default, metadata={"setting": complete})
 
 
+def option(
+    name: str,
+    kind: Kind,
+    help: str,
+    default: object = None,
+    *,
+    resume: Literal["free", "unchecked"] = "unchecked",
+    **details: Any,
+) -> Any:
+    """A field outside the model's config that has one flag's value. The arguments are `Flag`'s."""
+    flag = Flag(name, kind, help, default, **details)
+    return setting(flag, default=flag.fallback, resume=resume)
+
+
+def flags_of(config_type: type) -> tuple[Flag, ...]:
+    return tuple(flag for setting in settings_of(config_type).values() for flag in setting.flags)
+
+
 def settings_of(config_type: type) -> dict[str, Setting]:
-    """By field name."""
-    return {f.name: f.metadata["setting"](f.name) for f in fields(config_type)}
+    """By field name, for the fields that declare one."""
+    return {f.name: f.metadata["setting"](f.name) for f in fields(config_type) if f.metadata}

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ALTERNATIVES, WORKING
 from megazero.config.model import ModelConfig
+from megazero.config.setting import settings_of
 from megazero.config.sources import Source
 from megazero.config.values import listing
 from megazero.errors import UsageError
@@ -56,6 +57,11 @@ class Settings:
         if name in self._invalid:
             raise _Unresolved
         return self._values.get(name, WORKING[name].fallback)
+
+    def build(self, config_type: type[Result], **resolved: object) -> Result:
+        """A config from the flags that its fields declare. `resolved` gives the other fields."""
+        declared = settings_of(config_type).items()
+        return config_type(**{name: self[s.flags[0].name] for name, s in declared} | resolved)
 
     def given(self, name: str) -> bool:
         return name in self._given

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megazero.config.model import MODEL_SETTINGS, may_change
-from megazero.config.run import RunConfig
+from megazero.config.data import DataConfig
+from megazero.config.model import MODEL_SETTINGS, ModelConfig, may_change
+from megazero.config.optimization import OptimizerConfig
+from megazero.config.run import RunConfig, TrainingConfig
+from megazero.config.setting import settings_of
 from megazero.errors import UsageError
 from megazero.training.job import Job
 from megazero.training.progress import (
@@ -17,13 +20,15 @@ from megazero.training.run_metadata import RunMetadata, as_stored, completed
 
 Ranges = list[range]
 
+
+def _labels(config_type: type) -> dict[str, str]:
+    settings = settings_of(config_type).items()
+    return {field: setting.label for field, setting in settings if setting.resume != "unchecked"}
+
+
 # Section -> field -> what a user knows it by. The layout is absent: it may change freely.
 NAMES = {
-    "model": {
-        field: setting.label
-        for field, setting in MODEL_SETTINGS.items()
-        if setting.resume != "unchecked"
-    },
+    "model": _labels(ModelConfig),
     "learning_rate": {
         "peak": "--lr",
         "floor": "--min-lr",
@@ -36,26 +41,14 @@ NAMES = {
         "embedding_peak": "--decoupled-lr",
         "embedding_floor": "--decoupled-min-lr",
     },
-    "optimizer": {
-        "kind": "--optimizer",
-        "weight_decay": "--weight-decay",
-        "beta1": "--adam-beta1",
-        "beta2": "--adam-beta2",
-        "epsilon": "--adam-eps",
-        "momentum": "--sgd-momentum",
-        "clip_norm": "--clip-grad",
-    },
+    "optimizer": _labels(OptimizerConfig),
     "precision": {
         "dtype": "the precision (--bf16, --fp16)",
         "loss_scale": "the loss scaling (--loss-scale, --initial-loss-scale)",
     },
-    "training": {"batch": "--global-batch-size", "iterations": "--train-iters", "seed": "--seed"},
-    "data": {
-        "seq_length": "--seq-length",
-        "eod_mask_loss": "--eod-mask-loss",
-        "reset_position_ids": "--reset-position-ids",
-        "reset_attention_mask": "--reset-attention-mask",
-    },
+    "training": {"batch": "--global-batch-size", "iterations": "--train-iters"}
+    | _labels(TrainingConfig),
+    "data": {"seq_length": "--seq-length"} | _labels(DataConfig),
 }
 _DIGESTS = {
     "data": "the data (--data-path, its weights or --split) is not the checkpoint's",
