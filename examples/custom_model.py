@@ -19,8 +19,8 @@ from megazero.nn import (
     AuxLoss,
     BuildContext,
     ColumnParallelLinear,
-    Context,
     DotProductAttention,
+    ForwardContext,
     RotaryEmbedding,
     RowParallelLinear,
     Segment,
@@ -37,9 +37,9 @@ class GatedAttention(nn.Module):
         heads = {"q": config.num_heads, "gate": config.num_heads}
         heads |= {"k": config.num_kv_heads, "v": config.num_kv_heads}
         # One matmul for all four. Each is split between the ranks by whole heads.
-        segments = [Segment(name, count * size, grain=size) for name, count in heads.items()]
+        segments = [Segment(name, count * size, multiple_of=size) for name, count in heads.items()]
         self.projection = ColumnParallelLinear(build, config.hidden_size, segments)
-        self.own_heads = [max(1, count // build.tp_size) for count in heads.values()]
+        self.own_heads = [width // size for width in self.projection.local_sizes]
         # A plain parameter: every rank holds all of it, and its gradient is summed for us.
         self.temperature = nn.Parameter(torch.ones(size))
         self.rotary = RotaryEmbedding(build)
@@ -48,7 +48,7 @@ class GatedAttention(nn.Module):
             build, config.num_heads * size, config.hidden_size, std=config.residual_init_std
         )
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         batch, length = context.batch["tokens"].shape
         heads = self.projection(x).view(batch, length, sum(self.own_heads), -1)
         query, gate, key, value = heads.split(self.own_heads, dim=2)
@@ -66,7 +66,7 @@ class Block(TransformerBlock):
         if layer == build.config.num_layers // 2:
             self.penalty = AuxLoss("stream_penalty", build.config.options["penalty_weight"])
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         x = super().forward(x, context)
         if self.penalty is not None:
             self.penalty(x.float().square().mean(dim=-1), context)  # A value for each token.

@@ -1,8 +1,9 @@
 """The layers of the built-in models, for use in your own. See docs/custom-models.md."""
 
+from megazero.models.after_step import StepContext
 from megazero.models.attention import DotProductAttention, RotaryEmbedding, SelfAttention
 from megazero.models.block import TransformerBlock
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.dropout import Dropout
 from megazero.models.embedding import Embedding
 from megazero.models.lm_head import LMHead
@@ -21,10 +22,10 @@ __all__ = [
     "AuxLoss",
     "BuildContext",
     "ColumnParallelLinear",
-    "Context",
     "DotProductAttention",
     "Dropout",
     "Embedding",
+    "ForwardContext",
     "LMHead",
     "Metric",
     "Norm",
@@ -32,6 +33,7 @@ __all__ = [
     "RowParallelLinear",
     "Segment",
     "SelfAttention",
+    "StepContext",
     "TransformerBlock",
     "copy_to_tensor_parallel_region",
     "reduce_from_tensor_parallel_region",

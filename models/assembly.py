@@ -1,17 +1,21 @@
 """Makes a pipeline layer of an nn.Module: finds its parameters, names them, and places it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from megazero.errors import UsageError
+from megazero.models.attention import SelfAttention
 from megazero.models.block import TransformerBlock
 from megazero.models.context import BuildContext
 from megazero.models.dropout import Dropout
 from megazero.models.embedding import Embedding
+from megazero.models.initial_values import RecordInitialization
 from megazero.models.lm_head import LMHead
+from megazero.models.mlp import MLP
 from megazero.models.spec import ModelSpec
 from megazero.pipeline.layers import Layer
 from megazero.sharding.parameter import ShardedParam
@@ -43,13 +47,42 @@ def make_layer(
         name = f"layers.{number}"
         module = _construct(name, seed, build, spec.block or TransformerBlock, number)
         layer = Layer(name, "block", module, module, [])
+    _check_parts(layer)
     initial = _find_parameters(layer, build)
     for path, part in module.named_modules(prefix=layer.name):
         for key, buffer in list(part.named_buffers(recurse=False)):
             setattr(part, key, buffer.to(build.parallel.device))
         if isinstance(part, Dropout):
             part.place(path)
+        if isinstance(part, TransformerBlock | SelfAttention | MLP):
+            part.fuses = all(_is_stock(getattr(part, name)) for name in part.FUSED_PARTS)
     return layer, initial
+
+
+def _is_stock(part: nn.Module) -> bool:
+    """A fused path calls neither a part's hooks nor its `forward`, so both must be ours."""
+    return all(
+        type(module).__module__.startswith("megazero.")
+        and "forward" not in vars(module)
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        for module in part.modules()
+    )
+
+
+def _check_parts(layer: Layer) -> None:
+    for path, part in layer.module.named_modules(prefix=layer.name):
+        for kind, end in ((Embedding, "embedding"), (LMHead, "head")):
+            if isinstance(part, kind) and layer.kind != end:
+                raise UsageError(
+                    f"{path} is an {kind.__name__}, whose vocabulary table only the model's {end} "
+                    "may hold; give this layer parameters of its own"
+                )
+        if isinstance(part, nn.modules.dropout._DropoutNd) and part.p:
+            raise UsageError(
+                f"{path} draws from PyTorch's random generator, so its result would depend on "
+                "the layout; use megazero.nn.Dropout"
+            )
 
 
 def _construct(
@@ -58,7 +91,9 @@ def _construct(
     """With a generator of the layer's own, so that plain parameters start alike in any layout."""
     build.parallel.declared.clear()
     device = "meta" if build.parallel.device.type == "meta" else "cpu"
-    with torch.random.fork_rng(devices=[]), torch.device(device):
+    ours = factory in (Embedding, TransformerBlock, LMHead)
+    recording = nullcontext() if ours else RecordInitialization(name, build)
+    with torch.random.fork_rng(devices=[]), torch.device(device), recording:
         torch.default_generator.manual_seed(digest(seed, name, bits=64))
         module = factory(build, *arguments)
     if not isinstance(module, nn.Module):
@@ -98,12 +133,12 @@ def _check_split(spec: ParamSpec, ranks: int) -> None:
     if spec.split_dim is None or spec.embedding:  # A vocabulary is padded.
         return
     for segment in spec.segments or (Segment("", spec.shape[spec.split_dim]),):
-        grains, rest = divmod(segment.length, segment.grain)
+        pieces, rest = divmod(segment.length, segment.multiple_of)
         # Several ranks may hold one key/value head.
-        shared = segment.grain > 1 and grains and ranks % grains == 0
-        if rest or (grains % ranks and not shared):
-            pieces = f"{segment.length / segment.grain:g} x {segment.grain}"
+        shared = segment.multiple_of > 1 and pieces and ranks % pieces == 0
+        if rest or (pieces % ranks and not shared):
+            entries = f"{segment.length / segment.multiple_of:g} x {segment.multiple_of}"
             raise UsageError(
                 f"{spec.name} cannot be split over --tensor-model-parallel-size {ranks}: "
-                f"{segment.name or f'dimension {spec.split_dim}'} has {pieces} entries"
+                f"{segment.name or f'dimension {spec.split_dim}'} has {entries} entries"
             )

@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megazero.errors import UsageError
 from megazero.kernels.interface import AttentionOptions
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.norm import Norm
 from megazero.sharding.spec import Segment
 from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
@@ -18,7 +18,7 @@ class RotaryEmbedding(nn.Module):
         super().__init__()
         self.kernels, self.interleaved = build.kernels, build.config.rotary_interleaved
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         if context.rotary is None:
             return x
         return self.kernels.rope(x, *context.rotary, self.interleaved)
@@ -28,7 +28,8 @@ class DotProductAttention(nn.Module):
     """Causal attention over this rank's heads, with the run's document masks and dropout.
 
     query is [batch, seq, heads, size], and key and value may have fewer heads. The result is
-    [batch * seq, heads * size]. An option that is left out is the config's for that layer.
+    [batch * seq, heads * size]. An option that is left out is the config's for that layer,
+    and a `window` or a `softcap` of 0 is none.
     """
 
     def __init__(
@@ -43,11 +44,11 @@ class DotProductAttention(nn.Module):
         super().__init__()
         config = build.config
         self.kernels, self.recompute = build.kernels, build.recompute_attention
-        self.dropout, self.window = config.attention_dropout, window or config.window_of(layer)
-        self.scale = scale or config.attention_scale
-        self.softcap = softcap or config.attention_softcap
+        self.dropout, self.scale = config.attention_dropout, scale or config.attention_scale
+        self.window = config.window_of(layer) if window is None else window or None
+        self.softcap = config.attention_softcap if softcap is None else softcap or None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, context: ForwardContext) -> Tensor:
         seeds, (batch, length, heads, _) = context.seeds.heads, query.shape
         if seeds is not None and seeds.shape[1] != heads:
             raise UsageError(
@@ -68,6 +69,9 @@ class DotProductAttention(nn.Module):
 
 class SelfAttention(nn.Module):
     """[this rank's tokens, hidden] -> the same. A variant may override `attend` alone."""
+
+    FUSED_PARTS = ("qkv", "rotary", "out")
+    fuses = False  # Set once the layer is made, if those parts are the stock ones.
 
     def __init__(self, build: BuildContext, layer: int) -> None:
         super().__init__()
@@ -90,23 +94,33 @@ class SelfAttention(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, context: Context, *, add_bias: bool = True, add_to: Tensor | None = None
+        self,
+        x: Tensor,
+        context: ForwardContext,
+        *,
+        add_bias: bool = True,
+        add_to: Tensor | None = None,
     ) -> Tensor:
         """The keywords are RowParallelLinear's, for a block that fuses the residual sum."""
-        config, qkv, normed = self.config, self.qkv, self.q_norm is not None
-        fused = qkv(x, bias_gradient=False)  # [batch * seq, heads * size]
-        fused = fused.view(*context.batch.tokens.shape, -1, config.head_size)
-        # Without a norm in between, the split does the rotation.
-        rotary = None if normed else context.rotary
+        config, qkv, fuses = self.config, self.qkv, self.fuses
+        # If it can, the kernel that splits q, k and v also rotates, and sums the bias's gradient.
+        rotates = fuses and self.q_norm is None and self.k_norm is None
+        joined = qkv(x, bias_gradient=False) if fuses else qkv(x)  # [batch * seq, heads * size]
         query, key, value = self.kernels.split_qkv(
-            fused, self.kv_heads, qkv.bias_operand(), rotary, config.rotary_interleaved
+            joined.view(*context.batch.tokens.shape, -1, config.head_size),
+            self.kv_heads,
+            qkv.bias_operand() if fuses else None,
+            context.rotary if rotates else None,
+            config.rotary_interleaved,
         )
-        del fused
-        if self.q_norm is not None and self.k_norm is not None:
-            query, key = self.q_norm(query), self.k_norm(key)
+        del joined
+        if not rotates:
+            query = query if self.q_norm is None else self.q_norm(query)
+            key = key if self.k_norm is None else self.k_norm(key)
             query, key = self.rotary(query, context), self.rotary(key, context)
-        return self.out(self.attend(query, key, value, context), add_bias=add_bias, add_to=add_to)
+        attended = self.attend(query, key, value, context)
+        return self.out(attended, add_bias=add_bias, add_to=add_to) if fuses else self.out(attended)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: ForwardContext) -> Tensor:
         """As DotProductAttention, on this rank's heads after their norms and rotation."""
         return self.core(query, key, value, context)

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from megazero.models.attention import SelfAttention
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.mlp import MLP
 from megazero.models.norm import Norm
 
 
 class TransformerBlock(nn.Module):
     """`attention` and `mlp` may be any modules that are called as `module(x, context)`."""
+
+    FUSED_PARTS = ("attention_norm", "attention", "mlp_norm", "mlp")
+    fuses = False  # Set once the layer is made, if those parts are the stock ones.
 
     def __init__(
         self,
@@ -23,7 +26,7 @@ class TransformerBlock(nn.Module):
         super().__init__()
         post_norms = build.config.post_norms
         self.kernels, self.dropout = build.kernels, build.config.hidden_dropout
-        self.alone = build.tp_size == 1
+        self.single_rank = build.tp_size == 1
         self.attention_norm = Norm(build)
         self.attention = SelfAttention(build, layer) if attention is None else attention
         self.post_attention_norm = Norm(build) if post_norms else None
@@ -31,9 +34,9 @@ class TransformerBlock(nn.Module):
         self.mlp = MLP(build) if mlp is None else mlp
         self.post_mlp_norm = Norm(build) if post_norms else None
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         attention, mlp, first, second = self.attention, self.mlp, self.attention_norm, self.mlp_norm
-        ours = type(attention) is SelfAttention and type(mlp) is MLP
+        ours = self.fuses and type(attention) is SelfAttention and type(mlp) is MLP
         if ours and type(first) is type(second) is Norm and self.post_mlp_norm is None:
             return self._fused(x, context, attention, mlp)  # type: ignore[arg-type]
         seeds = context.seeds
@@ -48,27 +51,29 @@ class TransformerBlock(nn.Module):
             return x + branch
         return self.kernels.bias_dropout_add(branch, None, x, self.dropout, seeds)
 
-    def _fused(self, x: Tensor, context: Context, attention: SelfAttention, mlp: MLP) -> Tensor:
+    def _fused(
+        self, x: Tensor, context: ForwardContext, attention: SelfAttention, mlp: MLP
+    ) -> Tensor:
         """The same in the fewest passes over memory: biases and sums join other kernels."""
         first, second, seeds = self.attention_norm, self.mlp_norm, context.seeds
         out_bias, down_bias = attention.out.bias_operand(), mlp.down.bias_operand()
         if seeds.mlp_rows is not None:
             add, dropout = self.kernels.bias_dropout_add, self.dropout
-            normed, x = first.branch(x)
+            normed, x = first.with_residual(x)
             branch = attention(normed, context, add_bias=False)
             x = add(branch, out_bias, x, dropout, seeds.attention_rows)
             del branch
-            normed, x = second.branch(x)
+            normed, x = second.with_residual(x)
             return add(mlp(normed, context, add_bias=False), down_bias, x, dropout, seeds.mlp_rows)
-        # Without dropout, a branch's last bias can join the stream while its norm reads that.
-        if self.alone and not torch.compiler.is_compiling():
-            # With no sum over ranks in between, the branch's last matmul adds to the stream itself.
-            normed, x = first.branch(x, next_bias=out_bias, copy=True)
+        # Without dropout, a branch's last bias can join the residual while its norm reads that.
+        if self.single_rank and not torch.compiler.is_compiling():
+            # With no sum over ranks in between, the branch's last matmul adds to the residual.
+            normed, x = first.with_residual(x, next_bias=out_bias, copy=True)
             x = attention(normed, context, add_bias=False, add_to=x)
-            normed, x = second.branch(x, next_bias=down_bias, copy=True)
+            normed, x = second.with_residual(x, next_bias=down_bias, copy=True)
             return mlp(normed, context, add_bias=False, add_to=x)
-        normed, x = first.branch(x, next_bias=out_bias)
-        normed, x = second.branch(
+        normed, x = first.with_residual(x, next_bias=out_bias)
+        normed, x = second.with_residual(
             attention(normed, context, add_bias=False), x, next_bias=down_bias
         )
         return x + mlp(normed, context, add_bias=False)

@@ -10,7 +10,8 @@ from torch import Tensor
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
 from megazero.models.assembly import make_layer
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
+from megazero.models.dropout import DROPOUT, misplaced_dropout
 from megazero.models.spec import ModelSpec
 from megazero.pipeline.layers import FusedLoss, Layer
 from megazero.sharding.parameter import ShardedParam
@@ -33,6 +34,22 @@ def check_shapes(layer: Layer, spec: ModelSpec, build: BuildContext, number: int
                 f"{build.tp_size}, and {theirs.get(name)} without, so its split is not declared; "
                 "make it with build.parameter(whole_shape, split_dim=...) or a parallel linear"
             )
+    inits = {sharded.spec.name: sharded.spec.init for sharded in reference.sharded_params}
+    for sharded in layer.sharded_params:
+        if not sharded.spec.tied and sharded.spec.init != inits[sharded.spec.name]:
+            raise UsageError(
+                f"{sharded.spec.name} is initialised from the shape of one rank's share; give "
+                "nn.init.normal_ a std that follows from the whole shape"
+            )
+
+
+def check_tie(embedding: Layer, head: Layer) -> None:
+    for end, kind in ((embedding, "Embedding"), (head, "LMHead")):
+        if not any(sharded.spec.tied for sharded in end.sharded_params):
+            raise UsageError(
+                f"the embedding and the output layer are tied, but the model's {end.name} has no "
+                f"megazero.nn.{kind}; add --untie-embeddings-and-output-weights"
+            )
 
 
 class CheckedForward:
@@ -54,17 +71,24 @@ class CheckedForward:
         # With sequence parallelism, both regions give a rank a part of the gradient.
         self._regions_differ = build.tp_size > 1 and not build.parallel.sequence_parallel
         self._unseen = {s for s in replicated if self._regions_differ and s.param.requires_grad}
-        self._first = True
+        self._forwards = 0  # In training.
+        self._may_draw = False
 
-    def __call__(self, x: Tensor | None, context: Context) -> Any:
+    def __call__(self, x: Tensor | None, context: ForwardContext) -> Any:
         module, compiled = self._layer.module, self.forward is not self._layer.module
         if module.training != context.training:
             module.train(context.training)
-        first, self._first = self._first and context.training, self._first and not context.training
-        generators = self._generator_states() if first else []
+        self._forwards += context.training
+        first = context.training and self._forwards == 1
+        generators, context.fused_losses = self._generator_states() if first else [], 0
         result = self.forward(x, context)
         self._check_result(result, context)
-        if first and not all(map(torch.equal, generators, self._generator_states())):
+        if first and self._parallel.device.type != "meta":
+            drew = not all(map(torch.equal, generators, self._generator_states()))
+            # The check runs the layer's collectives, so its ranks must agree to make it.
+            self._may_draw = any(self._parallel.group.all_gather_object(drew))
+        # At each power of two, as a weight that starts at zero hides a draw at first.
+        if self._may_draw and context.training and self._forwards.bit_count() == 1:
             self._check_repeatable(_outputs(result, context), x, context)
         if first and compiled:  # A compiled graph shows nothing of its inside.
             self._check_graph(x, self._run_again(x, context))
@@ -74,9 +98,14 @@ class CheckedForward:
             self._check_graph(x, _outputs(result, context))
         return result
 
-    def _check_result(self, result: object, context: Context) -> None:
+    def _check_result(self, result: object, context: ForwardContext) -> None:
         parallel, head = self._parallel, self._layer.kind == "head"
         tokens = context.batch.tokens.numel() // parallel.token_slices
+        if context.fused_losses > isinstance(result, FusedLoss):
+            raise UsageError(
+                "head calls LMHead.forward without returning its result, but that call already "
+                "adds the output layer's gradient; compute other losses from logits(x)"
+            )
         got = type(result).__name__
         if isinstance(result, Tensor):
             got = f"{result.dtype} {tuple(result.shape)}"
@@ -96,12 +125,14 @@ class CheckedForward:
         on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
         return [torch.get_rng_state(), *on_gpu]
 
-    def _run_again(self, x: Tensor | None, context: Context) -> list[Tensor]:
+    def _run_again(self, x: Tensor | None, context: ForwardContext) -> list[Tensor]:
         again = replace(context)
         again.recomputing = True
         return _outputs(self._layer.module(x, again), again)
 
-    def _check_repeatable(self, outputs: list[Tensor], x: Tensor | None, context: Context) -> None:
+    def _check_repeatable(
+        self, outputs: list[Tensor], x: Tensor | None, context: ForwardContext
+    ) -> None:
         """Another thread may have drawn from the generator, so the results decide."""
         for ours, again in zip(outputs, self._run_again(x, context), strict=True):
             if not torch.allclose(ours, again, rtol=1e-2, atol=1e-6, equal_nan=True):
@@ -115,6 +146,9 @@ class CheckedForward:
         name, parallel = self._layer.name, self._parallel
         regions: dict[ShardedParam, set[bool]] = {}
         for source, inside, splits_output in uses_in_graph(outputs):
+            if not isinstance(source, Tensor) and splits_output is None:
+                self._check_node(source, inside)
+                continue
             sharded = self._sharded.get(id(source))
             if splits_output is None and source is not x and sharded is None:
                 raise UsageError(
@@ -122,13 +156,19 @@ class CheckedForward:
                     "its modules' parameters, and so would never be trained or saved; assign it "
                     "to an attribute, or keep it in an nn.ModuleList or an nn.ParameterList"
                 )
-            if sharded is not None:
-                regions.setdefault(sharded, set()).add(inside)
-            elif parallel.group.size > 1 and inside != bool(splits_output):
-                raise UsageError(_wrong_region(name, source, inside))
-        for sharded, used in regions.items() if self._regions_differ else ():
-            if sharded.spec.split_dim is not None:
+            if parallel.group.size == 1:
                 continue
+            if sharded is None:
+                if inside != bool(splits_output):
+                    raise UsageError(_wrong_region(name, source, inside))
+            elif sharded.spec.split_dim is None:
+                regions.setdefault(sharded, set()).add(inside)
+            elif not inside:
+                raise UsageError(
+                    f"{name} treats {sharded.spec.name} as whole, but each tensor-parallel rank "
+                    "has only its share; use it only on a rank's own heads or channels"
+                )
+        for sharded, used in regions.items() if self._regions_differ else ():
             if len(used) > 1:
                 raise UsageError(
                     f"{sharded.spec.name} is used both on a rank's own heads or channels and on "
@@ -137,6 +177,15 @@ class CheckedForward:
                 )
             sharded.contributes = True in used or parallel.group.rank == 0
             self._unseen.discard(sharded)
+
+    def _check_node(self, node: Any, inside: bool) -> None:
+        if node.name() == "CheckpointFunctionBackward":
+            raise UsageError(
+                f"{self._layer.name} calls torch.utils.checkpoint in its reentrant form, which "
+                "hides where parameters are used; pass use_reentrant=False"
+            )
+        if inside and self._parallel.group.size > 1 and (path := node.metadata.get(DROPOUT)):
+            raise misplaced_dropout(path)
 
     def _refuse_late_use(self, outputs: Iterable[Tensor]) -> None:
         for use in uses_in_graph(outputs):
@@ -148,7 +197,7 @@ class CheckedForward:
                 )
 
 
-def _outputs(result: Any, context: Context) -> list[Tensor]:
+def _outputs(result: Any, context: ForwardContext) -> list[Tensor]:
     main = result.hidden if isinstance(result, FusedLoss) else result
     return [main, *(reported.values for reported in context.reported)]
 

@@ -79,7 +79,7 @@ class Seeds(NamedTuple):
 
 
 @dataclass(eq=False)
-class Context(LayerContext):
+class ForwardContext(LayerContext):
     """Public: `batch`, `training`, `recomputing` and `token_values`.
 
     It has nothing that names its layer, so that all blocks share one compiled graph.
@@ -89,6 +89,7 @@ class Context(LayerContext):
     rotary: tuple[Tensor, Tensor] | None = None  # cos and sin: [batch, seq, pairs]
     seeds: Seeds = Seeds()
     cached_attention: Callable[..., Tensor] | None = None  # While generating.
+    fused_losses: int = field(default=0, init=False)  # Calls of LMHead.forward.
 
     def token_values(self, key: str) -> Tensor:
         return self.parallel.own_tokens(self.batch[key].flatten(0, 1))

@@ -15,9 +15,10 @@ from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
 from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
+from megazero.models.after_step import AfterStep
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
-from megazero.models.checks import CheckedForward, check_shapes
-from megazero.models.context import BuildContext, Context, Seeds
+from megazero.models.checks import CheckedForward, check_shapes, check_tie
+from megazero.models.context import BuildContext, ForwardContext, Seeds
 from megazero.models.cost import block_flops, output_flops
 from megazero.models.reporting import AuxLoss
 from megazero.models.rotary import rotary_table
@@ -58,7 +59,7 @@ def build_context(
 
 
 def own_stages(config: RunConfig, topology: Topology) -> dict[int, range]:
-    """The numbers of this rank's layers, by stage."""
+    """The indices of this rank's layers, by stage. The embedding's is -1."""
     stages = stage_blocks(config.model, config.layout, config.data.seq_length)
     stages[0] = range(EMBEDDING, stages[0].stop)
     stages[-1] = range(stages[-1].start, stages[-1].stop + 1)
@@ -80,14 +81,15 @@ class Decoder:
         self.config, self.parallel = build.config, build.parallel
         self._numbers, self._seed = stages, seed
         self.initial_values: dict[str, Tensor] = {}  # Of plain parameters, as they were made.
+        ends = self._tied_ends(spec, build)
         self.stages = {
-            stage: [self._layer(spec, build, number) for number in numbers]
+            stage: [ends.get(number) or self._layer(spec, build, number) for number in numbers]
             for stage, numbers in stages.items()
         }
         self._layers = [layer for layers in self.stages.values() for layer in layers]
         modules = [module for layer in self._layers for module in layer.module.modules()]
         self.metric_names = [module.name for module in modules if isinstance(module, AuxLoss)]
-        self._hooks = [hook for m in modules if (hook := getattr(m, "after_step", None))]
+        self.after_step = AfterStep(self._layers)
         self.set_length(seq_length)
 
     def set_length(self, length: int) -> None:
@@ -114,26 +116,24 @@ class Decoder:
                 # A user's block may have code that cannot be traced, which then runs eagerly.
                 owner = layer.forward if isinstance(layer.forward, CheckedForward) else layer
                 whole = owner is layer
-                owner.forward = torch.compile(layer.module.forward, fullgraph=whole, dynamic=False)
-
-    @torch.no_grad()
-    def after_step(self, updated: bool) -> None:
-        for hook in self._hooks:
-            hook(updated)
+                call = layer.module.forward if whole else layer.module  # Only this runs its hooks.
+                owner.forward = torch.compile(call, fullgraph=whole, dynamic=False)
 
     def activation_buffer(self, batch: MicroBatch) -> Tensor:
         parallel = self.parallel
         shape = batch.tokens.numel() // parallel.token_slices, self.config.hidden_size
         return torch.empty(shape, dtype=parallel.dtype, device=parallel.device)
 
-    def contexts(self, batch: MicroBatch, stage: int, training: bool) -> dict[Layer, Context]:
+    def contexts(
+        self, batch: MicroBatch, stage: int, training: bool
+    ) -> dict[Layer, ForwardContext]:
         config, numbers, places = self.config, self._numbers[stage], batch.positions
         rotary = {base: (cos[places], sin[places]) for base, (cos, sin) in self._rotary.items()}
         drops = training and (config.hidden_dropout or config.attention_dropout)
         seeds = self._seeds(batch, numbers) if drops else {}
         own_base = config.window_rotary_base
         return {
-            layer: Context(
+            layer: ForwardContext(
                 batch,
                 training,
                 self.parallel,
@@ -142,6 +142,16 @@ class Decoder:
             )
             for layer, number in zip(self.stages[stage], numbers, strict=True)
         }
+
+    def _tied_ends(self, spec: ModelSpec, build: BuildContext) -> dict[int, Layer]:
+        """A user's end may freeze or initialise the tied table, so a rank with one makes both."""
+        ends = (EMBEDDING, self.config.num_layers)
+        held = any(end in numbers for numbers in self._numbers.values() for end in ends)
+        if not (held and self.config.tied_embeddings and (spec.embedding or spec.head)):
+            return {}
+        layers = {number: self._layer(spec, build, number) for number in ends}
+        check_tie(*layers.values())
+        return layers
 
     def _layer(self, spec: ModelSpec, build: BuildContext, number: int) -> Layer:
         layer, initial = make_layer(spec, build, number, self._seed)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import Normal, ParamSpec
 from megazero.tensor_parallel.embedding import vocab_parallel_embedding
@@ -46,7 +46,7 @@ class Embedding(nn.Module):
             )
             self.position_weight = self._positions.param
 
-    def forward(self, _: None, context: Context) -> Tensor:
+    def forward(self, _: None, context: ForwardContext) -> Tensor:
         batch, config, parallel = context.batch, self.build.config, self.build.parallel
         tokens = batch.tokens.flatten()
         x = vocab_parallel_embedding(self._words, tokens, parallel, config.padding_token)

@@ -11,9 +11,11 @@ from megazero.errors import UsageError
 from megazero.kernels.attention import attention
 from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.selection.backends import torch_kernels
+from megazero.log import logger
 from megazero.models.assembly import EMBEDDING
 from megazero.models.context import BuildContext
 from megazero.models.decoder import Decoder
+from megazero.models.lm_head import LMHead
 from megazero.models.spec import DECODER, ModelSpec
 from megazero.pipeline.batch import MicroBatch
 from megazero.tensor_parallel.context import TensorParallel
@@ -63,6 +65,16 @@ class Generator:
         self._decoder = Decoder(spec, build, {0: numbers}, seq_length=1)
         self._layers = layers = self._decoder.stages[0]
         self.sharded_params = {s.spec.name: s for layer in layers for s in layer.sharded_params}
+        head = type(layers[-1].module)
+        if (
+            issubclass(head, LMHead)
+            and head.logits is LMHead.logits
+            and head.forward is not LMHead.forward
+        ):
+            logger.warning(
+                f"generating uses LMHead.logits and not {head.__name__}.forward; if that changes "
+                "the logits, override logits(x) too"
+            )
         self.buffers = {name: x for layer in layers for name, x in layer.buffers().items()}
         # A user's layer may mix tokens in ways of its own, so it is given all of them each time.
         self._caches_keys = spec.embedding is None and spec.block is None

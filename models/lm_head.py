@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.embedding import vocabulary_table
 from megazero.models.norm import Norm
 from megazero.pipeline.layers import FusedLoss
@@ -24,8 +24,9 @@ class LMHead(nn.Module):
         self._table = vocabulary_table(build, "output.weight")
         self.weight = self._table.param
 
-    def forward(self, x: Tensor, context: Context) -> FusedLoss:
+    def forward(self, x: Tensor, context: ForwardContext) -> FusedLoss:
         build, batch, hidden = self.build, context.batch, self.norm(x)
+        context.fused_losses += 1
         # A forward that is only checked must add nothing to the table's gradient.
         grad_scale = None if context.recomputing else context.grad_scale
         total, grad = fused_linear_cross_entropy(

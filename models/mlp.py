@@ -5,13 +5,16 @@ from torch import Tensor, nn
 
 from megazero.kernels import bias
 from megazero.kernels.interface import GEGLU_FORMS
-from megazero.models.context import BuildContext, Context
+from megazero.models.context import BuildContext, ForwardContext
 from megazero.sharding.spec import Segment
 from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 
 class MLP(nn.Module):
     """[this rank's tokens, hidden] -> the same."""
+
+    FUSED_PARTS = ("up", "down")
+    fuses = False  # Set once the layer is made, if those parts are the stock ones.
 
     def __init__(self, build: BuildContext) -> None:
         super().__init__()
@@ -27,7 +30,12 @@ class MLP(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, context: Context, *, add_bias: bool = True, add_to: Tensor | None = None
+        self,
+        x: Tensor,
+        context: ForwardContext,
+        *,
+        add_bias: bool = True,
+        add_to: Tensor | None = None,
     ) -> Tensor:
         """The keywords are RowParallelLinear's, for a block that fuses the residual sum."""
         activation, kernels, up = self.activation, self.kernels, self.up
@@ -35,8 +43,10 @@ class MLP(nn.Module):
             x = kernels.swiglu(up(x))
         elif activation in GEGLU_FORMS:
             x = kernels.geglu(up(x), GEGLU_FORMS[activation])
-        elif activation == "squared_relu":
-            x = F.relu(bias.add_bias(up(x, add_bias=False), up.bias_operand())).square()
-        else:
-            x = kernels.bias_gelu(up(x, add_bias=False), up.bias_operand(), activation != "gelu")
-        return self.down(x, add_bias=add_bias, add_to=add_to)
+        else:  # The activation adds the bias.
+            x, up_bias = (up(x, add_bias=False), up.bias_operand()) if self.fuses else (up(x), None)
+            if activation == "squared_relu":
+                x = F.relu(bias.add_bias(x, up_bias)).square()
+            else:
+                x = kernels.bias_gelu(x, up_bias, activation != "gelu")
+        return self.down(x, add_bias=add_bias, add_to=add_to) if self.fuses else self.down(x)

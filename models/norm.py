@@ -31,7 +31,7 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.norm(x, *self._parameters_and_form())
 
-    def branch(
+    def with_residual(
         self,
         x: Tensor,
         residual: Tensor | None = None,
@@ -39,7 +39,7 @@ class Norm(nn.Module):
         next_bias: Tensor | None = None,
         copy: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The input of a residual branch, and the stream that it is added to: see `AddNorm`."""
+        """Fused add and norm. Gives a branch's input, and the residual for it: see `AddNorm`."""
         return self.kernels.add_norm(x, residual, *self._parameters_and_form(), next_bias, copy)
 
     def _parameters_and_form(self) -> tuple[Tensor, Tensor | None, float, bool]:

@@ -43,6 +43,7 @@ def model_from_hf(
     config, read = HfConfig(config_json), family_of(config_json, own).from_hf
     assert read is not None
     config.expect("quantization_config", None)
+    config.expect("is_causal", True)
     model = read(config).normalized()
     if notices is not None:
         notices += (f"config.json: {notice}" for notice in config.notices)

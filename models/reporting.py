@@ -7,7 +7,7 @@ language-model loss is. So neither depends on the micro-batch size or on the lay
 from torch import Tensor, nn
 
 from megazero.errors import UsageError
-from megazero.models.context import Context
+from megazero.models.context import ForwardContext
 from megazero.pipeline.layers import LOSS, TokenValues
 
 
@@ -23,7 +23,7 @@ class AuxLoss(nn.Module):
             raise UsageError(f"a loss or a metric needs a name other than {name!r}")
         self.name, self.weight = name, weight
 
-    def forward(self, values: Tensor, context: Context) -> None:
+    def forward(self, values: Tensor, context: ForwardContext) -> None:
         """`values` are [this rank's tokens], or a scalar that does not depend on the tokens."""
         tokens = context.batch.tokens.numel() // context.parallel.token_slices
         if values.shape not in ((), (tokens,)):
@@ -40,5 +40,5 @@ class Metric(AuxLoss):
     def __init__(self, name: str) -> None:
         super().__init__(name, weight=0.0)
 
-    def forward(self, values: Tensor, context: Context) -> None:
+    def forward(self, values: Tensor, context: ForwardContext) -> None:
         super().forward(values.detach(), context)

@@ -16,7 +16,13 @@ from megazero.config.values import (
 )
 from megazero.errors import UsageError
 
-ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq")
+ROPE_KEYS = (
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "rope_local_base_freq",
+    "original_max_position_embeddings",
+)
 _LAYER_TYPES = {"sliding_attention": True, "full_attention": False}
 
 
@@ -70,7 +76,8 @@ def read_rope(
         return base, None
     if kind == "linear":
         return base, RopeScaling(rope.read("factor", POSITIVE), kind="linear")
-    length = rope.read("original_max_position_embeddings", SIZE, max_positions)
+    key = "original_max_position_embeddings"  # transformers prefers the one at the top.
+    length = config.optional(key, SIZE) or rope.read(key, SIZE, max_positions)
     if kind == "llama3":
         limits = (rope.read(key, POSITIVE) for key in ("low_freq_factor", "high_freq_factor"))
         return base, RopeScaling(rope.read("factor", POSITIVE), next(limits), next(limits), length)

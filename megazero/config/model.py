@@ -62,7 +62,7 @@ def _if_rotary(name: str, otherwise: object) -> Any:
     return lambda flags: flags[name] if _positions(flags) == "rope" else otherwise
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     # fmt: off
     num_layers: int = setting(Flag("num_layers", limits.LAYERS, "Transformer blocks. Required.", aliases=("encoder_num_layers",)))

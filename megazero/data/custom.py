@@ -18,6 +18,7 @@ Split = Literal["train", "valid", "test"]
 Fields = dict[str, NDArray[Any]]
 _IGNORED_LABEL = -100  # As in PyTorch's cross-entropy.
 _GIVEN_KEYS = ("tokens", "labels", "loss_mask", "positions")
+_DECIDING_ITEMS = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class CustomDataset:
     def __init__(self, items: Sequence[Any], context: DatasetContext) -> None:
         self._items, self._context = items, context
         self.name = f"--dataset ({context.split})"
+        self._per_token = self._per_token_keys()
         self.template = self._fields(0)
+        self._check_shifted(self.template)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -54,7 +57,40 @@ class CustomDataset:
         content = b"".join(self.template[key].tobytes() for key in ("tokens", "labels"))
         return hashlib.sha256(b"%d " % len(self) + content).hexdigest()[:32]
 
+    def _per_token_keys(self) -> set[str]:
+        """A value of a fixed shape may happen to be as long as one item, so several decide."""
+
+        def as_long(index: int) -> set[str]:
+            fields = self._unpadded(index)
+            return {key for key in fields if fields[key].shape[:1] == fields["tokens"].shape}
+
+        keys = as_long(0)
+        for index in range(1, min(len(self), _DECIDING_ITEMS)):
+            if keys.issubset(_GIVEN_KEYS):
+                break
+            keys &= as_long(index) | set(_GIVEN_KEYS)
+        return keys
+
+    def _check_shifted(self, fields: Fields) -> None:
+        counted = fields["loss_mask"] > 0
+        tokens, labels = fields["tokens"][counted], fields["labels"][counted]
+        if len(np.unique(tokens)) > 3 and np.array_equal(tokens, labels):
+            raise self._error(
+                0,
+                "has labels that equal its tokens, as transformers wants them; here labels[i] is "
+                "what follows tokens[i], so give tokens[:-1] and labels[1:]",
+            )
+
     def _fields(self, index: int) -> Fields:
+        fields, length = self._unpadded(index), self._context.seq_length
+        count = len(fields["tokens"])
+        for key in self._per_token & fields.keys():
+            if (shape := fields[key].shape)[:1] != (count,):
+                raise self._error(index, f"predicts {count} tokens, and its {key} are {shape}")
+            fields[key] = _padded(fields[key], length)
+        return fields
+
+    def _unpadded(self, index: int) -> Fields:
         item, length = self._items[index], self._context.seq_length
         given = item if isinstance(item, Mapping) else {"tokens": item}
         fields = {str(key): self._array(index, key, value) for key, value in given.items()}
@@ -78,10 +114,7 @@ class CustomDataset:
         fields["labels"] = np.where(counted, fields["labels"], 0)
         fields["loss_mask"] = (counted * fields.get("loss_mask", 1)).astype(np.float32)
         self._check_ranges(index, fields)
-        return {
-            key: _padded(value, length) if value.shape[:1] == (count,) else value
-            for key, value in fields.items()
-        }
+        return fields
 
     def _array(self, index: int, key: object, value: object) -> NDArray[Any]:
         try:

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -132,8 +133,17 @@ def _shared_memory(device: torch.device) -> str:
 
 def _kernels(device: torch.device, world: Group) -> Iterator[tuple[str, str, bool]]:
     """Each backend, how it did on a small GPT-2 and a small Llama, and whether that is a fault."""
-    gpt = ModelConfig(1, 64, 128, 2, 2, 32, 32, 101)
-    llama = ModelConfig(1, 64, 128, 2, 1, 32, 32, 101, "rope", norm="rmsnorm", activation="swiglu")
+    gpt = ModelConfig(
+        num_layers=1,
+        hidden_size=64,
+        ffn_hidden_size=128,
+        num_heads=2,
+        num_kv_heads=2,
+        head_size=32,
+        max_positions=32,
+        vocab_size=101,
+    )
+    llama = replace(gpt, num_kv_heads=1, positions="rope", norm="rmsnorm", activation="swiglu")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     workloads = [Workload(model, dtype, 1, 32, 1, model is llama) for model in (gpt, llama)]
     for name in ("torch", "triton", "apex"):

@@ -94,7 +94,7 @@ class Reporter:
             yield
 
     def step(self, report: StepReport, validation: Losses | None) -> None:
-        logged, computed = self._logs(report.iteration), not report.passed_over
+        logged, computed = self._logs(report.iteration), not report.skipped_by_request
         wanted = logged and computed and self._layer_norms
         norms = _by_layer(self._trainer.optimizer.grad_norms()) if wanted else {}
         if not self._sinks:

@@ -85,7 +85,7 @@ class LogLines(Sink):
     def _line(self) -> str:
         reports = [iteration.report for iteration in self._interval]
         config, last = self._config, reports[-1]
-        run = [iteration for iteration in self._interval if not iteration.report.passed_over]
+        run = [iteration for iteration in self._interval if not iteration.report.skipped_by_request]
         milliseconds = 1000 * statistics.fmean(
             each.report.seconds for each in run or self._interval
         )

@@ -56,7 +56,7 @@ class Terminal(Sink):
         report = iteration.report
         self._ends.append(time.monotonic())
         self._done = report.iteration
-        if not report.passed_over:
+        if not report.skipped_by_request:
             self._latest = iteration
         if not report.skipped:
             self._losses.append(report.loss)

@@ -58,7 +58,7 @@ class ShardedOptimizer:
 
     def step(
         self,
-        settings_of: Callable[[ShardedParam], Hyperparameters | None],
+        hyperparameters_of: Callable[[ShardedParam], Hyperparameters | None],
         loss_scale: float = 1.0,
         sums: Tensor | None = None,
     ) -> StepResult:
@@ -75,8 +75,8 @@ class ShardedOptimizer:
         self._loss_scale = loss_scale
         norm = totals[0].sqrt_().div_(loss_scale)
         skip = (~norm.isfinite()).float()
-        excess = (norm + 1e-6) / (self._clip_norm or math.inf)
-        divisor = (excess.clamp(min=1) * loss_scale).float()
+        inverse_clip_coeff = (norm + 1e-6) / (self._clip_norm or math.inf)
+        divisor = (inverse_clip_coeff.clamp(min=1) * loss_scale).float()
 
         # Offloaded buffers pass through the device: one unit arrives and one leaves while a third
         # is updated.
@@ -86,7 +86,7 @@ class ShardedOptimizer:
             buffers, arrival = arriving.popleft()
             arrival.wait()
             self._update(
-                unit, buffers, [settings_of(s) for s in unit.sharded_params], divisor, skip
+                unit, buffers, [hyperparameters_of(s) for s in unit.sharded_params], divisor, skip
             )
             left, leaving = leaving, self._store(unit, buffers)
             left.wait()
@@ -171,6 +171,6 @@ class ShardedOptimizer:
                 specs=unit.specs,
             )
         )
-        unit.parameters.start_refresh()  # Runs beside the next updates, and the next forward.
+        unit.parameters.start_param_sync()  # Runs beside the next updates, and the next forward.
         if not unit.placement.config.overlap:
             unit.parameters.wait()

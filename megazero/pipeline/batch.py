@@ -9,12 +9,12 @@ from torch import Tensor
 from megazero.kernels.documents import move_starts
 
 _FIXED = ("tokens", "labels", "loss_mask", "positions", "seeds")
-OWN_KEYS = (*_FIXED, "document_starts", "indices")
+OWN_KEYS = (*_FIXED, "document_starts", "token_indices")
 
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch(Mapping[str, Tensor]):
-    """As a mapping it has these fields, `indices`, and whatever else a user's dataset gives."""
+    """As a mapping it has these fields, `token_indices`, and a user's dataset's own keys."""
 
     tokens: Tensor  # int64 [batch, seq]
     labels: Tensor  # int64 [batch, seq]
@@ -25,7 +25,7 @@ class MicroBatch(Mapping[str, Tensor]):
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [batch, ...] each
 
     @property
-    def indices(self) -> Tensor:
+    def token_indices(self) -> Tensor:
         """int32 [batch, seq]: each token's place in its sample."""
         shape, device = self.tokens.shape, self.tokens.device
         return torch.arange(shape[1], dtype=torch.int32, device=device).expand(shape)
@@ -38,7 +38,7 @@ class MicroBatch(Mapping[str, Tensor]):
 
     def __iter__(self) -> Iterator[str]:
         packed = () if self.document_starts is None else ("document_starts",)
-        return iter((*_FIXED, *packed, "indices", *self.extras))
+        return iter((*_FIXED, *packed, "token_indices", *self.extras))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

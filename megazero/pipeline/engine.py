@@ -29,8 +29,8 @@ class PipelineEngine:
         self._layout = layout
         placement = Placement.of(layout.zero, topology)
         self.layers = [layer for layers in model.stages.values() for layer in layers]
-        owners = {name: own for x in self.layers for name, own in x.params_by_owner.items()}
-        units = make_units(owners, placement)
+        buckets = {name: own for x in self.layers for name, own in x.params_by_bucket.items()}
+        units = make_units(buckets, placement)
         self.state = ShardedState([unit for own in units.values() for unit in own], placement)
         everyone = topology.pipeline.all_gather_object(list(model.metric_names))
         self.metric_names = sorted({name for names in everyone for name in names})
@@ -47,16 +47,17 @@ class PipelineEngine:
         add up to those means.
         """
         count = _count_tokens(batches)
-        counting = self._topology.loss.start_all_reduce(count)
+        # The loss group is the data-parallel ranks, which hold the batch's other tokens.
+        count_work = self._topology.loss.start_all_reduce(count)
 
         def grad_scale() -> Tensor:
-            counting.wait()  # Not sooner: it queues behind the last step's gathers.
+            count_work.wait()  # Not sooner: it queues behind the last step's gathers.
             return (loss_scale / count.clamp(min=1)).float()
 
         tasks = {number: stage.training_tasks() for number, stage in self._stages.items()}
         sums = self._run(batches, tasks, grad_scale)
         self.state.finish_gradients()
-        counting.wait()
+        count_work.wait()
         return sums / count.clamp(min=1)
 
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
@@ -71,6 +72,7 @@ class PipelineEngine:
         return {name: x for layer in self.layers for name, x in layer.buffers().items()}
 
     def _program(self, micro_batches: int, training: bool) -> list[Action]:
+        """This rank's schedule: its forward and backward passes, sends and receives, in order."""
         if (micro_batches, training) not in self._programs:
             layout, pipeline = self._layout, self._topology.pipeline
             schedule = make_schedule(layout.schedule, pipeline.size, layout.chunks, micro_batches)

@@ -66,13 +66,13 @@ class Layer:
     backward_reads_parameters: bool = True
 
     @property
-    def params_by_owner(self) -> dict[str, list[ShardedParam]]:
+    def params_by_bucket(self) -> dict[str, list[ShardedParam]]:
         """A vocabulary table stands alone, so that a tied one is sharded alike at both ends."""
-        owners: dict[str, list[ShardedParam]] = {}
+        buckets: dict[str, list[ShardedParam]] = {}
         for sharded in self.sharded_params:
-            owner = sharded.spec.name if sharded.spec.embedding else self.name
-            owners.setdefault(owner, []).append(sharded)
-        return owners
+            bucket = sharded.spec.name if sharded.spec.embedding else self.name
+            buckets.setdefault(bucket, []).append(sharded)
+        return buckets
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that a checkpoint keeps, by their names in it."""

@@ -58,11 +58,11 @@ class Stage:
     ) -> None:
         self._layers = layers
         self._units = {
-            layer: tuple(unit for owner in layer.params_by_owner for unit in units[owner])
+            layer: tuple(unit for bucket in layer.params_by_bucket for unit in units[bucket])
             for layer in layers
         }
         self._split_backward = split_backward
-        self._segments = _segments(layers, recompute)
+        self._recompute_chunks = _recompute_chunks(layers, recompute)
 
     def evaluation_tasks(self) -> list[Task]:
         return [self._reading(_evaluate, layer) for layer in self._layers]
@@ -71,14 +71,17 @@ class Stage:
         forward: list[Task] = []
         backward: list[Task] = []
         weights: list[Task] = []
-        for layers, recomputed in self._segments:
+        for layers, recomputed in self._recompute_chunks:
             if recomputed or layers[0].kind == "head":
                 forward.append(Task(_keep_input, layers[0], ParamAccess()))
             if layers[0].kind != "head":
-                forward += [self._reading(_pass_on if recomputed else _record, x) for x in layers]
-        for layers, recomputed in reversed(self._segments):
+                forward += [
+                    self._reading(_checkpointed_forward if recomputed else _forward_with_graph, x)
+                    for x in layers
+                ]
+        for layers, recomputed in reversed(self._recompute_chunks):
             if recomputed:
-                backward += [self._reading(_replay, layer) for layer in layers]
+                backward += [self._reading(_recompute, layer) for layer in layers]
             for layer in reversed(layers):
                 if self._split_backward and layer.kind == "block":
                     backward.append(self._reading(_backward_inputs, layer))
@@ -98,9 +101,11 @@ class Stage:
         return ParamAccess(reads, writes, tuple(unit for unit in writes if unit not in shared))
 
 
-def _segments(layers: Sequence[Layer], config: RecomputeConfig) -> list[tuple[list[Layer], bool]]:
+def _recompute_chunks(
+    layers: Sequence[Layer], config: RecomputeConfig
+) -> list[tuple[list[Layer], bool]]:
     """Runs of layers, and whether each is recomputed from its input."""
-    segments: list[tuple[list[Layer], bool]] = []
+    chunks: list[tuple[list[Layer], bool]] = []
     blocks = 0
     for layer in layers:
         recomputed = (
@@ -109,11 +114,11 @@ def _segments(layers: Sequence[Layer], config: RecomputeConfig) -> list[tuple[li
             and (config.method == "uniform" or blocks < config.num_layers)
         )
         if recomputed and config.method == "uniform" and blocks % config.num_layers:
-            segments[-1][0].append(layer)
+            chunks[-1][0].append(layer)
         else:
-            segments.append(([layer], recomputed))
+            chunks.append(([layer], recomputed))
         blocks += layer.kind == "block"
-    return segments
+    return chunks
 
 
 def _forward(
@@ -151,20 +156,20 @@ def _leaf(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.detach().requires_grad_()
 
 
-def _record(layer: Layer, microbatch: MicrobatchState) -> None:
+def _forward_with_graph(layer: Layer, microbatch: MicrobatchState) -> None:
     x = _leaf(microbatch.value)
     y, losses = _forward(layer, microbatch, x)
     microbatch.graphs[layer], microbatch.value = Graph(x, y, losses), y.detach()
 
 
-def _pass_on(layer: Layer, microbatch: MicrobatchState) -> None:
+def _checkpointed_forward(layer: Layer, microbatch: MicrobatchState) -> None:
     # With a graph all the same: without one, other kernels might run, and give other bits.
-    _record(layer, microbatch)
+    _forward_with_graph(layer, microbatch)
     del microbatch.graphs[layer]
 
 
-def _replay(layer: Layer, microbatch: MicrobatchState) -> None:
-    """Record the layer again, from its kept input or else from the layer replayed before it."""
+def _recompute(layer: Layer, microbatch: MicrobatchState) -> None:
+    """Run the layer again, from its kept input or else from the output of the layer before it."""
     kept = layer in microbatch.inputs
     x = _leaf(
         microbatch.inputs.pop(layer) if kept else next(reversed(microbatch.graphs.values())).y
@@ -176,18 +181,19 @@ def _backward(layer: Layer, microbatch: MicrobatchState) -> None:
     assert microbatch.grad_scale is not None
     context = microbatch.contexts[layer]
     if layer.kind == "head":
+        # The head's forward waits until now, so that its loss and its gradient take one pass.
         x, context.grad_scale = _leaf(microbatch.inputs.pop(layer)), microbatch.grad_scale()
         fused, losses = _forward(layer, microbatch, x)
         y, grad = (fused.hidden, fused.grad) if isinstance(fused, FusedLoss) else (None, None)
     else:
         (x, y, losses), grad = microbatch.graphs.pop(layer), microbatch.value
     # A frozen embedding has no graph.
-    roots, seeds = ([y], [grad]) if y is not None and y.requires_grad else ([], [])
+    outputs, grad_outputs = ([y], [grad]) if y is not None and y.requires_grad else ([], [])
     for _, values, weight in losses:
         per_token = context.token_values("loss_mask") * (weight * microbatch.grad_scale())
-        roots.append(values.expand_as(per_token))
-        seeds.append(per_token)
-    torch.autograd.backward(roots, seeds)
+        outputs.append(values.expand_as(per_token))
+        grad_outputs.append(per_token)
+    torch.autograd.backward(outputs, grad_outputs)
     microbatch.value = None if x is None else torch.zeros_like(x) if x.grad is None else x.grad
     grads = take_gradients(layer.sharded_params)
     if layer in microbatch.deferred:

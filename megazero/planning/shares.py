@@ -121,7 +121,7 @@ class Partitioner:
 
         def units(layer: Layer) -> Units:
             shapes = defaultdict(list)
-            for owner, sharded_params in layer.params_by_owner.items():
+            for owner, sharded_params in layer.params_by_bucket.items():
                 for param in (sharded.param for sharded in sharded_params):
                     shapes[owner, param.requires_grad].append(tuple(param.shape))
             flats = {key: FlatLayout(own, 0, shards) for key, own in shapes.items()}

@@ -50,9 +50,9 @@ class ShardedParam:
         # that fills it with zeros.
         self.written = False
         self.deferred: DeferredGradients | None = None  # While set, it takes all gradient work.
-        # False for a copy whose gradient is all of what another rank adds to their sum already.
+        # False where the gradient only duplicates that of another tensor-parallel rank.
         self.contributes = True
-        self._sink: Tensor | None = None
+        self._sink: Tensor | None = None  # An fp32 leaf for the gradient: see `operand`.
 
     @classmethod
     def declare(

@@ -22,7 +22,9 @@ class Segment:
 
     name: str
     length: int
-    grain: int = 1  # It is cut only at multiples of this: a head's size.
+    # It is split only at multiples of this: a head's size. With fewer such pieces than ranks,
+    # neighbouring ranks hold the same one, as in grouped-query attention.
+    multiple_of: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class ParamSpec:
     split_dim: int | None = None  # None: every tensor-parallel rank holds all of it.
     segments: tuple[Segment, ...] = ()
     pad_to: int = 1  # Each rank's share of the split dimension is padded to a multiple of this.
-    # Whether tensor-parallel copies each see part of the gradient, rather than all of it.
+    # Whether tensor-parallel copies each see part of the gradient, which must then be all-reduced.
+    # Megatron marks such a parameter `sequence_parallel`, and DTensor its gradient Partial.
     partial_gradient: bool = False
     tied: bool = False  # Held by the first pipeline stage and the last.
     embedding: bool = False  # An embedding or the output layer.
@@ -64,12 +67,12 @@ class ParamSpec:
         assert self.split_dim is not None
         slices, start, local_start = [], 0, 0
         for segment in self.segments or (Segment(self.name, self.shape[self.split_dim]),):
-            grains = segment.length // segment.grain
-            first = grains * rank // ranks
-            count = max(1, grains * (rank + 1) // ranks - first)
-            length = count * segment.grain
-            copies = max(1, ranks // grains)
-            slices.append(TPSlice(start + first * segment.grain, local_start, length, copies))
+            pieces = segment.length // segment.multiple_of
+            first = pieces * rank // ranks
+            count = max(1, pieces * (rank + 1) // ranks - first)
+            length = count * segment.multiple_of
+            copies = max(1, ranks // pieces)
+            slices.append(TPSlice(start + first * segment.multiple_of, local_start, length, copies))
             start += segment.length
             local_start += length
         return slices

@@ -57,6 +57,9 @@ class ColumnParallelLinear(_Linear):
             spec((width, in_features), Normal(build.init_std if std is None else std)),
             spec((width,), Constant(0)) if bias else None,
         )
+        group = self.parallel.group
+        own = self.sharded_params[0].spec.tp_slices(group.rank, group.size)
+        self.local_sizes = [tp_slice.length for tp_slice in own]  # Of each segment, on this rank.
 
     def forward(self, x: Tensor, *, add_bias: bool = True, bias_gradient: bool = True) -> Tensor:
         """What is switched off is the caller's to do, fused with what follows."""

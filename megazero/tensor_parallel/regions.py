@@ -84,11 +84,11 @@ class _GatherColumns(torch.autograd.Function):
 
 
 class Use(NamedTuple):
-    """How a layer's graph uses a leaf tensor, or the result of a way between the regions."""
+    """A leaf tensor or a node of a layer's graph, and where its value is read."""
 
-    source: Any  # The leaf, or the graph's node.
-    inside: bool  # It is read in the tensor-parallel region.
-    splits_output: bool | None  # Of the node. None for a leaf.
+    source: Any
+    inside: bool  # In the tensor-parallel region.
+    splits_output: bool | None  # Of a way between the regions. None for all else.
 
 
 def uses_in_graph(outputs: Iterable[Tensor]) -> Iterator[Use]:
@@ -101,10 +101,17 @@ def uses_in_graph(outputs: Iterable[Tensor]) -> Iterator[Use]:
         if hasattr(node, "variable"):
             yield Use(node.variable, inside, None)
             continue
-        splits_output = getattr(getattr(node, "layer", node), "splits_output", None)
+        linear = getattr(node, "layer", None)
+        splits_output = getattr(node if linear is None else linear, "splits_output", None)
+        yield Use(node, inside, splits_output)
         if splits_output is not None:
-            yield Use(node, inside, splits_output)
             inside = not splits_output
-        edges = [(child, inside) for child, _ in node.next_functions if child is not None]
+        # A parallel linear reads its weight and its bias where it is split, whatever its input.
+        own = {id(sharded.param) for sharded in getattr(linear, "sharded_params", ())}
+        edges = [
+            (child, inside or id(getattr(child, "variable", None)) in own)
+            for child, _ in node.next_functions
+            if child is not None
+        ]
         pending += [edge for edge in edges if edge not in seen]
         seen.update(edges)

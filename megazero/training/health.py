@@ -23,7 +23,8 @@ class Health:
     """All ranks see the same reports, so they reach the same verdict."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer, self._first = trainer, True
+        self._own_layers = trainer.config.plugins.spec.has_own_layers
 
     def check(self, report: StepReport, batches: Sequence[MicroBatch]) -> str | None:
         """A notice if the step was skipped. Raises after too many in a row, or on drift."""
@@ -37,12 +38,13 @@ class Health:
                 f"stopped at iteration {report.iteration}, as copies of a weight have drifted "
                 f"apart (--replica-check-interval): {drift}; suspect the hardware"
             )
-        if due and (
-            odd := differing_buffer(self._trainer.engine.buffers(), self._trainer.topology)
-        ):
+        # A buffer that differs is a mistake in the model, and shows at once.
+        due, self._first = due or self._first, False
+        buffers = self._trainer.engine.buffers() if due else {}
+        if due and self._own_layers and (odd := differing_buffer(buffers, self._trainer.topology)):
             raise Unhealthy(f"stopped at iteration {report.iteration}: {odd}")
-        if report.passed_over:
-            return self._passed_over(report.iteration)
+        if report.skipped_by_request:
+            return self._skip_notice(report.iteration)
         if not report.skipped:
             progress.bad_steps = 0
             return None
@@ -65,7 +67,7 @@ class Health:
         self._trainer.topology.world.all_reduce(totals)
         return all(map(math.isfinite, totals.tolist()))
 
-    def _passed_over(self, iteration: int) -> str | None:
+    def _skip_notice(self, iteration: int) -> str | None:
         """One notice a range."""
         ranges = self._trainer.config.training.skipped_iterations
         if last := max((last for first, last in ranges if first == iteration), default=None):

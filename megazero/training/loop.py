@@ -105,14 +105,14 @@ class _Loop:
                 report, losses = self._step(batches), None
                 if training.eval_interval and report.iteration % training.eval_interval == 0:
                     try:
-                        losses = self._validate(report.flags.terminated)
+                        losses = self._validate(report.signals.terminated)
                     except Interrupted:
-                        report = replace(report, flags=report.flags._replace(terminated=True))
+                        report = replace(report, signals=report.signals._replace(terminated=True))
                 self._reporter.step(report, losses)
                 if problem := self._health.check(report, batches):
                     self._reporter.notice(problem)
                 self._saver.after_step(report)
-                if stopped := self._stopping.verdict(report, training.iterations):
+                if stopped := self._stopping.exit_reason(report, training.iterations):
                     return stopped
                 collect_garbage(report.iteration)
         return None
@@ -122,9 +122,9 @@ class _Loop:
         trainer.topology.watchdog.step = iteration
         with self._reporter.measuring():
             if trainer.config.training.skips(iteration):
-                return trainer.pass_over(lambda: self._stopping.flags(self._saver.writing))
+                return trainer.skip_iteration(lambda: self._stopping.signals(self._saver.writing))
             self._last_batches = batches
-            return trainer.step(batches, lambda: self._stopping.flags(self._saver.writing))
+            return trainer.step(batches, lambda: self._stopping.signals(self._saver.writing))
 
     def _validate(self, stopping: bool = False) -> Losses | None:
         """Each validation goes on where the last one stopped, or would have."""
@@ -146,4 +146,4 @@ class _Loop:
         return None
 
     def _must_stop(self) -> bool:
-        return self._stopping.flags(self._saver.writing).terminated
+        return self._stopping.signals(self._saver.writing).terminated

@@ -52,6 +52,10 @@ def _shared(state: ShardedState) -> Iterator[tuple[str, Group, _Held]]:
         yield "data-parallel replicas", placement.replicas, [held for _, held in in_shards(units)]
         yield "data-parallel replicas", placement.group, unsharded
     ranges = in_shards(state.units)
-    for count, group in copies.holders.items():
+    for count, group in copies.replica_groups.items():
         yield "tensor-parallel copies", group, [h for s, h in ranges if s.copies == count]
-    yield "tied copy at the pipeline's other end", copies.ends, [h for s, h in ranges if s.tied]
+    yield (
+        "tied copy at the pipeline's other end",
+        copies.embedding_group,
+        [h for s, h in ranges if s.tied],
+    )

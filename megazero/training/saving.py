@@ -40,7 +40,7 @@ class Saver:
     def after_step(self, report: StepReport) -> None:
         if not report.skipped:
             self._last_good_step = report.iteration
-        if not report.flags.writing:
+        if not report.signals.writing:
             self._commit()
         interval = self._config.save_interval
         if interval and report.iteration % interval == 0:

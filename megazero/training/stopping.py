@@ -15,7 +15,7 @@ from megazero.distributed.watchdog.report import log
 from megazero.distributed.watchdog.stall_check import PATIENCE_SECONDS
 from megazero.distributed.watchdog.watchdog import Watchdog
 from megazero.errors import RunError
-from megazero.training.trainer import Flags, StepReport
+from megazero.training.trainer import Signals, StepReport
 
 # A folder through which a batch script and its run talk, as no signal passes torchrun unharmed.
 # The script makes `stop` in it, and a run that the same command would carry on makes `unfinished`.
@@ -44,7 +44,7 @@ class Stopping:
         self._answer = threading.Thread(target=self._acknowledge, name="megazero-stop", daemon=True)
         self._answer.start()
 
-    def flags(self, writing: bool) -> Flags:
+    def signals(self, writing: bool) -> Signals:
         if self._control and os.access(file := self._control / "stop", os.F_OK):
             self._watchdog.stop.request(f"the file {file}")
         minutes = self._config.exit_minutes
@@ -54,23 +54,23 @@ class Stopping:
         # another, or an evaluation that outlasts the time limit would be requeued for ever.
         if terminated and self._trained_to_end:
             self._ask_for_restart("stopped in the final evaluation")
-        return Flags(terminated, out_of_time, writing)
+        return Signals(terminated, out_of_time, writing)
 
-    def verdict(self, report: StepReport, last_iteration: int) -> str | None:
+    def exit_reason(self, report: StepReport, last_iteration: int) -> str | None:
         """What to tell the user, if the run stops here."""
         config, unfinished = self._config, report.iteration < last_iteration
         self._trained_to_end = not unfinished
-        if report.flags.terminated:
+        if report.signals.terminated:
             self._answer.join(PATIENCE_SECONDS)  # The cause comes with a heartbeat.
             cause = self._watchdog.stop.cause or "a signal"
-        elif unfinished and report.flags.out_of_time:
+        elif unfinished and report.signals.out_of_time:
             cause = f"--exit-duration-in-mins {config.exit_minutes:g}"
         elif unfinished and config.exit_interval and report.iteration % config.exit_interval == 0:
             cause = f"--exit-interval {config.exit_interval}"
         else:
             return None
         stopped = f"stopped at iteration {report.iteration} by {cause}"
-        if report.flags.terminated and config.save is None:
+        if report.signals.terminated and config.save is None:
             lost = f"{stopped}; without --save, nothing is kept"
             raise StoppedBySignal(lost, signal.SIGINT) if cause == "SIGINT" else RunError(lost)
         self._ask_for_restart(stopped)  # Even the last step leaves the final evaluation to do.

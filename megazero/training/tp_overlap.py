@@ -16,7 +16,7 @@ from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
 from megazero.kernels.selection.choice import Choice
 from megazero.models.assembly import make_layer
-from megazero.models.context import Context
+from megazero.models.context import ForwardContext
 from megazero.models.decoder import build_context
 from megazero.models.spec import DECODER
 from megazero.pipeline.batch import MicroBatch
@@ -88,7 +88,9 @@ def _block_step(
     x = noise(math.prod(shape) // build.parallel.token_slices, config.model.hidden_size)
     zeros = torch.zeros(shape, dtype=torch.int32, device=device)
     starts = zeros if config.data.reset_attention_mask else None
-    context = Context(MicroBatch(zeros, zeros, zeros, zeros, zeros, starts), True, build.parallel)
+    context = ForwardContext(
+        MicroBatch(zeros, zeros, zeros, zeros, zeros, starts), True, build.parallel
+    )
 
     def step() -> None:
         block.forward(x.detach().requires_grad_(), context).backward(x)

@@ -14,6 +14,7 @@ from megazero.distributed.rendezvous import init_distributed
 from megazero.distributed.topology import Topology
 from megazero.kernels.selection.choice import Choice, choose_kernels
 from megazero.kernels.selection.workload import Workload
+from megazero.models.after_step import StepContext
 from megazero.models.decoder import Decoder, build_context, own_stages
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
@@ -30,7 +31,7 @@ from megazero.training.progress import Progress
 from megazero.training.tp_overlap import choose_rounds, default_rounds
 
 
-class Flags(NamedTuple):
+class Signals(NamedTuple):
     """What a rank has to tell the others. In a report: whether any rank said so."""
 
     terminated: bool = False
@@ -50,8 +51,8 @@ class StepReport:
     loss_scale: float
     seconds: float
     peak_memory_bytes: int  # The highest over the ranks.
-    flags: Flags = Flags()
-    passed_over: bool = False  # By --iterations-to-skip: nothing was computed.
+    signals: Signals = Signals()
+    skipped_by_request: bool = False  # By --iterations-to-skip: nothing was computed.
     metrics: Mapping[str, float] = field(default_factory=dict)  # What the layers report.
 
     @property
@@ -155,36 +156,37 @@ class Trainer:
     def step(
         self,
         batches: Sequence[MicroBatch],
-        flags: Callable[[], Flags] = Flags,
+        signals: Callable[[], Signals] = Signals,
         before_update: Callable[[], None] = lambda: None,
     ) -> StepReport:
         """Train on this rank's micro-batches of the next global batch."""
         started, loss_scale = time.perf_counter(), self.scaler.scale
-        shares = self.engine.compute_gradients(batches, loss_scale)
+        local_means = self.engine.compute_gradients(batches, loss_scale)
         before_update()
         # Losses, stop requests and peak memory are sent in the gradient-norm all-reduce.
-        sums = torch.cat([shares, self._stats(flags())])
-        result = self.optimizer.step(self._settings, loss_scale, sums)
-        self.model.after_step(updated=not result.skipped)
-        (loss, *means), stats = result.sums[: len(shares)], result.sums[len(shares) :]
+        sums = torch.cat([local_means, self._stats(signals())])
+        result = self.optimizer.step(self._hyperparameters, loss_scale, sums)
+        iteration = self.progress.iteration + 1
+        self.model.after_step(StepContext(iteration=iteration, updated=not result.skipped))
+        (loss, *means), stats = result.sums[: len(local_means)], result.sums[len(local_means) :]
         report = self._end_step(started, loss, result.grad_norm, stats)
-        if math.isfinite(loss):  # No loss scale mends a forward that overflowed.
+        if math.isfinite(loss):  # A lower scale cannot fix a loss that is not finite.
             self.scaler.update(result.skipped)
         return replace(report, metrics=dict(zip(self.engine.metric_names, means, strict=True)))
 
-    def pass_over(self, flags: Callable[[], Flags] = Flags) -> StepReport:
+    def skip_iteration(self, signals: Callable[[], Signals] = Signals) -> StepReport:
         """Consume the next global batch, without reading it."""
-        started, stats = time.perf_counter(), self._stats(flags())
+        started, stats = time.perf_counter(), self._stats(signals())
         self.topology.world.all_reduce(stats)
         report = self._end_step(started, math.nan, math.nan, stats.tolist())
-        return replace(report, passed_over=True)
+        return replace(report, skipped_by_request=True)
 
-    def _stats(self, flags: Flags) -> torch.Tensor:
-        """To be summed over the world: each rank's peak memory, then the flags."""
+    def _stats(self, signals: Signals) -> torch.Tensor:
+        """To be summed over the world: each rank's peak memory, then the signals."""
         world, device = self.topology.world, self.topology.device
-        stats = torch.zeros(world.size + len(flags), dtype=torch.float64, device=device)
+        stats = torch.zeros(world.size + len(signals), dtype=torch.float64, device=device)
         stats[world.rank].fill_(peak_memory_bytes(device))
-        for place, raised in enumerate(flags, world.size):
+        for place, raised in enumerate(signals, world.size):
             if raised:
                 stats[place].fill_(1)
         return stats
@@ -205,14 +207,14 @@ class Trainer:
             loss_scale=self.scaler.scale,
             seconds=time.perf_counter() - started,
             peak_memory_bytes=int(max(stats[:ranks])),
-            flags=Flags(*map(bool, stats[ranks:])),
+            signals=Signals(*map(bool, stats[ranks:])),
         )
 
     def _learning_rate(self, embedding: bool = False) -> float:
         samples = self.progress.schedule_samples
         return learning_rate(self.config.learning_rate, samples, embedding=embedding)
 
-    def _settings(self, sharded: ShardedParam) -> Hyperparameters | None:
+    def _hyperparameters(self, sharded: ShardedParam) -> Hyperparameters | None:
         if not sharded.param.requires_grad:
             return None
         optimizer = self.config.optimizer

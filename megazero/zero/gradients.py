@@ -50,7 +50,7 @@ class FlatGrads:
         return self._unsharded is not None
 
     def open(self) -> None:
-        """Give the parameters somewhere to write."""
+        """Attach a `main_grad` to each parameter."""
         if self._unsharded is not None:
             return
         reuse = self.persistent and not self.reduced

@@ -153,7 +153,7 @@ class FlatParamGroup:
         if self.weights is not self.parameters.shard:
             self.parameters.shard.copy_(self.weights)
         self.parameters.bind_params()
-        self.parameters.start_refresh()
+        self.parameters.start_param_sync()
         self.parameters.wait()
 
     def own_range(self, index: int, shard: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:

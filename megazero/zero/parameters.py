@@ -70,7 +70,7 @@ class FlatParams:
             self.wait()
             self._unbind()
 
-    def start_refresh(self) -> None:
+    def start_param_sync(self) -> None:
         """The shards have changed: all-gather a persistent buffer. Nothing may be in flight."""
         if self.persistent:
             assert self.unsharded is not None

@@ -25,7 +25,7 @@ class ParamAccess:
 
 
 class StaticPrefetcher:
-    """Walks a step's accesses. All data-parallel ranks have the same list, so none votes."""
+    """Prefetches along a step's accesses. All data-parallel ranks have the same list."""
 
     def __init__(self, state: ShardedState, accesses: Sequence[ParamAccess]) -> None:
         self._state = state

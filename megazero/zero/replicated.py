@@ -54,11 +54,11 @@ class ReplicatedGradSync:
         }
         # Stages hold different parameters, but all of them must help to make each group.
         counts = set().union(*topology.pipeline.all_gather_object(sorted(counts)))
-        self.holders = {
+        self.replica_groups = {
             count: topology.blocks(f"tensor/{count}", "tensor", count)
             for count in sorted(counts - {1})
         }
-        self.ends = topology.subgroup("tie", "pipeline", [sorted({0, stages - 1})])
+        self.embedding_group = topology.subgroup("tie", "pipeline", [sorted({0, stages - 1})])
 
     def owns(self, unit: FlatParamGroup, spec: ParamSpec, first_copy: bool) -> bool:
         """The rule that gives each element of the model one owner, who counts it and saves it.
@@ -66,7 +66,7 @@ class ReplicatedGradSync:
         Of the ranks whose shards hold it, that is the first HSDP replica's first tensor-parallel
         copy, in the first pipeline stage.
         """
-        later_stage = spec.tied and self.ends.rank > 0
+        later_stage = spec.tied and self.embedding_group.rank > 0
         return unit.placement.replicas.rank == 0 and first_copy and not later_stage
 
     def counted(self, unit: FlatParamGroup) -> list[ShardRange]:
@@ -96,10 +96,10 @@ class ReplicatedGradSync:
                 shared[shard_range.copies].append(grad)
         for count, grads in sorted(shared.items()):
             joined = torch.cat(grads)
-            self.holders[count].all_reduce(joined)
+            self.replica_groups[count].all_reduce(joined)
             torch._foreach_copy_(grads, joined.split([len(grad) for grad in grads]))
         for grad in tied:
-            self.ends.all_reduce(grad)
+            self.embedding_group.all_reduce(grad)
 
 
 def ranges_of(shard_ranges: Sequence[ShardRange]) -> Ranges:

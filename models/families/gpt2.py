@@ -16,9 +16,16 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_python": "gelu",
     "relu2": "squared_relu",
 }
+_ALIASES = {  # transformers takes Llama's keys too, and prefers them.
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "max_position_embeddings": "n_positions",
+}
 
 
 def from_hf(config: HfConfig) -> ModelConfig:
+    config.update({own: config[alias] for alias, own in _ALIASES.items() if alias in config})
     config.expect("scale_attn_weights", True)
     config.expect("scale_attn_by_inverse_layer_idx", False)
     config.expect("add_cross_attention", False)

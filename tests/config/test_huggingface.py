@@ -3,6 +3,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import transformers
 from transformers import AutoConfig
 
 from megazero.config.data import TokenizerConfig
@@ -76,6 +77,7 @@ def test_exported_model_comes_back_through_transformers(source):
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         (LLAMA | {"attention_bias": True}, "attention_bias and mlp_bias"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (LLAMA | {"is_causal": False}, "is_causal = False"),
     ],
 )
 def test_model_that_computes_something_else_is_refused_by_name(source, named):
@@ -187,3 +189,12 @@ def test_locate_says_what_is_missing(llama):
         locate(llama / "config.json", "config.json")
     with pytest.raises(UsageError, match="neither a folder nor a name"):
         locate(llama / "absent", "config.json")
+
+
+def test_keys_that_transformers_prefers_win():
+    source = GPT2 | {"num_attention_heads": 1, "num_hidden_layers": 5}
+    ours, theirs = model_from_hf(source), transformers.GPT2Config.from_dict(dict(source))
+    assert (ours.num_heads, ours.num_layers) == (theirs.n_head, theirs.n_layer) == (1, 5)
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8}
+    source = LLAMA | {"rope_scaling": yarn, "original_max_position_embeddings": 16}
+    assert model_from_hf(source).rope_scaling.original_length == 16

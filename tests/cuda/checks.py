@@ -6,17 +6,17 @@ SANITIZED = {"STAND_IN_SANITIZE": 1}  # A race then fails the run.
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
 
-def assert_sound(run, *, cards):
+def assert_sound(run, *, cards, warm_up=0):
     assert run.cards == list(range(cards))
-    assert_steady(run)
+    assert_steady(run, warm_up)
     assert_quiet(run)
     assert_matched(run)
 
 
-def assert_steady(run):
+def assert_steady(run, warm_up=0):
     """From the end of the first step on, with loading and reporting included."""
     for card in run.cards:
-        steps = run.steps(card)
+        steps = run.steps(card)[warm_up:]
         assert len(steps) >= 2, f"card {card} has too few steps to judge"
         for step in steps:
             assert step.matmuls, f"card {card} did not compute: {step}"

@@ -22,8 +22,9 @@ def test_gemmas_windows_soft_caps_and_gated_gelu_train(flags, tmp_path, backend)
 
 
 def test_a_users_layers_losses_buffers_and_data_add_no_sync_and_no_race(tmp_path):
-    steps = "--seq-length 12 --micro-batch-size 2 --global-batch-size 8 --train-iters 3 --lr 1e-3"
+    steps = "--seq-length 12 --micro-batch-size 2 --global-batch-size 8 --train-iters 4 --lr 1e-3"
     layout = "--bf16 --zero-stage 3 --offload-param --tp 2 --sequence-parallel --pp 2"
     rest = f"--model-options dropout=0.1 --eval-iters 1 --log-interval 1 --save {tmp_path}"
     flags = f"{workshop.FLAGS} {steps} {layout} {rest} {TORCH} --recompute-granularity full"
-    assert_sound(pretrain(flags, ranks=4, environment=SANITIZED), cards=4)
+    # The buffers' copies are compared once, after the first step.
+    assert_sound(pretrain(flags, ranks=4, environment=SANITIZED), cards=4, warm_up=1)

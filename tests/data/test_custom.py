@@ -41,7 +41,7 @@ def test_a_mapping_brings_labels_weights_positions_and_fields_of_its_own():
         "labels": [[0, 5, 6, 0], [0] * 4],
         "loss_mask": [[0, 1, 0.5, 0], [0] * 4],
         "positions": [[1, 2, 3, 0], [0] * 4],
-        "indices": [[0, 1, 2, 3]] * 2,
+        "token_indices": [[0, 1, 2, 3]] * 2,
         "kind": [[7, 8, 9, 0], [0] * 4],
         "score": [0.25, 0],
     }
@@ -78,3 +78,18 @@ def test_each_epoch_has_every_item_once_in_an_order_that_is_frozen():
     order = [samples.locate(number) for number in range(10)]
     assert sorted(order[:5]) == sorted(order[5:]) == list(range(5))
     assert order == [4, 1, 2, 0, 3, 0, 3, 1, 2, 4]  # Checkpoints go on by it.
+
+
+@pytest.mark.parametrize("counts", [(2, 3), (3, 2)])
+def test_a_fixed_shape_is_not_padded_where_it_is_as_long_as_the_item(counts):
+    items = [
+        {"tokens": [1] * (count + 1), "style": [5, 6], "kind": [7] * count} for count in counts
+    ]
+    batch = batch_of(items)
+    assert batch["style"] == [[5, 6], [5, 6]]
+    assert sorted(batch["kind"]) == [[7, 7, 0, 0], [7, 7, 7, 0]]
+
+
+def test_labels_that_are_not_shifted_are_refused():
+    with pytest.raises(UsageError, match="has labels that equal its tokens"):
+        opened([{"tokens": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}])

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import megazero
 import megazero.nn as mz
 from megazero.errors import UsageError
-from tests.models.commands import run
+from tests.models.commands import STEP, run
 from tests.ranks import run_ranks
 from tests.training.harness import GPT, NO_DROPOUT, make_trainer, own_batches
 
@@ -31,6 +32,21 @@ class Block(nn.Module):
             self.shared = OUTSIDE
         if self.mistake == "batch norm":
             self.statistics = nn.BatchNorm1d(hidden)
+        if self.mistake == "head in a block":
+            self.early_exit = mz.LMHead(build)
+        if self.mistake == "dropout module":
+            self.dropout = nn.Dropout(0.1)
+        if self.mistake == "dropout in the region":
+            self.dropout = mz.Dropout(build, 0.1)
+        if self.mistake == "part initialised":
+            nn.init.zeros_(self.up.weight[:1])
+        if self.mistake == "other distribution":
+            nn.init.kaiming_uniform_(self.up.weight)
+        if self.mistake == "values assigned":
+            self.up.weight.data = torch.zeros_like(self.up.weight)
+        if self.mistake == "local fan":
+            nn.init.kaiming_normal_(self.down.weight)
+        self.shut = nn.Parameter(torch.zeros(1))
         self.unregistered = [nn.Linear(hidden, hidden)]
 
     def forward(self, x, context):
@@ -52,14 +68,40 @@ class Block(nn.Module):
                 inner, x = inner * self.gain, x * self.gain
             case "loss by sample":
                 self.loss(x.sum(1)[:1], context)
+            case "dropout in the region":
+                inner = self.dropout(inner, context)
+            case "hidden dropout":
+                x = x + self.shut * F.dropout(x, 0.5)
+            case "share in a loss":
+                self.loss(self.up.weight.square().mean(), context)
+            case "reentrant checkpoint":
+                x = checkpoint(lambda y: y * self.gain, x, use_reentrant=True)
             case "batch norm":
                 x = self.statistics(x)
             case "mean over the micro-batch":
                 x = x - x.mean(0)
         return x + self.down(inner)
 
+    def after_step(self, step):
+        assert self.gain.shape == (1,)
+        if self.mistake == "clamp after the step":
+            self.gain.data.clamp_(max=0.5)
 
-spec = megazero.ModelSpec(model_type="mistaken", block=Block, options={"mistake": "none"})
+
+class Head(mz.LMHead):
+    def forward(self, x, context):
+        loss = super().forward(x, context)
+        return x.sum(1) if self.build.config.options["mistake"] == "dropped loss" else loss
+
+
+def embedding(build):
+    plain = build.config.options["mistake"] == "one end of a tie"
+    return nn.Embedding(3, 3) if plain else mz.Embedding(build)
+
+
+spec = megazero.ModelSpec(
+    model_type="mistaken", embedding=embedding, block=Block, head=Head, options={"mistake": "none"}
+)
 MODEL = f"{GPT} {NO_DROPOUT} --model {__name__}:spec"
 REFUSALS = {
     "undeclared split": "layers.0.own has the shape (12,) with --tensor-model-parallel-size 2",
@@ -73,6 +115,19 @@ REFUSALS = {
     "share taken for whole": "layers.0 treats the result of layers.0.up as whole",
     "both regions": "layers.0.gain is used both on a rank's own heads or channels and on whole",
     "loss by sample": "extra needs a value for each of this rank's 12 tokens",
+    "head in a block": "layers.0.early_exit is an LMHead",
+    "dropout module": "layers.0.dropout draws from PyTorch's random generator",
+    "hidden dropout": "layers.0 draws from PyTorch's random generator",
+    "dropout in the region": "layers.0.dropout needs whole rows",
+    "part initialised": "layers.0 writes to a parameter of megazero.nn with zero_",
+    "other distribution": "megazero.nn with kaiming_uniform_",
+    "values assigned": "megazero.nn with an assignment to .data",
+    "local fan": "layers.0.down.weight is initialised from the shape of one rank's share",
+    "share in a loss": "layers.0 treats layers.0.up.weight as whole",
+    "reentrant checkpoint": "pass use_reentrant=False",
+    "clamp after the step": "layers.0.after_step uses a parameter",
+    "dropped loss": "head calls LMHead.forward without returning its result",
+    "one end of a tie": "embedding has no megazero.nn.Embedding; add --untie",
     "none": None,
 }
 
@@ -83,7 +138,8 @@ def refusals(folder):
         options = folder / f"{mistake.replace(' ', '-')}.yaml"
         try:
             trainer = make_trainer(f"{MODEL} --tp 2 --config {options}")
-            trainer.step(own_batches(trainer, 0))
+            for step in range(2):
+                trainer.step(own_batches(trainer, step))
             found[mistake] = None
         except UsageError as error:
             found[mistake] = str(error)
@@ -115,3 +171,10 @@ def test_each_is_refused_by_name_on_every_rank(tmp_path):
 def test_verify_catches_what_depends_on_the_micro_batch(mistake, named, tmp_path):
     flags = f"{MODEL} --seq-length 12 --config {write_options(tmp_path, mistake)}"
     assert named in run(tmp_path, f"verify {flags}", ranks=2, status=1)
+
+
+def test_a_buffer_that_differs_stops_the_run_before_it_is_saved(tmp_path):
+    flags = f"{MODEL} {STEP} --lr 1e-3 --mock-data --save run"
+    flags += f" --config {write_options(tmp_path, 'batch norm')}"
+    assert "running_mean differs" in run(tmp_path, f"pretrain {flags}", ranks=2, status=1)
+    assert not list(tmp_path.glob("run/iter_*"))

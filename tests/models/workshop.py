@@ -67,8 +67,8 @@ class Block(nn.Module):
         branch = self.dropout(self.out(attended), context) * chance[:, None].to(x.dtype)
         return x + self.scale * branch + 0.1 * self.frozen
 
-    def after_step(self, updated):
-        self.offset -= 0.01 * updated * self.build.sum_over_batch(self.seen)
+    def after_step(self, step):
+        self.offset -= 0.01 * step.updated * self.build.sum_over_batch(self.seen)
         self.seen.zero_()
 
 

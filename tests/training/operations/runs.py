@@ -65,7 +65,7 @@ def record(**event):
 
 
 def _install_recording():
-    step, pass_over, publish = Trainer.step, Trainer.pass_over, storage.publish
+    step, skip_iteration, publish = Trainer.step, Trainer.skip_iteration, storage.publish
 
     def recorded_step(trainer, batches, *more):
         topology, iteration = trainer.topology, trainer.progress.iteration + 1
@@ -78,13 +78,13 @@ def _install_recording():
 
     def recorded_pass(trainer, *more):
         record(iteration=trainer.progress.iteration + 1)
-        return pass_over(trainer, *more)
+        return skip_iteration(trainer, *more)
 
     def recorded_publish(staged, folder, *more):
         record(publishing=int(folder.name.removeprefix("iter_")))
         publish(staged, folder, *more)
 
-    Trainer.step, Trainer.pass_over = recorded_step, recorded_pass
+    Trainer.step, Trainer.skip_iteration = recorded_step, recorded_pass
     storage.publish = recorded_publish
 
 
