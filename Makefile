@@ -8,13 +8,19 @@ CUDA_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cuda-stand-in/venv
 CUDA_PINS := tests/cuda/requirements.txt
 CUDA_GIB := 10
 
-.PHONY: demo test lint cuda-check cuda-environment cuda-fits gpu-check
+QUICK := tests/config tests/sharding tests/optim tests/pipeline tests/tensor_parallel tests/zero \
+	tests/models/test_variants.py tests/training/test_counts.py
+
+.PHONY: demo test quick lint cuda-check cuda-environment cuda-fits gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/megazero demo
 
 test: lint
 	$(BIN)/pytest
+
+quick: lint
+	$(BIN)/pytest $(QUICK)
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ LAYOUTS = {
     ("M", "PP2 zero-bubble"): "--pp 2 --pipeline-schedule zero-bubble",
     ("S", "DP2 ZeRO-1"): "--dp 2 --zero-stage 1",
 }
-# Size: heads, hidden, layers, TP, PP, GPUs, batch, TFLOP/s a GPU. From Megatron-LM's README.
+# Size: heads, hidden, layers, TP, PP, GPUs, batch, TFLOP/s per GPU. From Megatron-LM's README.
 MEGATRON = {
     "1.7B": (16, 2048, 24, 1, 1, 48, 192, 408.8),
     "7.1B": (32, 4096, 30, 2, 1, 96, 192, 465.9),

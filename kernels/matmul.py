@@ -39,7 +39,7 @@ def accumulate_wgrad(sharded: ShardedParam, left: Tensor, right: Tensor) -> None
 
 def write_wgrad(left: Tensor, right: Tensor, target: Tensor, written: bool) -> None:
     """Add left @ right to the fp32 `target` if that is `written`, and else replace it."""
-    if not left.is_cpu and left.dtype != target.dtype:
+    if (left.is_cuda or left.is_meta) and left.dtype != target.dtype:
         torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
         return
     rows, columns = left.float(), right.float()

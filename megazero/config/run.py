@@ -174,7 +174,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class LoggingConfig:
     interval: int = option("log_interval", SIZE, "Iterations between log lines.", 100)
-    throughput: bool = option("log_throughput", SWITCH, "Add TFLOP/s a device to the log line.")
+    throughput: bool = option("log_throughput", SWITCH, "Add TFLOP/s per device to the log line.")
     layer_grad_norms: bool = option(
         "log_layer_grad_norms",
         SWITCH,

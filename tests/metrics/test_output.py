@@ -58,7 +58,7 @@ def summary_and_truth(flags):
 def test_the_summary_counts_what_the_ranks_hold(flags):
     summaries, counts, held = zip(*run_ranks(2, summary_and_truth, flags), strict=True)
     assert summaries[-1].parameters == counts[-1]
-    assert summaries[-1].rows["memory"].startswith(f"{in_units(max(held))} a rank")
+    assert summaries[-1].rows["memory"].startswith(f"{in_units(max(held))} per rank")
 
 
 def test_local_ranks_show_progress_on_the_launchers_terminal(tmp_path):

@@ -77,7 +77,7 @@ def test_days_follow_from_the_step_time(plan):
 def test_given_figures_stand_in_for_a_name(plan):
     figures = "--memory-gib 80 --memory-speed 1e9 --peer-speed 1e9 --latency-us 0 --overhead-us 0"
     report = plan(f"{MODEL} --gpus 4 --teraflops 100 {figures}")
-    assert 85 < float(row(report, "TFLOP/s a GPU")[0]) < 100  # Attention is slower than products.
+    assert 85 < float(row(report, "TFLOP/s per GPU")[0]) < 100  # Attention is slower than products.
 
 
 def test_the_picture_shows_every_pass_in_its_ranks_row(plan, tmp_path):

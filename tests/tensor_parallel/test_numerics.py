@@ -54,7 +54,7 @@ def test_a_bf16_model_rotates_late_positions_by_their_exact_angles():
     model = prepare_job(f"{RUN} {LLAMA} --kv-channels 64".split()).config.model
     angles = torch.arange(2048.0).double()[:, None] / 10000 ** (torch.arange(32.0).double() / 32)
     x = torch.cat([torch.ones(1, 2048, 1, 32), torch.zeros(1, 2048, 1, 32)], -1).bfloat16()
-    cos, sin = rotary_table(model, 2048)
+    cos, sin = rotary_table(model.rotary_size, model.rotary_base, None, 2048)
     rotated = torch_kernels().rope(x, cos[None], sin[None], False)[0, :, 0]
     assert (rotated - torch.cat([angles.cos(), angles.sin()], -1)).abs().max() <= 2**-9 + 1e-7
     assert not torch.equal(rotated[256], rotated[257])
