@@ -9,7 +9,7 @@ CUDA_PINS := tests/cuda/requirements.txt
 CUDA_GIB := 10
 
 QUICK := tests/config tests/sharding tests/optim tests/pipeline tests/tensor_parallel tests/zero \
-	tests/models/test_variants.py tests/training/test_counts.py
+	tests/models/test_mistakes.py --ignore tests/config/test_megatron_flags.py
 
 .PHONY: demo test quick lint cuda-check cuda-environment cuda-fits gpu-check
 

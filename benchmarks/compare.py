@@ -107,7 +107,7 @@ def _header(*cells: str) -> None:
 def race(names: list[str], steps: int) -> bool:
     """Print the table, and say whether every target holds."""
     _header(
-        *("Work", "megazero", "s a step", "Peer", "s a step", "Ratio", "Target"),
+        *("Work", "megazero", "s per step", "Peer", "s per step", "Ratio", "Target"),
         *("Ratio on the peer's BLAS", "Of that BLAS's limit"),
     )
     holds, memory = True, []
@@ -147,7 +147,7 @@ def growth(steps: int) -> None:
         "10x the parameters": replace(base, layers=17, hidden=1536, heads=24),
         "10x the sequence": replace(base, seq=10 * base.seq),
     }
-    _header("Work", "Parameters", "Sequence", "s a step", "Peak MiB a rank")
+    _header("Work", "Parameters", "Sequence", "s per step", "Peak MiB per rank")
     for name, work in cases.items():
         (taken,) = take_turns([(Megazero(_ZERO3), work)], steps)
         size = (12 * work.layers * work.hidden + work.vocab + work.seq) * work.hidden

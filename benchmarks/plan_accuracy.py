@@ -97,7 +97,7 @@ def calibration(_: Workload) -> Step:
 
 
 def measure(steps: int) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
-    """The machine's figures, and each layout's seconds a step: medians, taken in turns."""
+    """The machine's figures, and each layout's seconds per step: medians, taken in turns."""
     with ExitStack() as stack:
         probes = stack.enter_context(Job(calibration, WORKLOADS["S"], RANKS))
         jobs = [

@@ -77,7 +77,7 @@ def lines() -> Iterator[str]:
     theirs, their_loss = _measure(plain_pytorch, workload)
     if abs(our_loss / their_loss - 1) > 2**-8:
         raise SystemExit(f"unequal work: the losses are {our_loss} and {their_loss}")
-    yield f"{1e3 * ours:.0f} ms a step, {theirs / ours:.2f}x plain PyTorch's speed"
+    yield f"{1e3 * ours:.0f} ms per step, {theirs / ours:.2f}x plain PyTorch's speed"
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class DotProductAttention(nn.Module):
         seeds, (batch, length, heads, _) = context.seeds.heads, query.shape
         if seeds is not None and seeds.shape[1] != heads:
             raise UsageError(
-                f"--attention-dropout has masks for {seeds.shape[1]} heads a rank, and a layer "
+                f"--attention-dropout has masks for {seeds.shape[1]} heads per rank, and a layer "
                 f"attends with {heads}; use --num-attention-heads heads, or no dropout"
             )
         starts, dropout = context.batch.document_starts, 0.0 if seeds is None else self.dropout
