@@ -69,14 +69,14 @@ class Sizes:
         """A GPT's block in bf16, without attention dropout unless `changes` say otherwise."""
         heads, inner = self.hidden // head_size, 4 * self.hidden
         model = ModelConfig(
-            1,
-            self.hidden,
-            inner,
-            heads,
-            heads,
-            head_size,
-            self.length,
-            self.vocabulary,
+            num_layers=1,
+            hidden_size=self.hidden,
+            ffn_hidden_size=inner,
+            num_heads=heads,
+            num_kv_heads=heads,
+            head_size=head_size,
+            max_positions=self.length,
+            vocab_size=self.vocabulary,
             attention_dropout=0.0,
         )
         return Workload(

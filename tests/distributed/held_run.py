@@ -43,7 +43,7 @@ def _before(owner, name, point, when=lambda *_: True):
 # At the top level, as the local launcher's ranks import this module again.
 _before(Trainer, "__init__", "start-up")
 _before(Trainer, "step", "step 3", lambda trainer, *_: trainer.progress.iteration == 2)
-_before(Stopping, "verdict", "last step", lambda _, report, last: report.iteration == last)
+_before(Stopping, "exit_reason", "last step", lambda _, report, last: report.iteration == last)
 _before(PipelineEngine, "evaluate", "evaluation")
 _before(Reporter, "__exit__", "end")
 
