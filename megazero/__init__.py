@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
     from megazero import nn, zero
     from megazero.api import pretrain
+    from megazero.compat.alias import replace_deepspeed
     from megazero.config.model import ModelConfig
     from megazero.data.custom import DatasetContext
     from megazero.distributed.rendezvous import init_distributed
@@ -26,6 +27,7 @@ __all__ = [
     "initialize",
     "nn",
     "pretrain",
+    "replace_deepspeed",
     "zero",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "ModelConfig": "megazero.config.model",
     "ModelSpec": "megazero.models.spec",
     "pretrain": "megazero.api",
+    "replace_deepspeed": "megazero.compat.alias",
     "Topology": "megazero.distributed.topology",
     "init_distributed": "megazero.distributed.rendezvous",
     "initialize": "megazero.engine.initialize",
@@ -55,5 +58,5 @@ def __getattr__(name: str) -> object:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(
         f"module 'megazero' has no attribute {name!r}; it has {', '.join(__all__)}, and "
-        "docs/deepspeed.md says what replaces the rest of DeepSpeed"
+        "after replace_deepspeed(), `import deepspeed` gives more of DeepSpeed's names"
     )

@@ -20,6 +20,7 @@ _COMMANDS = {
     "train-tokenizer": ("megazero.tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "export": ("megazero.tools.convert", "turn a checkpoint into a Hugging Face folder"),
     "generate": ("megazero.tools.generate", "continue a prompt with a checkpoint's model"),
+    "launch": ("megazero.tools.launch", "run a DeepSpeed script, unchanged, on megazero"),
     "verify": ("megazero.tools.verify", "check a layout against one process"),
     "doctor": ("megazero.tools.doctor", "check this machine, or a job's machines"),
 }

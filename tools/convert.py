@@ -2,8 +2,10 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is not installed.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -13,6 +15,9 @@ from megazero.config.command_line import CommandParser, destination
 from megazero.errors import RunError, UsageError
 from megazero.log import logger
 from megazero.models.registry import family_of, model_from_hf
+
+if TYPE_CHECKING:
+    from megazero.checkpoint.reader import Checkpoint
 
 _CONFIG = "config.json"
 
@@ -25,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
         required=True,
         type=destination,
         metavar="DIR",
-        help="a --save folder, or one checkpoint",
+        help="a --save folder, an engine's save_dir, or one checkpoint",
     )
     add("--to", required=True, type=destination, metavar="DIR", help="a new or empty folder")
     add(
@@ -43,7 +48,29 @@ def main(argv: Sequence[str]) -> int:
 def _export(source: Path, target: Path, dtype_name: str, reference: str | None) -> None:
     import torch  # Not sooner, so that help and refusals are instant.
 
-    from megazero.checkpoint import series, storage
+    from megazero.checkpoint import series, storage, tagged
+    from megazero.checkpoint.export import write_state_dict
+
+    if target.exists() and not (
+        target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
+    ):
+        raise UsageError(f"--to {target} is not an empty folder; name another, or remove it")
+    checkpoint = series.open_weights(source)
+    if tagged.from_engine(checkpoint):
+        with _staged(target) as staged:
+            write_state_dict(checkpoint, getattr(torch, dtype_name), staged)
+        kind = "the module's state dict"
+    else:
+        kind = _export_model(checkpoint, target, dtype_name, reference)
+    print(f"exported {checkpoint.folder} to {target}, as {kind}")
+
+
+def _export_model(
+    checkpoint: "Checkpoint", target: Path, dtype_name: str, reference: str | None
+) -> str:
+    """Returns the name of its architecture."""
+    import torch
+
     from megazero.checkpoint.export import write_weights
     from megazero.checkpoint.huggingface import counterparts
     from megazero.models.generation import Generator
@@ -51,11 +78,6 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
     from megazero.training.exporting import export_tokenizer, exported_configs
     from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
 
-    if target.exists() and not (
-        target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
-    ):
-        raise UsageError(f"--to {target} is not an empty folder; name another, or remove it")
-    checkpoint = series.open_weights(source)
     model, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
     spec = stored_spec(checkpoint, reference)
     documents = exported_configs(checkpoint, spec, tokenizer)
@@ -69,6 +91,21 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
     buffers = (ParamSpec(name, tuple(x.shape)) for name, x in whole.buffers.items())
     specs += [buffer for buffer in buffers if counterparts(buffer, family)]
 
+    with _staged(target) as staged:
+        if notice := export_tokenizer(checkpoint, tokenizer, staged):
+            logger.warning(notice)
+        add_one = bool(model.zero_centered_gain and plain_gains)
+        write_weights(checkpoint, specs, family, dtype, staged, add_one_to_gains=add_one)
+        for name, document in (documents | {_CONFIG: config}).items():
+            (staged / name).write_text(json.dumps(document, indent=2) + "\n")
+    return (config.get("architectures") or [config["model_type"]])[0]
+
+
+@contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    """A hidden folder, whose files move into `target` once all are written."""
+    from megazero.checkpoint import storage
+
     staged = storage.unfinished(target / "export")
     try:
         storage.tidy(target)
@@ -76,12 +113,7 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
     except OSError as error:
         raise UsageError(f"cannot write to --to {target}: {error.strerror}") from None
     try:
-        if notice := export_tokenizer(checkpoint, tokenizer, staged):
-            logger.warning(notice)
-        add_one = bool(model.zero_centered_gain and plain_gains)
-        write_weights(checkpoint, specs, family, dtype, staged, add_one_to_gains=add_one)
-        for name, document in (documents | {_CONFIG: config}).items():
-            (staged / name).write_text(json.dumps(document, indent=2) + "\n")
+        yield staged
         # Last comes the file without which nothing takes the folder for a model.
         for path in sorted(staged.iterdir(), key=lambda path: path.name == _CONFIG):
             path.rename(target / path.name)
@@ -89,8 +121,6 @@ def _export(source: Path, target: Path, dtype_name: str, reference: str | None) 
         raise RunError(f"exporting to {target} failed: {error}") from None
     finally:
         storage.remove(staged)
-    kind = (config.get("architectures") or [config["model_type"]])[0]
-    print(f"exported {checkpoint.folder} to {target}, as {kind}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -11,11 +12,21 @@ from torch import Tensor
 from megazero.checkpoint import storage
 from megazero.checkpoint.huggingface import Counterpart, TensorMap, counterparts
 from megazero.checkpoint.reader import Checkpoint
+from megazero.checkpoint.tagged import state_dict_names
 from megazero.checkpoint.tensor_file import PIECE_BYTES, encode
 from megazero.errors import UsageError
+from megazero.sharding.boxes import Box
 from megazero.sharding.spec import ParamSpec
 
 FILE_BYTES = 5 * 10**9  # A larger model goes into several files, with an index.
+
+
+@dataclass(frozen=True)
+class _Export:
+    stored: str  # Its name in the checkpoint.
+    theirs: Counterpart
+    dtype: torch.dtype
+    add_one: bool = False
 
 
 def write_weights(
@@ -30,40 +41,64 @@ def write_weights(
     """`add_one_to_gains` is for zero-centred gains, where the family has plain ones."""
     if unknown := [spec.name for spec in specs if not counterparts(spec, family)]:
         raise UsageError(f"hf_names has no name for {unknown[0]}, so the export would lose it")
+    exports = [
+        _Export(spec.name, theirs, dtype, add_one_to_gains and spec.name.endswith("norm.weight"))
+        for spec in specs
+        for theirs in counterparts(spec, family)
+    ]
+    _write_files(checkpoint, exports, folder)
 
-    def pieces(name: str, theirs: Counterpart) -> Iterator[Tensor]:
-        dim, box = int(theirs.transposed), theirs.box
-        if not box.shape:
-            yield checkpoint.read(name).to(dtype)
-            return
-        rows = max(1, PIECE_BYTES // (4 * box.numel // box.shape[dim]))
-        for first in range(0, box.shape[dim], rows):
-            piece = box.along(dim, box.start[dim] + first, min(rows, box.shape[dim] - first))
-            values = torch.empty(piece.shape, dtype=torch.float32, device="cpu")
-            checkpoint.read_into(values, name, piece)
-            if add_one_to_gains and name.endswith("norm.weight"):
-                values += 1
-            values = values.to(dtype)
-            if dtype == torch.float16 and values.isinf().any():
-                raise UsageError(f"{name} does not fit in float16; use --dtype bfloat16")
-            yield values.T if theirs.transposed else values
 
-    files: list[list[tuple[str, Counterpart]]] = []
+def write_state_dict(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> None:
+    """An engine's tensors under the module's own names, with the parameters in `dtype`."""
+    exports = []
+    for name, stored in state_dict_names(checkpoint).items():
+        tensor = checkpoint.tensors[stored]
+        theirs = Counterpart(name, Box.whole(tensor.shape), False)
+        exports.append(_Export(stored, theirs, dtype if tensor.parameter else tensor.dtype))
+    _write_files(checkpoint, exports, folder)
+
+
+def _pieces(checkpoint: Checkpoint, export: _Export) -> Iterator[Tensor]:
+    name, dtype, transposed = export.stored, export.dtype, export.theirs.transposed
+    dim, box = int(transposed), export.theirs.box
+    if not box.shape:
+        yield checkpoint.read(name).to(dtype)
+    if not box.shape or not box.numel:
+        return
+    exact = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+    rows = max(1, PIECE_BYTES // (4 * box.numel // box.shape[dim]))
+    for first in range(0, box.shape[dim], rows):
+        piece = box.along(dim, box.start[dim] + first, min(rows, box.shape[dim] - first))
+        values = torch.empty(piece.shape, dtype=exact, device="cpu")
+        checkpoint.read_into(values, name, piece)
+        if export.add_one:
+            values += 1
+        cast = values.to(dtype)
+        if dtype == torch.float16 and (cast.isinf() != values.isinf()).any():
+            raise UsageError(f"{name} does not fit in float16; use --dtype bfloat16")
+        yield cast.T if transposed else cast
+
+
+def _write_files(checkpoint: Checkpoint, exports: Sequence[_Export], folder: Path) -> None:
+    files: list[list[_Export]] = []
     room = total = 0
-    for spec in specs:
-        for theirs in counterparts(spec, family):
-            size = theirs.box.numel * dtype.itemsize
-            if size > room:
-                files.append([])
-                room = FILE_BYTES
-            files[-1].append((spec.name, theirs))
-            room, total = room - size, total + size
+    for export in exports:
+        size = export.theirs.box.numel * export.dtype.itemsize
+        if size > room or not files:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(export)
+        room, total = room - size, total + size
 
     places: dict[str, str] = {}
     for number, held in enumerate(files, 1):
         part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
-        declared = {t.name: (dtype, t.box.shape[:: -1 if t.transposed else 1]) for _, t in held}
-        values = chain.from_iterable(pieces(*tensor) for tensor in held)
+        declared = {
+            x.theirs.name: (x.dtype, x.theirs.box.shape[:: -1 if x.theirs.transposed else 1])
+            for x in held
+        }
+        values = chain.from_iterable(_pieces(checkpoint, export) for export in held)
         storage.write_file(path := folder / f"model{part}.safetensors", encode(declared, values))
         places |= dict.fromkeys(declared, path.name)
     if len(files) > 1:

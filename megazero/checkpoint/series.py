@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from megazero.checkpoint import storage
+from megazero.checkpoint import storage, tagged
 from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.checkpoint.manifest import MANIFEST, SHARD
 from megazero.checkpoint.reader import Checkpoint
@@ -13,6 +13,8 @@ from megazero.errors import UsageError
 from megazero.log import logger
 
 POINTER = "latest_checkpointed_iteration.txt"
+_THEN_IMPORT = "give the weights, with the model's config.json, to --init-from-hf"
+FROM_AN_ENGINE = f"write it out with `megazero export`, and {_THEN_IMPORT}"
 _NAME = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
 
 
@@ -41,6 +43,8 @@ def candidates(root: Path, flag: str = "--load") -> tuple[list[str], list[str]]:
         if root.exists() and not root.is_dir():
             raise UsageError(f"{flag} {root} is a file; give the folder that --save named")
         names = storage.names_in(root)
+        if "config.json" not in names:  # Trainer may have saved the whole model beside it.
+            tagged.refuse_deepspeeds(root, _THEN_IMPORT)
         if megatrons := find_megatrons(root):
             raise UsageError(
                 f"{flag} {root} holds a checkpoint of Megatron-LM ({megatrons}), which megazero "
@@ -102,7 +106,10 @@ def open_weights(root: Path) -> Checkpoint:
         checkpoint.verify(optimizer=False)
         return checkpoint
 
-    folders, notices = candidates(root)
+    if (root / tagged.LATEST).is_file():
+        folders, notices = [str(root / tag) for tag in tagged.latest_first(root)], list[str]()
+    else:
+        folders, notices = candidates(root)
     if not folders:
         raise UsageError(f"--load {root} holds no checkpoint; give the folder that --save named")
     checkpoint = first_sound(folders, verified, notices)
@@ -153,9 +160,9 @@ def set_aside(root: Path, iterations: Sequence[int], aside: Path, latest: int | 
 
 def _refuse_other_formats(root: Path, names: set[str], flag: str) -> None:
     """A user who points at weights in another format does not want random ones."""
-    if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):
+    weights = (name for name in names if name != "training_args.bin")  # Trainer's own file.
+    if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in weights):
         raise UsageError(f"{flag} {root} holds a Hugging Face model; use --init-from-hf")
-    if "latest" in names and (root / "latest").is_file():
-        raise UsageError(
-            f"{flag} {root} holds the checkpoints of an engine; load them with load_checkpoint"
-        )
+    tagged.refuse_deepspeeds(root, _THEN_IMPORT)
+    if (root / tagged.LATEST).is_file():
+        raise UsageError(f"{flag} {root} holds the checkpoints of an engine; {FROM_AN_ENGINE}")

@@ -1,7 +1,7 @@
 """What all ranks of an engine must have been started with."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import nn
@@ -25,8 +25,7 @@ def check_agreement(
 def _describe(
     model: nn.Module, config: EngineConfig, optimizer: Optimizer | None, scheduler: object
 ) -> Iterator[tuple[str, str]]:
-    settings = {key: value for key, value in asdict(config).items() if key != "notices"}
-    yield from _flattened("the setting ", settings)
+    yield from _flattened("the setting ", asdict(replace(config, notices=(), document={})))
     yield "the optimizer", type(optimizer).__name__
     yield "the scheduler", type(scheduler).__name__
     groups: dict[nn.Parameter, str] = {}

@@ -1,6 +1,7 @@
 """A script's own state as JSON and tensors, so that loading it runs no code."""
 
 import argparse
+import io
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -32,6 +33,10 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {"tensor" if isinstance(value, Tensor) else "array": name}
     if isinstance(value, PurePath):
         return {"path": str(value)}
+    if isinstance(value, torch.device | torch.dtype):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    if isinstance(value, io.BytesIO):
+        return {"stream": encode(value.getvalue(), path, tensors)}
     if isinstance(value, argparse.Namespace):
         return {"namespace": encode(vars(value), path, tensors)}
     if isinstance(value, Mapping):
@@ -62,6 +67,9 @@ def decode(value: Any, read: Callable[[str], Tensor]) -> Any:
         "tensor": read,
         "array": lambda name: read(name).numpy(),
         "path": Path,
+        "device": torch.device,
+        "dtype": vars(torch).__getitem__,
+        "stream": io.BytesIO,
         "namespace": lambda fields: argparse.Namespace(**fields),
         "dict": dict,
         "counter": lambda pairs: Counter(dict(pairs)),

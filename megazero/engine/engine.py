@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from types import MappingProxyType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +12,15 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from megazero.config.deepspeed.parse import EngineConfig
+from megazero.config.optimization import LossScaleConfig
 from megazero.config.run import TrainingConfig
 from megazero.distributed.topology import Topology
 from megazero.engine import saving
 from megazero.engine.optimizers import disable_own_step, groups_by_parameter, is_adamw
+from megazero.engine.settings import EngineSettings
 from megazero.engine.sharded_model import ShardedModel
+from megazero.engine.watched import WatchedForward
+from megazero.engine.weights import gather_state_dict
 from megazero.errors import RunError, UsageError
 from megazero.kernels.selection.choice import choose_kernels
 from megazero.kernels.selection.workload import Workload
@@ -30,17 +33,12 @@ from megazero.zero.dynamic.voted_order import Fence
 
 _COPY_CHECK_INTERVAL = 100  # Steps.
 # For calls of DeepSpeed's engine that this one lacks.
-_INSTEAD = MappingProxyType(
-    {
-        "save_16bit_model": "save engine.full_state_dict(), which all ranks call",
-        "no_sync": "set gradient_accumulation_steps, or call set_gradient_accumulation_boundary",
-        "train_batch": "call the engine, backward and step; pipelines are pretrain_gpt.py's",
-        "was_step_applied": "compare global_steps and skipped_steps before and after step()",
-    }
+_INSTEAD = dict.fromkeys(
+    ("train_batch", "eval_batch"), "call the engine, backward and step; pipelines are pretraining's"
 )
 
 
-class Engine(nn.Module):
+class Engine(EngineSettings, nn.Module):
     """Call it, `backward` and `step` on every micro-batch. Other attributes are `module`'s."""
 
     def __init__(
@@ -53,7 +51,7 @@ class Engine(nn.Module):
     ) -> None:
         super().__init__()
         # Before the model is touched, so that a refusal leaves it as it was.
-        self._torch_rule = None if optimizer is None else TorchRule(optimizer)
+        self._torch_rule = None if optimizer is None else TorchRule(optimizer, topology.device)
         self.module, self.topology = module, topology
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
         self.training, self.device = module.training, topology.device
@@ -62,7 +60,8 @@ class Engine(nn.Module):
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if index is None else index
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._config = config
-        self._model = ShardedModel(module, config, topology)
+        trained = {} if optimizer is None else groups_by_parameter(optimizer)
+        self._shards = ShardedModel(module, config, topology, trained)
         choice = choose_kernels(
             "auto",
             Workload.optimizer_only(getattr(torch, config.precision.dtype)),
@@ -74,15 +73,26 @@ class Engine(nn.Module):
         self._sharded = ShardedOptimizer(
             self._model.state, self._adamw, choice.kernels, config.clip_norm
         )
-        self._scaler = LossScaler(config.precision.loss_scale)
+        self._autocast = _autocast_dtype(config, topology.device)
+        for_autocast = LossScaleConfig(2.0**16) if self._autocast == torch.float16 else None
+        self._scaler = LossScaler(config.precision.loss_scale or for_autocast)
+        self._syncing = True  # False inside no_sync().
+        self._applied = False
+        self._said: set[str] = set()
         self._accumulated = 0  # Micro-batches since the last update.
         self._boundary: bool | None = None
         self._grad_norm: float | None = None
         self._updated: set[Tensor] = set()  # Those that had a gradient in the last update.
         self._bad_steps = 0
         topology.watchdog.step = 1
-        if optimizer is not None:
+        if optimizer is not None and self._torch_rule is not None:
             disable_own_step(optimizer)
+            vars(optimizer).update(overflow=False, cur_scale=self._scaler.scale)
+            self._model.optimizer_state = self._torch_rule.state
+            for owner in (module, optimizer):
+                vars(owner)["zero_grad"] = WatchedForward(
+                    owner.zero_grad, self._zeroing, inner=False
+                )
         for notice in (*config.notices, *choice.notices):
             self._log(notice)
 
@@ -92,6 +102,8 @@ class Engine(nn.Module):
         except AttributeError:
             if "module" in self._modules and hasattr(self.module, name):
                 return getattr(self.module, name)
+            if name == "config":
+                return self._config.document
             advice = _INSTEAD.get(name, "docs/deepspeed.md lists the engine's calls")
             raise AttributeError(
                 f"neither the engine nor its module has {name!r}; {advice}"
@@ -102,7 +114,8 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs)
             )
-        return self._model.forward(*args, **kwargs)
+        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
+            return self._model.forward(*args, **kwargs)
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -115,8 +128,10 @@ class Engine(nn.Module):
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise UsageError(f"backward needs a loss with one element, and got {got}")
         micro_batches = self._config.accumulation_steps if scale_wrt_gas else 1
+        self._model.loss_scale = self._scaler.scale
         self._model.backward(
-            loss.float() * (self._scaler.scale / (micro_batches * self.topology.loss.size)),
+            loss,
+            self._scaler.scale / (micro_batches * self.topology.loss.size),
             groups_by_parameter(self._needed_optimizer("backward")),
             last=self.is_gradient_accumulation_boundary(),
             retain_graph=retain_graph,
@@ -125,6 +140,9 @@ class Engine(nn.Module):
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. After a step's last: clip, update, and advance the scheduler."""
+        if not self._syncing:
+            raise UsageError("step cannot run inside no_sync; call it after the last backward")
+        self._applied = False
         if self.is_gradient_accumulation_boundary():
             self._update(self._needed_optimizer("step"), lr_kwargs or {})
             self._accumulated = 0
@@ -134,6 +152,8 @@ class Engine(nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates."""
+        if not self._syncing:
+            return False
         if self._boundary is not None:
             return self._boundary
         return self._accumulated + 1 >= self._config.accumulation_steps
@@ -143,14 +163,108 @@ class Engine(nn.Module):
         self._boundary = is_boundary
 
     @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, no backward is the step's last. Below stage 2 that spares its reductions."""
+        outer, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = outer
+
+    def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights."""
+        return self._applied
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops no gradient that a `backward` has added: see `discard_gradients`."""
+        with self._zeroing():
+            super().zero_grad(set_to_none)
+
+    def discard_gradients(self) -> None:
+        """Drop what has accumulated, and begin the step again. All ranks call it."""
+        self._model.coordinator.meet(Fence.DISCARD_GRADIENTS)
+        self._model.clear_gradients()
+        self._accumulated = 0
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        """torch.compile the module's forward. Its collectives stay outside the graphs."""
+        self.module.compile(**{"backend": backend, **(compile_kwargs or {}), **more})
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.module._compiled_call_impl is not None
+
+    def destroy(self) -> None:
+        """Free the gradients and the optimizer's state. Another engine may then take the model."""
+        if not self._shards.destroyed:
+            self._shards.destroy()
+
+    def empty_partition_cache(self) -> None:
+        """DeepSpeed frees gathered parameters here. None outlives its pass."""
+
+    @contextmanager
     def join(self) -> Iterator[None]:
         """Inside, ranks may run different numbers of forwards. They leave together."""
         yield
         self._model.coordinator.meet(Fence.JOIN)
 
-    def full_state_dict(self) -> dict[str, Tensor]:
-        """The module's state dict, unsharded, on the CPU of every rank. Parameters are fp32."""
-        return self._model.full_state_dict()
+    def full_state_dict(
+        self,
+        root: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        trainable_only: bool = False,
+    ) -> dict[str, Any]:
+        """The module's state dict, unsharded and on the CPU, with parameters in `dtype`.
+
+        All ranks call it. With a `root`, that global rank alone holds it, and the others get {}.
+        """
+        return gather_state_dict(
+            self._model,
+            root,
+            dtype,
+            lambda kept: (
+                not trainable_only or (isinstance(kept, nn.Parameter) and kept.requires_grad)
+            ),
+        )
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """The state dict in the model's own precision, as one file. All ranks call it."""
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        self._checkpoints().save_weights(save_dir, save_filename, state or {})
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Trainer and accelerate ask this before they gather. Without, they save a checkpoint."""
+        if not self._config.gather_on_save:
+            self._log_once(
+                "stage3_gather_16bit_weights_on_model_save is not set, so the weights are only in "
+                "the checkpoint; `megazero export --load DIR --to DIR` writes them out"
+            )
+        return self._config.gather_on_save
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Under DeepSpeed's name, which libraries call. It is None on all ranks but the first."""
+
+        def wanted(kept: object) -> bool:
+            frozen = isinstance(kept, nn.Parameter) and not kept.requires_grad
+            return not (frozen and exclude_frozen_parameters)
+
+        state = gather_state_dict(self._model, 0, None, wanted)
+        return state if self.global_rank == 0 else None
 
     def full_gradients(self) -> dict[str, Tensor]:
         """The step's gradients before clipping, likewise, of the parameters that any rank used."""
@@ -158,7 +272,7 @@ class Engine(nn.Module):
             raise UsageError(
                 "call full_gradients() between a step's last backward() and its step()"
             )
-        return self._model.full_gradients(self._scaler.scale)
+        return self._model.full_gradients()
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last update, before clipping. None before the first."""
@@ -178,25 +292,6 @@ class Engine(nn.Module):
     def loss_scale(self) -> float:
         return self._scaler.scale
 
-    def train_batch_size(self) -> int:
-        config = self._config
-        return config.micro_batch_size * config.accumulation_steps * self.topology.data.size
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._config.micro_batch_size
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._config.accumulation_steps
-
-    def zero_optimization_stage(self) -> int:
-        return self._config.zero.stage
-
-    def fp16_enabled(self) -> bool:
-        return self._config.precision.dtype == "float16"
-
-    def bfloat16_enabled(self) -> bool:
-        return self._config.precision.dtype == "bfloat16"
-
     def save_checkpoint(
         self,
         save_dir: str | os.PathLike[str],
@@ -206,6 +301,7 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Save to `save_dir`/`tag`, which any layout loads. All ranks call it."""
+        self._refuse_if_destroyed("save_checkpoint")
         if self._accumulated:
             self._log(
                 f"the checkpoint lacks the gradients of the {self._accumulated} micro-batches "
@@ -240,8 +336,25 @@ class Engine(nn.Module):
         return loaded
 
     def _checkpoints(self) -> saving.Checkpoints:
-        state = self._torch_rule.state if self._torch_rule else None
-        return saving.Checkpoints(self, self._model, self._scaler, state, self._log)
+        return saving.Checkpoints(self, self._model, self._scaler, self._torch_rule, self._log)
+
+    @property
+    def _model(self) -> ShardedModel:
+        if self._shards.retired:
+            raise UsageError("this engine was destroyed, and another has its model; use that one")
+        return self._shards
+
+    def _zeroing(self) -> AbstractContextManager[None]:
+        self._shards.zero_grad()
+        self._report_zeroing()
+        return nullcontext()
+
+    def _report_zeroing(self) -> None:
+        if self._shards.zeroed_in_vain:
+            self._log_once(
+                "zero_grad() leaves the gradients that backward has added, and step() will apply "
+                "them; to drop them, call engine.discard_gradients() on all ranks"
+            )
 
     def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
         assert self._torch_rule is not None
@@ -250,6 +363,7 @@ class Engine(nn.Module):
         model.check_parameters()
         due = self.global_steps % _COPY_CHECK_INTERVAL == 0
         used = model.finish_gradients(Fence.STEP, check_copies=due)
+        self._report_zeroing()  # Another rank may have called it.
         if not used:
             self._log(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
         model.coordinator.keep_direct_edits()
@@ -267,13 +381,17 @@ class Engine(nn.Module):
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         self.topology.watchdog.step = self.global_steps + 1
+        self._applied = not result.skipped
         if result.skipped:
             self._report_skip()
         else:
+            if self._sharded.rule is self._torch_rule:
+                self._torch_rule.advance(self._updated)
             self._bad_steps = 0
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs)
         self._scaler.update(result.skipped)
+        vars(optimizer).update(overflow=result.skipped, cur_scale=self._scaler.scale)
         if (interval := self._config.steps_per_print) and self.global_steps % interval == 0:
             self._log(
                 f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}, "
@@ -295,12 +413,34 @@ class Engine(nn.Module):
             raise RunError(f"stopped after {self._bad_steps} skipped steps in a row: {cause}")
 
     def _needed_optimizer(self, call: str) -> Optimizer:
+        if call != "get_lr":
+            self._refuse_if_destroyed(call)
         if self.optimizer is None:
             raise UsageError(
                 f"{call} needs an optimizer; pass one, or put one in the configuration"
             )
         return self.optimizer
 
+    def _refuse_if_destroyed(self, call: str) -> None:
+        if self._model.destroyed:
+            raise UsageError(
+                f"{call} needs the optimizer's state, which destroy() has freed; give "
+                "engine.module to initialize for a new engine"
+            )
+
     def _log(self, text: str) -> None:
         if self.global_rank == 0:
             logger.warning(text)
+
+    def _log_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._log(text)
+
+
+def _autocast_dtype(config: EngineConfig, device: torch.device) -> torch.dtype | None:
+    if config.torch_autocast == "default":
+        return torch.get_autocast_dtype(device.type)
+    return (
+        None if config.torch_autocast in (None, "float32") else vars(torch)[config.torch_autocast]
+    )

@@ -5,28 +5,21 @@ from torch import Tensor, nn
 
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
+from megazero.engine.weights import buffers_of
 from megazero.engine.wrap_policy import sharded_parameters, spec_of, training_dtype, wrap_layers
 from megazero.errors import UsageError
 from megazero.zero.checksum import checksum
 from megazero.zero.dynamic.construction import Shards
+from megazero.zero.dynamic.coordinator import ParamCoordinator
 from megazero.zero.dynamic.gathered import from_root
-from megazero.zero.dynamic.guard import GuardedParam, manager_of
+from megazero.zero.dynamic.guard import GuardedParam, Sharded, manager_of
 from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.state import ShardedState
 from megazero.zero.units import make_units
 
 
-def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """What the state dict has besides the sharded parameters."""
-    sharded = sharded_parameters(model)
-    entries = model.state_dict(keep_vars=True).items()
-    return {
-        name: kept for name, kept in entries if isinstance(kept, Tensor) and kept not in sharded
-    }
-
-
 def flatten_model(
-    model: nn.Module, config: EngineConfig, topology: Topology
+    model: nn.Module, config: EngineConfig, topology: Topology, *, with_masters: bool
 ) -> tuple[ShardedState, dict[FlatParamGroup, nn.Module | None]]:
     """Returns the state, and for each unit the module whose call all-gathers it.
 
@@ -52,6 +45,8 @@ def flatten_model(
             bucket_size=config.bucket_size,
         )
         for unit in units[name]:
+            if with_masters and unit.trainable:
+                unit.add_master()
             copies |= _move_into(unit, topology)
             owners[unit] = layer.owner
     _place_buffers(model, config, topology)
@@ -64,8 +59,6 @@ def flatten_model(
 def _move_into(unit: FlatParamGroup, topology: Topology) -> dict[str, int]:
     """Returns the checksums of the parameters that tensor-parallel ranks hold copies of."""
     copies = {}
-    if unit.trainable:
-        unit.add_master()
     for index, sharded in enumerate(unit.sharded_params):
         values = _first_replica(sharded.param, topology)
         target, source = unit.own_range(index, unit.weights, values)
@@ -78,8 +71,14 @@ def _move_into(unit: FlatParamGroup, topology: Topology) -> dict[str, int]:
 
 
 def _first_replica(param: nn.Parameter, topology: Topology) -> Tensor:
-    if isinstance(shards := manager_of(param), Shards):
-        return shards.take(param).flatten()
+    manager = manager_of(param)
+    if isinstance(manager, Shards):
+        return manager.take(param).flatten()
+    if isinstance(manager, ParamCoordinator) and isinstance(
+        param, Sharded
+    ):  # A destroyed engine's.
+        unit, index = manager.places[param]
+        return unit.all_gather_param(index, unit.weights).flatten()
     return from_root(topology.zero, param, topology.device)
 
 

@@ -16,9 +16,10 @@ from megazero.engine.agreement import check_agreement
 from megazero.engine.engine import Engine
 from megazero.engine.loader import sharded_loader
 from megazero.engine.optimizers import build_optimizer, check_optimizer
+from megazero.engine.sharded_model import model_of
 from megazero.engine.warmup import WarmupScheduler
+from megazero.engine.wrap_policy import sharded_parameters
 from megazero.errors import UsageError
-from megazero.zero.dynamic.construction import Shards
 from megazero.zero.dynamic.guard import manager_of
 
 Config = Mapping[str, Any] | str | PathLike[str]
@@ -54,6 +55,7 @@ def initialize(
             f"initialize got {len(sources)} configurations; give one, as config=, config_params= "
             "or args.deepspeed_config"
         )
+    sharded_parameters(model)  # It refuses those that nothing below could handle.
     topology = _topology_for(model, topology)
     settings = read_deepspeed(sources[0], data_size=topology.data.size)
     overridden = [
@@ -61,6 +63,8 @@ def initialize(
         for name, passed in (("optimizer", optimizer), ("scheduler", lr_scheduler))
         if passed is not None and getattr(settings, name)
     ]
+    if optimizer is None and not settings.optimizer and settings.scheduler:
+        overridden.append("the configuration's scheduler has no effect: there is no optimizer")
     settings = replace(settings, notices=(*settings.notices, *overridden, *_cautions(topology)))
 
     parameters = model.parameters() if model_parameters is None else model_parameters
@@ -74,7 +78,7 @@ def initialize(
             lr_scheduler = WarmupScheduler(optimizer, settings.scheduler)
         elif callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
             lr_scheduler = lr_scheduler(optimizer)
-    elif lr_scheduler is not None or settings.scheduler:
+    elif lr_scheduler is not None:
         raise UsageError(
             "a scheduler needs an optimizer; pass one, or put one in the configuration"
         )
@@ -84,7 +88,7 @@ def initialize(
     check_agreement(model, settings, optimizer, lr_scheduler, topology)
     loader = None
     if training_data is not None:
-        loader = sharded_loader(training_data, settings.micro_batch_size, topology, collate_fn)
+        loader = sharded_loader(training_data, settings, topology, collate_fn)
     return (
         Engine(model, settings, topology, optimizer, lr_scheduler),
         optimizer,
@@ -111,16 +115,20 @@ def _refuse_others(others: Mapping[str, object]) -> None:
 
 
 def _topology_for(model: nn.Module, topology: Topology | None) -> Topology:
-    """The given one, or else that of zero.Init, or else all ranks as data-parallel."""
+    """The given one, else that of zero.Init or a destroyed engine, else all data-parallel."""
     for name, param in model.named_parameters():
         if (manager := manager_of(param)) is None:
             continue
-        if not isinstance(manager, Shards):
-            raise UsageError(f"the parameter {name} belongs to an engine already; use a new model")
+        if (owner := model_of(param)) and not owner.destroyed:
+            raise UsageError(
+                f"the parameter {name} belongs to an engine already; call that one's destroy() "
+                "first, or use a new model"
+            )
         topology = topology or manager.topology
         if manager.topology.grid != topology.grid:
             raise UsageError(
-                f"zero.Init sharded {name} in another layout; give it the same topology="
+                f"zero.Init or an earlier engine sharded {name} in another layout; "
+                "give both the same topology="
             )
     if topology is not None and topology.pipeline.size > 1:
         raise UsageError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 
@@ -20,7 +21,7 @@ class _Reshuffled(DistributedSampler[int]):
 
 def sharded_loader(
     dataset: Dataset[Any],
-    batch_size: int,
+    config: EngineConfig,
     topology: Topology,
     collate_fn: Callable[[list[Any]], Any] | None,
 ) -> DataLoader[Any]:
@@ -31,8 +32,9 @@ def sharded_loader(
         )
     return DataLoader(
         dataset,
-        batch_size,
+        config.micro_batch_size,
         sampler=_Reshuffled(dataset, topology.data.size, topology.data.rank),
         collate_fn=collate_fn,
+        drop_last=config.drop_last,
         pin_memory=topology.device.type == "cuda",
     )

@@ -1,6 +1,7 @@
 """A caller's torch optimizer: it keeps its parameter groups, and the shards keep its state."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from megazero.config.deepspeed.parse import EngineOptimizer
+from megazero.engine.ops import DeepSpeedCPUAdam, FusedAdam
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters
+from megazero.optim.shared_state import named_state
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 
 
 def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optimizer:
@@ -38,7 +43,8 @@ def check_optimizer(optimizer: object, model: nn.Module) -> None:
                 f"the optimizer has a parameter of shape {tuple(param.shape)} that the model does "
                 "not; make the optimizer after any change to the model"
             )
-    if any(state.get("step", 1) for state in optimizer.state.values() if state):
+    states = (state for key, state in optimizer.state.items() if isinstance(key, Tensor))
+    if any(state.get("step", 1) for state in states if state):
         raise UsageError(
             f"the {type(optimizer).__name__} has state from earlier steps, which would be lost; "
             "pass a new one, and resume with engine.load_checkpoint"
@@ -51,7 +57,7 @@ def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Hyperparameters]:
 
 def is_adamw(optimizer: Optimizer) -> bool:
     """Whether the fused rule computes its update, with the settings that it has now."""
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+    return type(optimizer) in _ADAMS and all(
         (group["decoupled_weight_decay"] or not group["weight_decay"])
         and not (group["amsgrad"] or group["maximize"])
         for group in optimizer.param_groups
@@ -78,7 +84,7 @@ def disable_own_step(optimizer: Optimizer) -> None:
                 "resume with engine.load_checkpoint"
             )
 
-    optimizer.state.clear()
+    optimizer.state = defaultdict(dict, named_state(optimizer))
     optimizer.register_load_state_dict_pre_hook(refuse_state)
     optimizer.register_step_pre_hook(refuse_step)
     optimizer.register_state_dict_pre_hook(warn_of_state)

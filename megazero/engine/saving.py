@@ -6,26 +6,29 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from megazero.checkpoint import series, storage
-from megazero.checkpoint.errors import together
-from megazero.checkpoint.manifest import MANIFEST
+from megazero.atomic import atomic_write
+from megazero.checkpoint import series, tagged
+from megazero.checkpoint.errors import on_first_rank, together
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
+from megazero.checkpoint.tensor_file import encode as encode_tensors
 from megazero.checkpoint.writer import Contents, save_checkpoint
 from megazero.config.paths import local_path
 from megazero.engine.client_state import decode, encode
-from megazero.engine.flatten import buffers_of
 from megazero.engine.sharded_model import ShardedModel
+from megazero.engine.weights import buffers_of, extra_state_of, load_extra_state
 from megazero.errors import UsageError
 from megazero.optim.loss_scaler import LossScaler
+from megazero.optim.shared_state import named_state
+from megazero.optim.torch_rule import TorchRule
 from megazero.sharding.boxes import Box
 from megazero.zero.dynamic.voted_order import Fence
 
 if TYPE_CHECKING:
     from megazero.engine.engine import Engine
 
-LATEST = "latest"
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _SCALER = ("scale", "good_steps", "hysteresis")
 # What an optimizer's group has besides the settings of its update.
@@ -47,7 +50,7 @@ class Checkpoints:
     engine: "Engine"
     model: ShardedModel
     scaler: LossScaler
-    optimizer_state: Mapping[str, float] | None
+    rule: TorchRule | None
     log: Callable[[str], None]
 
     def save(
@@ -61,16 +64,33 @@ class Checkpoints:
         self._begin(Fence.SAVE_CHECKPOINT, tag)
         root = self._local(root, "save_dir")
         self.model.check_parameters()
-        self.model.coordinator.keep_direct_edits()
+        self.model.keep_all_edits()
         tensors = buffers_of(self.model.module)
         metadata = together(
             self.engine.topology, "saving", lambda: self._describe(client_state, tensors)
         )
-        frozen = {n for n, p in self.model.module.named_parameters() if not p.requires_grad}
-        contents = Contents(
-            self.model.state, metadata, tensors, leave_out=frozen if exclude_frozen else ()
-        )
-        save_checkpoint(contents, root / tag, (LATEST, tag) if latest else None)
+        frozen = set(metadata["frozen"]) if exclude_frozen else ()
+        contents = Contents(self.model.state, metadata, tensors, leave_out=frozen)
+        save_checkpoint(contents, root / tag, (tagged.LATEST, tag) if latest else None)
+
+    def save_weights(
+        self, folder: str | PathLike[str], name: str, state: Mapping[str, Any]
+    ) -> None:
+        """One file with the first rank's `state`: safetensors if it is named so, else a pickle."""
+        path = self._local(folder, "save_dir") / name
+
+        def write() -> None:
+            with atomic_write(path) as file:
+                if path.suffix != ".safetensors":
+                    torch.save(state, file)
+                    return
+                tensors = {k: x for k, x in state.items() if isinstance(x, Tensor)}
+                if others := state.keys() - tensors.keys():
+                    raise UsageError(f"{min(others)} is no tensor, so {name} cannot hold it")
+                declared = {k: (x.dtype, tuple(x.shape)) for k, x in tensors.items()}
+                file.writelines(encode_tensors(declared, tensors.values()))
+
+        on_first_rank(self.engine.topology, f"saving {path}", write)
 
     def load(
         self, root: str | PathLike[str], tag: str | None, wanted: Wanted
@@ -78,7 +98,7 @@ class Checkpoints:
         self._begin(Fence.LOAD_CHECKPOINT, tag)
         root = self._local(root, "load_dir")
         topology = self.engine.topology
-        with_state = wanted.optimizer and self.optimizer_state is not None
+        with_state = wanted.optimizer and self.rule is not None
         checkpoint = self._open(root, tag, with_state)
         if checkpoint is None:
             self.log(f"{root} has no checkpoint yet, so nothing was loaded")
@@ -87,7 +107,7 @@ class Checkpoints:
         saved = together(topology, activity, lambda: self._read_metadata(checkpoint, wanted))
         self.model.clear_gradients()
         self.model.coordinator.keep_direct_edits()
-        state = self.optimizer_state if with_state else None
+        state = self.model.optimizer_state if with_state else None
         load_state(checkpoint, self.model.state, state, strict=wanted.strict)
         together(topology, activity, lambda: self._restore(checkpoint, saved, wanted))
         return str(checkpoint.folder), saved["client_state"]
@@ -99,7 +119,7 @@ class Checkpoints:
         if other := next((repr(theirs) for theirs in tags if theirs != tags[0]), None):
             raise UsageError(f"the ranks name different tags: {tags[0]!r} and {other}; use one")
         if tag is not None:
-            _check_tag(tag)
+            tagged.check_tag(tag)
 
     def _local(self, root: str | PathLike[str], argument: str) -> Path:
         """Collective: a variable may be unset on one machine only."""
@@ -115,25 +135,41 @@ class Checkpoints:
     def _describe(self, client_state: Mapping[str, Any], tensors: dict[str, Tensor]) -> Any:
         engine, scheduler = self.engine, self.engine.lr_scheduler
         groups = engine.optimizer.param_groups if engine.optimizer else []
+        module = self.model.module
+        extra = extra_state_of(module)
+        tensors |= {name: kept for name, kept in extra.items() if isinstance(kept, Tensor)}
         parts = {
             "counters": {name: getattr(engine, name) for name in _COUNTERS},
             "scaler": {k: getattr(self.scaler, k) for k in _SCALER}
-            if engine.fp16_enabled()
+            if engine.fp16_enabled() or self.scaler.dynamic
             else {},
             "groups": [{k: v for k, v in g.items() if k not in _NOT_SETTINGS} for g in groups],
             "scheduler_class": None if scheduler is None else type(scheduler).__name__,
             "scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
             "client_state": client_state,
+            "extra_state": {k: v for k, v in extra.items() if not isinstance(v, Tensor)},
         }
-        return {"engine": {name: encode(part, name, tensors) for name, part in parts.items()}}
+        if engine.optimizer and self.rule:
+            attributes = vars(engine.optimizer).items()
+            parts["optimizer"] = {
+                "attributes": {k: v for k, v in attributes if k in self.rule.shared},
+                "state": named_state(engine.optimizer),
+            }
+        entries, names = module.state_dict(keep_vars=True).items(), self.model.names
+        return {
+            "state_dict": {k: names.get(x, k) for k, x in entries if isinstance(x, Tensor)},
+            "frozen": [name for param, name in names.items() if not param.requires_grad],
+            "engine": {name: encode(part, name, tensors) for name, part in parts.items()},
+        }
 
     def _open(self, root: Path, tag: str | None, optimizer: bool) -> Checkpoint | None:
         """A tag that is named must load. A damaged `latest` falls back to an older tag."""
         topology = self.engine.topology
         if tag is None:
-            found = together(topology, f"looking in {root}", lambda: _latest_first(root))
+            found = together(topology, f"looking in {root}", lambda: tagged.latest_first(root))
             tags = topology.world.all_gather_object(found)[0]
         else:
+            together(topology, f"looking in {root}", lambda: tagged.refuse_deepspeeds(root / tag))
             tags = [tag]
         if not tags:
             return None
@@ -150,7 +186,7 @@ class Checkpoints:
 
     def _read_metadata(self, checkpoint: Checkpoint, wanted: Wanted) -> dict[str, Any]:
         """What was saved beside the tensors. Refuses a mismatch before anything has changed."""
-        if "engine" not in (checkpoint.metadata or {}):
+        if not tagged.from_engine(checkpoint):
             raise UsageError(f"{checkpoint.folder} was not saved by engine.save_checkpoint")
         saved = {k: decode(v, checkpoint.read) for k, v in checkpoint.metadata["engine"].items()}
         engine, mismatch = self.engine, f"{checkpoint.folder} does not fit"
@@ -174,7 +210,14 @@ class Checkpoints:
 
     def _restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any], wanted: Wanted) -> None:
         engine, scheduler = self.engine, self.engine.lr_scheduler
-        for name, buffer in buffers_of(self.model.module).items():
+        buffers = buffers_of(self.model.module)
+        extra = {
+            name: checkpoint.read(name)
+            for name, stored in tagged.state_dict_names(checkpoint).items()
+            if name not in buffers and not checkpoint.tensors[stored].parameter
+        }
+        load_extra_state(self.model.module, extra | saved.get("extra_state", {}))
+        for name, buffer in buffers.items():
             if name in checkpoint.tensors:
                 checkpoint.read_into(buffer, name, Box.whole(tuple(buffer.shape)))
         if wanted.counters:
@@ -182,47 +225,20 @@ class Checkpoints:
             engine.topology.watchdog.step = engine.global_steps + 1
         if wanted.optimizer and saved["scaler"] and self.scaler.dynamic:
             vars(self.scaler).update({name: saved["scaler"][name] for name in _SCALER})
+        if wanted.optimizer and engine.optimizer and self.rule and "optimizer" in saved:
+            vars(engine.optimizer).update(saved["optimizer"]["attributes"])
+            engine.optimizer.state.update(saved["optimizer"]["state"])
+            self.rule.shared.update(saved["optimizer"]["attributes"])
         groups = engine.optimizer.param_groups if engine.optimizer else []
+        counters = self.rule.shared if self.rule else ()
         # The learning rate is the scheduler's, where there is one.
         with_rate = wanted.optimizer if scheduler is None else wanted.scheduler
         for group, settings in zip(groups, saved["groups"], strict=False):
             for key, value in settings.items():
                 is_rate = key == "lr" or key.endswith("_lr")
                 if with_rate if is_rate else wanted.optimizer:
-                    if scheduler is None and group.get(key, value) != value:
+                    if scheduler is None and key not in counters and group.get(key, value) != value:
                         self.log(f"the checkpoint's {key} {value} replaces {group[key]}")
                     group[key] = value
         if wanted.scheduler and scheduler is not None and saved["scheduler"] is not None:
             scheduler.load_state_dict(saved["scheduler"])
-
-
-def _check_tag(tag: str) -> None:
-    if tag in ("", LATEST) or tag.startswith(".") or Path(tag).name != tag:
-        raise UsageError(f"the tag {tag!r} must be a folder's plain name, other than {LATEST}")
-
-
-def _latest_first(root: Path) -> list[str]:
-    """The tag that `latest` names, and then those that were saved before it, the newest first."""
-    manifests = {name: storage.located(root / name) / MANIFEST for name in storage.names_in(root)}
-    times = {
-        name: path.stat().st_mtime_ns
-        for name, path in manifests.items()
-        if not name.startswith(".") and path.is_file()
-    }
-    if not (root / LATEST).is_file():
-        if times or (root / MANIFEST).is_file():
-            raise UsageError(
-                f"{root} has no file {LATEST}; pass the folder that was saved to, and a tag"
-                + (f" such as {max(times, key=times.__getitem__)!r}" if times else "")
-            )
-        return []
-    latest = (root / LATEST).read_text().strip()
-    _check_tag(latest)
-    if latest not in times and any((root / latest).glob("*model_states.pt")):
-        raise UsageError(
-            f"{root / latest} is DeepSpeed's; convert it with its zero_to_fp32.py, and load the "
-            "weights into the model before megazero.initialize"
-        )
-    written = (root / LATEST).stat().st_mtime_ns
-    older = [name for name, time in times.items() if name != latest and time <= written]
-    return [latest, *sorted(older, key=times.__getitem__, reverse=True)]

@@ -3,20 +3,24 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
-from megazero.engine.flatten import buffers_of, flatten_model
+from megazero.engine.flatten import flatten_model
 from megazero.engine.watched import WatchedForward
 from megazero.engine.wrap_policy import sharded_parameters
 from megazero.errors import RunError, UsageError
 from megazero.sharding.parameter import ShardedParam
+from megazero.zero.dynamic.attributes import add_attributes, remove_attributes
 from megazero.zero.dynamic.coordinator import ParamCoordinator
-from megazero.zero.dynamic.gathered import from_root
+from megazero.zero.dynamic.guard import Sharded, manager_of
 from megazero.zero.dynamic.voted_order import Fence, ModelPass, VotedOrder
 from megazero.zero.param_group import FlatParamGroup
 
@@ -24,14 +28,38 @@ from megazero.zero.param_group import FlatParamGroup
 _COPY_TOLERANCE = 1e-2
 
 
+def model_of(param: Tensor) -> "ShardedModel | None":
+    manager = manager_of(param)
+    return cast(ShardedModel, manager.owner) if isinstance(manager, ParamCoordinator) else None
+
+
 class ShardedModel:
-    def __init__(self, module: nn.Module, config: EngineConfig, topology: Topology) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: EngineConfig,
+        topology: Topology,
+        trained: Container[Tensor],
+    ) -> None:
+        """A model with no `trained` parameters gets no fp32 master weights."""
         self.module = module
         self._topology = topology
-        self._names: Mapping[Any, str] = sharded_parameters(module)
-        self.state, owners = flatten_model(module, config, topology)
+        self.names: Mapping[Any, str] = sharded_parameters(module)
+        for former in {model for param in self.names if (model := model_of(param))}:
+            former.retire()
+        self.state, owners = flatten_model(module, config, topology, with_masters=bool(trained))
         self._order = VotedOrder(self.state)
-        self.coordinator = ParamCoordinator(self.state, self._order)
+        self.coordinator = ParamCoordinator(self.state, self._order, self)
+        self._mark_parameters(config.zero.stage)
+        self.destroyed = self.retired = False
+        self.loss_scale = 1.0  # Of the gradients that are held.
+        self.optimizer_state: Mapping[str, float] = {}  # Its names, with what they start from.
+        self._hooks: list[RemovableHandle] = []
+        self._watched: list[WatchedForward] = []
+        # Gradients that a forward has made, until a backward gives them the loss's weight.
+        self._early: dict[ShardedParam, Tensor] = {}
+        self._evaluating = False
+        self.zeroed_in_vain = False  # Whether a zero_grad() has met gradients, which it left.
         self._sharded_params = [
             sharded for unit in self.state.units for sharded in unit.sharded_params
         ]
@@ -39,7 +67,7 @@ class ShardedModel:
         self._used: set[ShardedParam] = set()
         self.finished = False  # Whether the shards hold the step's gradient.
         self._pass = ModelPass.NONE
-        self._trained: Container[Tensor] = ()
+        self._trained = trained
         self._arrivals: Counter[FlatParamGroup] = Counter()
         # The most gradients that a backward has brought a unit with N trained parameters.
         self._most_arrivals: dict[tuple[FlatParamGroup, int], int] = {}
@@ -49,22 +77,32 @@ class ShardedModel:
                 self._watch_gradient(unit, sharded)
         self._watch_calls(owners)
         # Around the module's own hooks too, which may read its parameters.
-        self.forward = WatchedForward(
-            module.__call__, lambda: self.coordinator.calling(()), inner=False
-        )
+        self.forward = WatchedForward(module.__call__, self._forwarding, inner=False)
 
     def backward(
-        self, loss: Tensor, trained: Container[Tensor], *, last: bool, retain_graph: bool
+        self,
+        loss: Tensor,
+        weight: float,
+        trained: Container[Tensor],
+        *,
+        last: bool,
+        retain_graph: bool,
     ) -> None:
-        """Add to the gradients of the `trained` parameters. `last` is the step's last call."""
+        """Add `weight` x the gradient to the `trained` parameters'. `last` is the step's last."""
         if self.finished:
             raise UsageError("the gradients have been read, so step() must come before backward()")
         self._pass, self._trained = ModelPass.LAST_BACKWARD if last else ModelPass.BACKWARD, trained
         self._order.begin(self._pass)
         try:
+            while self._early:
+                sharded, grad = self._early.popitem()
+                if sharded.param in trained:
+                    self.coordinator.places[sharded.param][0].gradients.open()
+                    sharded.add_gradient(grad.mul_(weight))
+                    self._used.add(sharded)
             if loss.requires_grad:  # This rank's path may have met no parameter.
                 with self.coordinator.backward():
-                    loss.backward(retain_graph=retain_graph)
+                    (loss.float() * weight).backward(retain_graph=retain_graph)
         finally:
             self._pass = ModelPass.NONE
             for unit, key in self._expected.items():
@@ -82,7 +120,10 @@ class ShardedModel:
         ours = [
             number for number, sharded in enumerate(self._sharded_params) if sharded in self._used
         ]
-        self._used = {self._sharded_params[number] for number in self.coordinator.meet(fence, ours)}
+        flag = len(self._sharded_params)  # One more answer, after the parameters' numbers.
+        theirs = self.coordinator.meet(fence, [*ours, flag] if self.zeroed_in_vain else ours)
+        self._used = {self._sharded_params[number] for number in theirs if number != flag}
+        self.zeroed_in_vain = flag in theirs
         if not self.finished:
             self.state.reductions.finish(self.state.units)
             if check_copies and self._topology.tensor.size > 1:
@@ -91,44 +132,107 @@ class ShardedModel:
             self.finished = True
         return self._used
 
+    def gradients_so_far(self) -> set[ShardedParam]:
+        """`finish_gradients`, after which more micro-batches may follow."""
+        finished = self.finished
+        used = self.finish_gradients(Fence.SAFE_GET_OR_SET)
+        # Tensor-parallel copies have been summed, and must not be summed again.
+        self.finished = finished or (bool(used) and self._topology.tensor.size > 1)
+        return used
+
     def clear_gradients(self) -> None:
         self.state.reductions.finish([])
         self.state.clear_gradients()
-        self._used, self.finished = set(), False
+        self._used, self._early, self.finished = set(), {}, False
+
+    def zero_grad(self) -> None:
+        """Drop what is this rank's alone. The rest may be in other ranks' shards already."""
+        self._early.clear()
+        self.zeroed_in_vain |= bool(self._used)
+
+    def keep_all_edits(self, params: Iterable[Tensor] | None = None) -> None:
+        """Before the weights are read. A master that no step updates must not hide a write."""
+        params = self.names if params is None else params
+        self.coordinator.keep_direct_edits(
+            {p for p in params if p not in self._trained or not p.requires_grad}
+        )
+
+    def destroy(self) -> None:
+        """Free all but the weights, which another engine may then take. Not collective."""
+        self.clear_gradients()
+        self.state.synchronize()
+        for unit in self.state.units:
+            unit.state.clear()
+            vars(unit).pop("gradients", None)
+        self.destroyed = True
+        if not self._watched:  # Nothing is sharded, so plain PyTorch can train the model.
+            self._remove_hooks()
+
+    def retire(self) -> None:
+        """Another engine takes the parameters."""
+        self.retired = True
+        self._remove_hooks()
+        for watched in self._watched:
+            watched.stop_watching()
 
     def check_parameters(self) -> None:
         """One that was added since would go untrained in silence."""
         for name, param in self.module.named_parameters():
-            if param not in self._names and param.requires_grad:
+            if param not in self.names and param.requires_grad:
                 raise UsageError(
                     f"the parameter {name} was made after megazero.initialize; "
                     "resize or extend the model before that call"
                 )
 
-    def full_state_dict(self) -> dict[str, Tensor]:
-        self.coordinator.meet(Fence.FULL_STATE_DICT)
-        self.coordinator.keep_direct_edits()
-        tensors = self.state.assemble(lambda unit: unit.weights)
-        for name, buffer in buffers_of(self.module).items():
-            first = from_root(self._topology.zero, buffer.to_dense().clone(), self._topology.device)
-            tensors[name] = first.view(buffer.shape).cpu()
-        return {
-            name: tensors[self._names.get(kept, name)] if isinstance(kept, Tensor) else kept
-            for name, kept in self.module.state_dict(keep_vars=True).items()
-        }
-
-    def full_gradients(self, loss_scale: float) -> dict[str, Tensor]:
+    def full_gradients(self) -> dict[str, Tensor]:
         used = self.finish_gradients(Fence.FULL_GRADIENTS, check_copies=True)
         if not used:  # Asked too soon: backward may still come.
             self.clear_gradients()
         tensors = self.state.assemble(lambda u: u.gradients.shard if u.has_gradient else None)
         names = {sharded.spec.name for sharded in used}
         return {
-            name: tensors[name].div_(loss_scale) for name in self._names.values() if name in names
+            name: tensors[name].div_(self.loss_scale)
+            for name in self.names.values()
+            if name in names
         }
+
+    def _mark_parameters(self, stage: int) -> None:
+        for number, param in enumerate(self.module.parameters()):
+            if stage == 3:
+                add_attributes(param, number, persistent=not isinstance(param, Sharded))
+            else:
+                remove_attributes(param)
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @contextmanager
+    def _forwarding(self) -> Iterator[None]:
+        outer, self._evaluating = self._evaluating, not torch.is_grad_enabled()
+        try:
+            with self.coordinator.calling(()):
+                yield
+        finally:
+            self._evaluating = outer
+
+    def _keep_early(self, sharded: ShardedParam) -> None:
+        """A fused loss may run the output layer's backward tile by tile, within its forward."""
+        grad, sharded.param.grad = sharded.param.grad, None
+        # In backward this is a recomputation, whose gradient has been counted.
+        if grad is not None and self._pass is ModelPass.NONE and not self._evaluating:
+            earlier = self._early.get(sharded)
+            self._early[sharded] = (
+                grad.to_dense().float() if earlier is None else earlier.add_(grad)
+            )
 
     def _watch_gradient(self, unit: FlatParamGroup, sharded: ShardedParam) -> None:
         def arrived(param: Tensor) -> None:
+            in_forward = self._pass is ModelPass.NONE and self.coordinator.serving
+            # Forward-mode differentiation is off within an autograd function's forward.
+            if in_forward or not torch._C._is_fwd_grad_enabled():
+                self._keep_early(sharded)
+                return
             if self._pass is ModelPass.NONE or param not in self._trained:
                 param.grad = None
                 if self._pass is ModelPass.NONE:
@@ -145,7 +249,8 @@ class ShardedModel:
 
         # A frozen parameter takes no hook, but keeps one, and may be unfrozen later.
         trainable = sharded.param.requires_grad
-        sharded.param.requires_grad_(True).register_post_accumulate_grad_hook(arrived)
+        sharded.param.requires_grad_(True)
+        self._hooks.append(sharded.param.register_post_accumulate_grad_hook(arrived))
         sharded.param.requires_grad_(trainable)
 
     def _count_arrival(self, unit: FlatParamGroup) -> None:
@@ -180,7 +285,8 @@ class ShardedModel:
                 inside = set(module.modules())
                 inner = not any(owners[unit] in inside for unit in below)
                 calling = functools.partial(self.coordinator.calling, units)
-                module.forward = WatchedForward(module.forward, calling, inner=inner)
+                self._watched.append(WatchedForward(module.forward, calling, inner=inner))
+                module.forward = self._watched[-1]
 
     def _check_copies(self) -> None:
         """Copies take the first one's gradient, which is right only if all saw the same."""

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class WatchedForward:
             raise
         _leave(call, None)
         return result
+
+    def stop_watching(self) -> None:
+        """It stays in place, as others may have wrapped it in their turn."""
+        self._calling = nullcontext
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the module has parameters of its own, and is not watched."""

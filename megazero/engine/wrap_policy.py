@@ -31,6 +31,18 @@ def sharded_parameters(model: nn.Module) -> dict[nn.Parameter, str]:
                 f"the parameter {name} has no values yet; run a lazy module once, and build a "
                 "large model under megazero.zero.Init() and not on the meta device"
             )
+        if hasattr(param, "ds_tensor"):
+            raise UsageError(
+                f"DeepSpeed itself has sharded the parameter {name}, as transformers has it do at "
+                "stage 3. Start the script with `megazero launch`, or call "
+                "megazero.replace_deepspeed() before anything imports deepspeed"
+            )
+        if type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UsageError(
+                f"the parameter {name} is a {type(param).__name__}, which cannot lie in a flat "
+                "buffer. Use plain tensors; for tensor parallelism, pass topology= and set "
+                "tensor_model_parallel and partition_dim on each rank's part"
+            )
         if param.is_floating_point() or param.is_complex():
             found[param] = name
     return found

@@ -1,7 +1,6 @@
 """Any elementwise torch.optim optimizer as an update rule."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters, Update
+from megazero.optim.shared_state import changes, copied, emptied, named_state
 from megazero.sharding.spec import ParamSpec
 
 _PROBE_SHAPE, _PROBE_CUT, _PROBE_STEPS = (64, 80), 1000, 7
@@ -22,46 +22,73 @@ class TorchRule:
     Whether that is the same update is found out by trying it. A number that the optimizer keeps
     for a parameter is stored with each element, so that it can be cut anywhere. Unlike the fused
     rules, this one reads from the device.
+
+    `step` runs once for each unit, so each run gets a copy of what the optimizer keeps in its
+    groups or in itself, and `advance` changes that once for the whole update.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self.state: dict[str, float] = {}
+        self.shared: set[str] = set()  # The names of what its steps are known to change there.
         self._name = type(optimizer).__name__
         # Adagrad makes its state when it is built, and not in its first step.
         self._initial = {
             name: (float(value.flatten()[0]) if isinstance(value, Tensor) else value)
             for param, state in optimizer.state.items()
-            if param.numel()
+            if isinstance(param, Tensor) and param.numel()
             for name, value in state.items()
         }
         self._examples: dict[str, Any] = {}
         try:
             elementwise = all(self._agrees(optimizer, group) for group in optimizer.param_groups)
+        except UsageError:
+            raise
         except Exception as error:
             raise self._refusal(f"it cannot update a slice of a parameter ({error})") from error
         if not elementwise:
             raise self._refusal("its update is not elementwise")
-        self._optimizer = _emptied(optimizer)
+        self._optimizer, self._device = optimizer, device
 
     def apply(self, update: Update) -> None:
         skip, *steps = torch.cat([update.skip[None], update.steps]).tolist()
         if skip:
             return
-        spans, groups = {}, []
+        optimizer, spans = emptied(self._optimizer), {}
+        groups: dict[int, dict[str, Any]] = {}
         for (start, stop), group, step in zip(update.ranges, update.settings, steps, strict=True):
             if group is not None and start < stop:
                 span, param = slice(start, stop), nn.Parameter(update.master[start:stop])
                 param.grad = update.grad[span].div_(update.grad_divisor)
                 spans[param] = {name: flat[span] for name, flat in update.state.items()}
-                groups.append(_group(group, param))
-                self._optimizer.state[param] = self._state_before(int(step), param, spans[param])
-        self._optimizer.param_groups = groups
-        self._optimizer.step()
+                if id(group) not in groups:
+                    groups[id(group)] = _group(group, [])
+                groups[id(group)]["params"].append(param)
+                optimizer.state[param] = self._state_before(int(step), param, spans[param])
+        if spans:
+            optimizer.param_groups = list(groups.values())
+            optimizer.step()
         for param, stored in spans.items():
-            self._store(self._optimizer.state.pop(param), stored)
-        self._optimizer.param_groups = []
+            self._store(optimizer.state[param], stored)
         if update.half is not None:
             update.half.copy_(update.master)
+
+    def advance(self, updated: Container[Tensor]) -> None:
+        """After the units' updates. One element stands for each group, so all ranks agree."""
+        optimizer, scratch = self._optimizer, emptied(self._optimizer)
+        for group in optimizer.param_groups:
+            param = nn.Parameter(torch.ones(1, device=self._device))
+            if any(own in updated for own in group["params"]):
+                param.grad = torch.ones_like(param)
+            scratch.state[param] = self._fresh_state(param)
+            scratch.param_groups.append(_group(group, [param]))
+        scratch.step()
+        pairs: list[tuple[Any, Any]] = [(vars(optimizer), vars(scratch))]
+        pairs += [(optimizer.state, named_state(scratch))]
+        pairs += zip(optimizer.param_groups, scratch.param_groups, strict=True)
+        for before, after in pairs:
+            changed = {name: value for name, value in changes(before, after) if name not in _PLAIN}
+            before.update(changed)
+            self.shared |= changed.keys()
 
     def _state_before(self, step: int, param: Tensor, stored: Mapping[str, Tensor]) -> Any:
         if step == 1:
@@ -100,8 +127,8 @@ class TorchRule:
             (1 + _PROBE_STEPS, *_PROBE_SHAPE), generator=generator, device="cpu"
         ).mul_(torch.linspace(0.1, 3, _PROBE_SHAPE[0], device="cpu")[:, None])
         settings = {**settings, "lr": 0.01}  # A warm-up's rate of 0 would hide everything.
-        full, plain = nn.Parameter(start.clone()), _emptied(optimizer)
-        plain.param_groups = [_group(settings, full)]
+        full, plain = nn.Parameter(start.clone()), emptied(optimizer)
+        plain.param_groups = [_group(settings, [full])]
         plain.state[full] = self._fresh_state(full)
         for grad in grads:
             full.grad = grad.clone()
@@ -109,7 +136,8 @@ class TorchRule:
         self._examples |= {k: v for k, v in plain.state[full].items() if v is not None}
         self.state = {name: 0.0 for name in self._examples if name != "step"}
 
-        self._optimizer = _emptied(optimizer)
+        self._optimizer, self._device = emptied(optimizer), start.device
+        self._optimizer.param_groups = [settings := _group(settings, [full])]
         master, one = start.flatten().clone(), start.new_ones(())
         state = {name: torch.zeros_like(master) for name in self.state}
         specs = [ParamSpec("probe", _PROBE_SHAPE)]
@@ -121,8 +149,13 @@ class TorchRule:
                         master, flat, state, None, (span,), [settings], steps, one, 0 * one, specs
                     )
                 )
-        moved = (full.detach() - start).norm()
-        return bool((master - full.detach().flatten()).norm() < 1e-4 * moved)
+            self.advance({full})
+        trained = full.detach().clone()
+        if callable(to_evaluation := getattr(plain, "eval", None)):
+            to_evaluation()
+        if not torch.equal(full, trained):
+            raise self._refusal("its eval() changes the weights, from state that would be sharded")
+        return bool((master - trained.flatten()).norm() < 1e-4 * (trained - start).norm())
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(
@@ -131,16 +164,7 @@ class TorchRule:
         )
 
 
-def _group(settings: Hyperparameters, param: Tensor) -> dict[str, Any]:
+def _group(settings: Hyperparameters, params: list[Tensor]) -> dict[str, Any]:
     plain = {key: value for key, value in _PLAIN.items() if key in settings}
-    return {**settings, **plain, "params": [param]}
-
-
-def _emptied(optimizer: Optimizer) -> Optimizer:
-    """The same class and attributes, without parameters, state, hooks or a scheduler's wrapper."""
-    emptied = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if name != "step":
-            vars(emptied)[name] = OrderedDict() if name.endswith("_hooks") else value
-    emptied.state, emptied.param_groups = defaultdict(dict), []
-    return emptied
+    own = {key: value for key, value in settings.items() if key not in ("params", "param_names")}
+    return {**copied(own), **plain, "params": params}

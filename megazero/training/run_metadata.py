@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megazero.checkpoint.reader import Checkpoint
+from megazero.checkpoint.series import FROM_AN_ENGINE
 from megazero.config.data import TokenizerConfig
 from megazero.config.model import ModelConfig
 from megazero.config.plugins import Plugin
@@ -112,7 +113,7 @@ def stored_record(checkpoint: Checkpoint) -> dict[str, Any]:
     if not from_pretraining(checkpoint):
         raise UsageError(
             f"{checkpoint.folder} was saved by an engine, and does not describe its model; "
-            "load it with load_checkpoint"
+            + FROM_AN_ENGINE
         )
     record = checkpoint.metadata
     model = record["config"]["model"]

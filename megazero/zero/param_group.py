@@ -161,6 +161,15 @@ class FlatParamGroup:
         (start, stop), first = self.layout.ranges[index], self.layout.first_element(index)
         return shard[start:stop], flat[first : first + stop - start]
 
+    def all_gather_param(self, index: int, shard: Tensor) -> Tensor:
+        """One parameter's elements of `shard` from all ranks, in fp32 on the device. Collective."""
+        self.placement.offload.synchronize()
+        full = self.steps.new_zeros(self.layout.shapes[index])
+        source, target = self.own_range(index, shard, full.view(-1))
+        target.copy_(source)
+        self.placement.shards.all_reduce(full)
+        return full
+
     def local_chunks(self, shard: Tensor) -> Iterator[LocalChunk]:
         """The boxes of logical tensors in `shard`: the weights, the gradient or any state."""
         tensor = self.placement.topology.tensor

@@ -1,6 +1,7 @@
 """A rank's share of the model's state."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,21 +65,27 @@ class ShardedState:
         return [c for c in chunks if self.replicated.owns(unit, c.spec, c.first_copy)]
 
     def assemble(self, shard_of: Callable[[FlatParamGroup], Tensor | None]) -> dict[str, Tensor]:
-        """Full fp32 tensors by name, on the CPU of every rank. The device holds one at a time."""
+        """Full fp32 tensors by name, on the CPU of every rank."""
+        return {name: full.cpu() for name, full in self.each_full(shard_of)}
+
+    def each_full(
+        self,
+        shard_of: Callable[[FlatParamGroup], Tensor | None],
+        only: Container[str] | None = None,
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Names with their full fp32 tensors, one at a time on the device."""
         self.placement.offload.synchronize()
         topology = self.placement.topology
         shapes: dict[str, tuple[int, ...]] = {}
-        chunks: list[LocalChunk] = []
+        chunks: dict[str, list[LocalChunk]] = defaultdict(list)
         for unit in self.units:
             if (shard := shard_of(unit)) is not None:
-                shapes |= {sharded.spec.name: sharded.spec.shape for sharded in unit.sharded_params}
-                chunks += self.owned(unit, shard)
-        tensors = {}
+                shapes |= {s.name: s.shape for s in unit.specs if only is None or s.name in only}
+                for chunk in self.owned(unit, shard):
+                    chunks[chunk.spec.name].append(chunk)
         for name, shape in self.gather_by_name(shapes).items():
             full = torch.zeros(shape, dtype=torch.float32, device=topology.device)
-            for chunk in chunks:
-                if chunk.spec.name == name:
-                    full[chunk.box.slices] = chunk.view.to(topology.device)
+            for chunk in chunks[name]:
+                full[chunk.box.slices] = chunk.view.to(topology.device)
             topology.world.all_reduce(full)
-            tensors[name] = full.cpu()
-        return tensors
+            yield name, full

@@ -1,15 +1,15 @@
 """DeepSpeed's JSON, read into the settings of an engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Literal
 
-from megazero.config.deepspeed.keys import ZERO, Stated, read_keys
+from megazero.config.deepspeed.keys import GATHER_ON_SAVE, ZERO, Stated, read_keys
 from megazero.config.layout import ZeroConfig
 from megazero.config.optimization import LossScaleConfig, PrecisionConfig
 from megazero.config.validation import divisors
-from megazero.config.values import listing, refusal
+from megazero.config.values import listing, refusal, suggestion
 from megazero.errors import UsageError
 
 TOTAL, MICRO, STEPS = (
@@ -32,6 +32,7 @@ _OPTIMIZER_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     },
 }
 _WARMUP = ("warmup_num_steps", "warmup_type", "last_batch_iteration")
+_WARMUP_TYPES = ("log", "linear")
 _SCHEDULER_KEYS = {
     "WarmupLR": (*_WARMUP, "warmup_min_lr", "warmup_max_lr"),
     "WarmupDecayLR": (*_WARMUP, "warmup_min_lr", "warmup_max_lr", "total_num_steps"),
@@ -56,8 +57,8 @@ class EngineScheduler:
     warmup_num_steps: int = 1000  # At least 2.
     warmup_type: Literal["log", "linear"] = "log"
     total_num_steps: int | None = None  # None only for WarmupLR.
-    warmup_min_lr: float = 0.0
-    warmup_max_lr: float | None = None  # None: the optimizer's rate.
+    warmup_min_lr: float | tuple[float, ...] = 0.0  # A tuple has one for each parameter group.
+    warmup_max_lr: float | tuple[float, ...] | None = None  # None: the optimizer's rate.
     warmup_min_ratio: float = 0.0  # The ratios are WarmupCosineLR's, on the optimizer's rate.
     cos_min_ratio: float = 1e-4
     last_batch_iteration: int = -1
@@ -71,12 +72,16 @@ class EngineConfig:
     zero: ZeroConfig = field(default_factory=ZeroConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     auto_cast: bool = False  # Cast floating-point inputs to fp16.
+    torch_autocast: str | None = None  # The type that forward runs in, or "default": PyTorch's.
     bucket_size: int = 500_000_000  # Elements.
     persistence_threshold: int = 100_000  # Smaller parameters stay whole at stage 3.
+    gather_on_save: bool = False  # Whether Trainer and accelerate save whole weights at stage 3.
+    drop_last: bool = False
     steps_per_print: int | None = None
     optimizer: EngineOptimizer | None = None
     scheduler: EngineScheduler | None = None
     notices: tuple[str, ...] = ()
+    document: Mapping[str, Any] = field(default_factory=dict, compare=False)  # As it was given.
 
 
 def read_deepspeed(
@@ -90,7 +95,7 @@ def read_deepspeed(
         "zero": lambda: _zero(stated, data_size),
         "precision": lambda: read_precision(stated),
         "optimizer": lambda: read_optimizer(stated),
-        "scheduler": lambda: _scheduler(stated),
+        "scheduler": lambda: read_scheduler(stated),
     }
     parts: dict[str, Any] = {}
     problems = []
@@ -102,23 +107,47 @@ def read_deepspeed(
     if problems:
         raise refusal(problems)
     micro, steps = parts.pop("batch")
-    if automatic := sorted(stated.automatic - {TOTAL, MICRO, STEPS}):
-        stated.notices.append(
-            f'{stated.origin}: "auto" or null means the default for {listing(automatic, "and")}'
-        )
-    return EngineConfig(
+    autocast = values.get("torch_autocast.dtype", "default")
+    engine = EngineConfig(
         micro_batch_size=micro,
         accumulation_steps=steps,
         clip_norm=values.get("gradient_clipping", EngineConfig.clip_norm),
         auto_cast=values.get("fp16.enabled", False) and values.get("fp16.auto_cast", False),
+        torch_autocast=autocast if values.get("torch_autocast.enabled") else None,
         bucket_size=values.get(ZERO + "reduce_bucket_size", EngineConfig.bucket_size),
         persistence_threshold=values.get(
             ZERO + "stage3_param_persistence_threshold", EngineConfig.persistence_threshold
         ),
         steps_per_print=values.get("steps_per_print"),
-        notices=tuple(stated.notices),
+        gather_on_save=any(map(values.get, GATHER_ON_SAVE)),
+        drop_last=values.get("dataloader_drop_last", False),
+        document=stated.document,
         **parts,
     )
+    return replace(engine, notices=(*stated.notices, *_automatic_notice(stated, engine)))
+
+
+def _automatic_notice(stated: Stated, config: EngineConfig) -> list[str]:
+    """Trainer and accelerate fill in "auto". In any other script the defaults may surprise."""
+    taken: dict[str, object] = {
+        "gradient_clipping": config.clip_norm,
+        ZERO + "stage": config.zero.stage,
+        ZERO + "reduce_bucket_size": config.bucket_size,
+        ZERO + "stage3_param_persistence_threshold": config.persistence_threshold,
+        **dict.fromkeys(GATHER_ON_SAVE, "false"),
+        **dict.fromkeys(
+            ("fp16.enabled", "bf16.enabled"), f"false (the precision is {config.precision.dtype})"
+        ),
+    }
+    if config.optimizer:
+        taken |= {f"optimizer.params.{k}": v for k, v in config.optimizer.params.items()}
+    if config.scheduler:
+        taken |= {f"scheduler.params.{k}": v for k, v in vars(config.scheduler).items()}
+        if config.scheduler.warmup_max_lr is None:
+            taken["scheduler.params.warmup_max_lr"] = "the optimizer's lr"
+    keys = sorted(stated.automatic - {TOTAL, MICRO, STEPS})
+    shown = listing((f"{key} = {taken[key]}" if key in taken else key for key in keys), "and")
+    return [f'{stated.origin}: "auto" or null means the default: {shown}'] if keys else []
 
 
 def batch_sizes(stated: Stated, data_size: int) -> tuple[int, int]:
@@ -220,7 +249,7 @@ def read_optimizer(stated: Stated) -> EngineOptimizer | None:
     return EngineOptimizer(kind, params)
 
 
-def _scheduler(stated: Stated) -> EngineScheduler | None:
+def read_scheduler(stated: Stated) -> EngineScheduler | None:
     kind, params = _section(stated, "scheduler", _SCHEDULER_KEYS)
     if kind is None:
         return None
@@ -233,5 +262,11 @@ def _scheduler(stated: Stated) -> EngineScheduler | None:
     # Where the key is "auto", transformers fills in the optimizer's rate.
     if kind == "WarmupDecayLR" and "scheduler.params.warmup_max_lr" not in stated.automatic:
         params.setdefault("warmup_max_lr", 1e-3)
+    if (shape := params.get("warmup_type", "log").lower()) not in _WARMUP_TYPES:
+        problem = f"{stated.origin}: scheduler.params.warmup_type {shape} is not log or linear"
+        if likeliest := suggestion(shape, _WARMUP_TYPES):
+            raise UsageError(problem + likeliest)
+        stated.notices.append(f"{problem}, so the warm-up is log, as under DeepSpeed")
+    params["warmup_type"] = "linear" if shape == "linear" else "log"
     params["warmup_num_steps"] = max(2, params.get("warmup_num_steps", 1000))
     return EngineScheduler(kind, **params)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megazero.config.deepspeed.keys import ZERO, Stated, read_keys
+from megazero.config.deepspeed.keys import GATHER_ON_SAVE, ZERO, Stated, read_keys
 from megazero.config.deepspeed.parse import (
     MICRO,
     STEPS,
@@ -21,7 +21,9 @@ from megazero.errors import UsageError
 _ZERO_FLAGS = {"stage": "zero_stage", "shard_size": "zero_shard_size"}
 _ENGINE_ONLY = (
     "steps_per_print",
+    "dataloader_drop_last",
     "fp16.auto_cast",
+    *GATHER_ON_SAVE,
     ZERO + "reduce_bucket_size",
     ZERO + "stage3_param_persistence_threshold",
 )
@@ -45,6 +47,10 @@ def apply_deepspeed(settings: Settings, launched: int) -> None:
         settings.problems.append(
             f"{stated.origin}: scheduler is not supported in pretraining; "
             "use --lr-decay-style and its flags"
+        )
+    if stated.values.get("torch_autocast.enabled"):
+        settings.problems.append(
+            f"{stated.origin}: torch_autocast is not supported in pretraining; use --bf16 or --fp16"
         )
     settings.notices += stated.notices
     settings.notices += [

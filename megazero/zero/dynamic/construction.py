@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ContextDecorator, ExitStack, contextmanager
 from itertools import zip_longest
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +21,12 @@ from megazero.config.values import listing
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.sharding.parameter import placeholder
+from megazero.zero.dynamic.attributes import add_attributes
 from megazero.zero.dynamic.gathered import check_modifier, check_unmodified, from_root
 from megazero.zero.dynamic.guard import (
     hide_values,
     manager_of,
+    number_of,
     set_manager,
     sharded_error,
     show_values,
@@ -100,6 +102,14 @@ class Shards:
         # Each parameter's and module's first holder, and its name there.
         self._holders = WeakIdKeyDictionary()
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A pickled parameter has values of its own, and no manager."""
+        return type(None), ()
+
+    @property
+    def serving(self) -> bool:
+        return self._building
+
     @contextmanager
     def building(self) -> Iterator[None]:
         self._building = True
@@ -122,6 +132,7 @@ class Shards:
         set_manager(param, self)
         self._holders[param] = None if holder is None else weakref.ref(holder), name
         param.data = param.data.to(self._dtype or param.dtype)
+        add_attributes(param, number_of(param), persistent=False)
         self._make_room([])
         self._unsharded.append(param)
 
@@ -133,11 +144,24 @@ class Shards:
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
         if not self._building:
-            advice = "; megazero.initialize moves and casts the model by itself"
-            raise sharded_error(self._name(param), advice)
+            raise sharded_error(self._name(param), "")
         self._make_room(operands)
         show_values(param, self._gather(param).to(param.device))
         self._unsharded.append(param)
+
+    def wrap(self, param: nn.Parameter) -> nn.Parameter:
+        twin = nn.Parameter(placeholder(tuple(param.shape), param.dtype, param.device))
+        twin.__class__ = cast(Any, param).unguarded
+        set_manager(twin, self)
+        self._holders[twin] = self._holders[param]
+        self._keep(twin, self._shards[param].clone())
+        return twin
+
+    def convert(self, param: nn.Parameter, like: Tensor) -> None:
+        if like.is_meta or not like.is_floating_point():
+            raise sharded_error(self._name(param), "")
+        show_values(param, placeholder(tuple(param.shape), like.dtype, like.device))
+        self._keep(param, self._shards[param].to(like.dtype))
 
     @contextmanager
     def gathered(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
@@ -194,7 +218,11 @@ class Shards:
         shard = values.new_zeros(-(-len(values) // group.size), device=self._home)
         own = values[group.rank * len(shard) :][: len(shard)]
         shard[: len(own)].copy_(own)
+        self._keep(param, shard)
+
+    def _keep(self, param: nn.Parameter, shard: Tensor) -> None:
         self._shards[param] = shard
+        add_attributes(param, number_of(param), persistent=False)  # Its shape may have changed.
         hide_values(param, placeholder((), param.dtype, param.device))
 
     def _gather(self, param: nn.Parameter) -> Tensor:

@@ -1,7 +1,7 @@
 """When the units of a caller's model are unsharded. It only asks: votes order collectives."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
@@ -37,18 +37,20 @@ class _Detaching:
 class ParamCoordinator:
     """A module's call holds its units, and any other that it turns out to read."""
 
-    def __init__(self, state: ShardedState, order: VotedOrder) -> None:
+    def __init__(self, state: ShardedState, order: VotedOrder, owner: object) -> None:
+        """The `owner` is for calls that are given a parameter alone."""
+        self.owner, self.topology = owner, state.placement.topology
         self._state = state
         self._order = order
         self.sharded_params = {
             unit: cast(list[GuardedParam], unit.sharded_params) for unit in state.units
         }
-        self._places = {
+        self.places: dict[Any, tuple[FlatParamGroup, int]] = {
             sharded.param: (unit, index)
             for unit in state.units
             for index, sharded in enumerate(unit.sharded_params)
         }
-        for param in self._places:
+        for param in self.places:
             set_manager(param, self)
         self._by_reference = save_by_reference(lambda: order.gathered, self._need_for_backward)
         self._transient = [unit for unit in state.units if not unit.parameters.persistent]
@@ -57,11 +59,15 @@ class ParamCoordinator:
         self._recent: list[FlatParamGroup] = []
         self._in_backward = False
         self._gathered_contexts = 0
-        self._versions = {param: param._version for param in self._places}
+        self._versions = {param: param._version for param in self.places}
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A pickled parameter has values of its own, and no manager."""
         return type(None), ()
+
+    @property
+    def serving(self) -> bool:
+        return bool(self._frames)
 
     @contextmanager
     def calling(self, units: Sequence[FlatParamGroup]) -> Iterator[None]:
@@ -103,22 +109,32 @@ class ParamCoordinator:
             self._release_if_idle(unit)
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
-        unit, index = self._places[param]
+        unit, index = self.places[param]
         if not self._frames:
             advice = ", or in the model's forward; engine.full_state_dict() gives all the weights"
             raise sharded_error(unit.sharded_params[index].spec.name, advice)
         self._frames[-1].append(self._hold(unit, self.sharded_params[unit]))
 
+    def wrap(self, param: nn.Parameter) -> nn.Parameter:
+        self.demand(param, [param])
+        return nn.Parameter(param)
+
+    def convert(self, param: nn.Parameter, like: Tensor) -> None:
+        unit, index = self.places[param]
+        raise UsageError(
+            f"the parameter {unit.specs[index].name} is sharded by an engine, and cannot become "
+            f"{like.dtype} on {like.device}; cast the model before megazero.initialize"
+        )
+
     @contextmanager
     def gathered(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> Iterator[None]:
-        topology = self._state.placement.topology
-        check_modifier(topology.zero, modifier_rank)
+        check_modifier(self.topology.zero, modifier_rank)
         # A forward that only reads needs nothing of the other ranks but their shards.
         together = not self._frames or modifier_rank is not None
         if together:
             self._order.fence(Fence.GATHERED_PARAMETERS)
         sharded_params: dict[FlatParamGroup, list[GuardedParam]] = {}
-        for unit, index in (self._places[param] for param in params):
+        for unit, index in (self.places[param] for param in params):
             sharded_params.setdefault(unit, []).append(self.sharded_params[unit][index])
         holds = [self._hold(unit, own) for unit, own in sharded_params.items()]
         self._gathered_contexts += 1
@@ -139,13 +155,17 @@ class ParamCoordinator:
         if self._gathered_contexts:
             raise UsageError(f"{call} cannot run inside GatheredParameters; call it afterwards")
 
-    def keep_direct_edits(self) -> None:
-        """Take up what was written to parameters that are persistent, as by load_state_dict."""
-        for param, (unit, index) in self._places.items():
+    def keep_direct_edits(self, compared: Container[Tensor] = ()) -> None:
+        """Take up what was written to parameters that are persistent, as by load_state_dict.
+
+        A write through `.data` leaves no trace, so it is found only in those that are `compared`.
+        """
+        for param, (unit, index) in self.places.items():
             if unit.parameters.persistent:
                 values = self.sharded_params[unit][index].values
                 assert values is not None
-                if param._version != self._versions[param] or not param.is_set_to(values):
+                edited = param._version != self._versions[param] or not param.is_set_to(values)
+                if edited or (param in compared and "master" in unit.state):
                     self._check_shape(param)
                     self._write(param, param.detach().to(values.device).reshape(-1))
 
@@ -168,7 +188,7 @@ class ParamCoordinator:
                     )
 
     def _keep_edits(self, params: Sequence[nn.Parameter], modifier_rank: int | None) -> None:
-        topology = self._state.placement.topology
+        topology = self.topology
         names = [self._check_shape(param) for param in params]
         if modifier_rank is None:
             check_unmodified(topology.zero, names, params)
@@ -178,7 +198,7 @@ class ParamCoordinator:
             self._write(param, from_root(group, param, topology.device, modifier_rank or 0))
 
     def _check_shape(self, param: nn.Parameter) -> str:
-        unit, index = self._places[param]
+        unit, index = self.places[param]
         name, shape = unit.sharded_params[index].spec.name, unit.layout.shapes[index]
         if param.shape != shape:
             raise UsageError(
@@ -189,7 +209,7 @@ class ParamCoordinator:
 
     @torch.no_grad()
     def _write(self, param: nn.Parameter, flat: Tensor) -> None:
-        unit, index = self._places[param]
+        unit, index = self.places[param]
         full = self.sharded_params[unit][index].values
         assert full is not None
         self._state.placement.offload.synchronize()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
 from megazero.zero.checksum import checksum
-from megazero.zero.dynamic.guard import ParamManager, manager_of
+from megazero.zero.dynamic.guard import ParamManager, StandIn, manager_of, number_of
 
 
 class GatheredParameters:
@@ -33,14 +33,19 @@ class GatheredParameters:
         self._entered = ExitStack()
         if not enabled or params is None:
             return
-        for param in dict.fromkeys([params] if isinstance(params, Tensor) else params):
+        managed = set()
+        for param in [params] if isinstance(params, Tensor) else params:
             if param is not None and not isinstance(param, Tensor):
                 raise UsageError(
                     f"GatheredParameters takes parameters, not a {type(param).__name__}; "
                     "pass module.parameters()"
                 )
+            param = param.param if isinstance(param, StandIn) else param
             if isinstance(param, nn.Parameter) and (manager := manager_of(param)) is not None:
-                self._by_manager.setdefault(manager, []).append(param)
+                managed.add((param, manager))
+        # Callers pass sets too, whose order differs between ranks.
+        for param, manager in sorted(managed, key=lambda pair: number_of(pair[0])):
+            self._by_manager.setdefault(manager, []).append(param)
 
     def __enter__(self) -> None:
         with ExitStack() as stack:

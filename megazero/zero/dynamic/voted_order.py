@@ -48,6 +48,8 @@ class Fence(IntEnum):
     GRAD_NORMS = 7
     SAVE_CHECKPOINT = 8
     LOAD_CHECKPOINT = 9
+    DISCARD_GRADIENTS = 10
+    SAFE_GET_OR_SET = 11
 
 
 class VotedOrder:
@@ -64,7 +66,8 @@ class VotedOrder:
                 "fences": len(Fence),
                 "passes": len(ModelPass),
                 "trace": 2 * _TRACE_BITS,
-                "used": sum(len(unit.sharded_params) for unit in state.units),
+                # Each parameter, and one flag of the caller's.
+                "used": sum(len(unit.sharded_params) for unit in state.units) + 1,
             },
         )
         self.gathered: set[FlatParamGroup] = set()  # Asked for by this rank, and not yet released.

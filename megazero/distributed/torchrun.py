@@ -1,0 +1,35 @@
+"""torchrun, within this process, with its failures as an exit status and one line."""
+
+import logging
+import signal
+from collections.abc import Mapping, Sequence
+
+from torch.distributed import DistError, run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from megazero.errors import RunError
+
+
+def torchrun(options: Mapping[str, object], module: str, argv: Sequence[str]) -> tuple[int, str]:
+    """Run `python -m module argv` on each rank. Returns the status, and why it is not 0."""
+    flags = run.parse_args([*(f"--{k}={v}" for k, v in options.items()), "--module", module])
+    flags.training_script_args = list(argv)  # Its parser would take some for its own flags.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    try:
+        run.run(flags)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            name = signal.Signals(-failure.exitcode).name
+            return 128 - failure.exitcode, f"rank {rank} was killed by {name}"
+        return failure.exitcode, f"rank {rank} exited with status {failure.exitcode}"
+    except SignalException as error:
+        return 128 + error.sigval, f"the ranks were ended on {error.sigval.name}"
+    except DistError as error:
+        address = f"{flags.master_addr}:{flags.master_port}"
+        raise RunError(
+            f"the job could not meet at {address}: {str(error).splitlines()[0]}\n"
+            "Check that every machine runs the command, and that the port is free and open."
+        ) from None
+    return 0, ""
