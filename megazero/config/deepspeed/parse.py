@@ -129,6 +129,8 @@ def read_deepspeed(
 
 def _automatic_notice(stated: Stated, config: EngineConfig) -> list[str]:
     """Trainer and accelerate fill in "auto". In any other script the defaults may surprise."""
+    if not (keys := sorted(stated.automatic - {TOTAL, MICRO, STEPS})):
+        return []
     taken: dict[str, object] = {
         "gradient_clipping": config.clip_norm,
         ZERO + "stage": config.zero.stage,
@@ -145,9 +147,8 @@ def _automatic_notice(stated: Stated, config: EngineConfig) -> list[str]:
         taken |= {f"scheduler.params.{k}": v for k, v in vars(config.scheduler).items()}
         if config.scheduler.warmup_max_lr is None:
             taken["scheduler.params.warmup_max_lr"] = "the optimizer's lr"
-    keys = sorted(stated.automatic - {TOTAL, MICRO, STEPS})
     shown = listing((f"{key} = {taken[key]}" if key in taken else key for key in keys), "and")
-    return [f'{stated.origin}: "auto" or null means the default: {shown}'] if keys else []
+    return [f'{stated.origin}: "auto" or null means the default: {shown}']
 
 
 def batch_sizes(stated: Stated, data_size: int) -> tuple[int, int]:
