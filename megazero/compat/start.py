@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from megazero import zero
 from megazero.compat.comm import init_distributed
 from megazero.engine.initialize import initialize as initialize_engine
+from megazero.zero.dynamic.attributes import ZeroParamStatus
 
 
 class Init(zero.Init):
@@ -35,6 +37,18 @@ class _Hooks:
         pass
 
 
+class _SavedStatus:
+    """TRL's backward asks a saved weight for its `ds_status`.
+
+    Autograd hands back a plain tensor, which is gathered, and not the parameter with its own.
+    """
+
+    def __get__(self, tensor: Tensor | None, kind: type) -> ZeroParamStatus:
+        if torch._C._current_autograd_node() is None:
+            raise AttributeError(f"{kind.__name__!r} object has no attribute 'ds_status'")
+        return ZeroParamStatus.AVAILABLE
+
+
 def initialize(*args: Any, distributed_port: int | None = None, **kwargs: Any) -> Any:
     init_distributed(distributed_port=distributed_port)
     engine, optimizer, *rest = initialize_engine(*args, **kwargs)
@@ -43,4 +57,5 @@ def initialize(*args: Any, distributed_port: int | None = None, **kwargs: Any) -
     if optimizer is not None and engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _Hooks(engine.module)
         vars(engine.module)["ds_external_parameters"] = tuple
+        Tensor.ds_status = _SavedStatus()  # type: ignore[attr-defined]
     return engine, optimizer, *rest

@@ -74,10 +74,8 @@ def _first_replica(param: nn.Parameter, topology: Topology) -> Tensor:
     manager = manager_of(param)
     if isinstance(manager, Shards):
         return manager.take(param).flatten()
-    if isinstance(manager, ParamCoordinator) and isinstance(
-        param, Sharded
-    ):  # A destroyed engine's.
-        unit, index = manager.places[param]
+    if isinstance(manager, ParamCoordinator) and isinstance(param, Sharded):
+        unit, index = manager.places[param]  # A destroyed engine's.
         return unit.all_gather_param(index, unit.weights).flatten()
     return from_root(topology.zero, param, topology.device)
 

@@ -89,8 +89,8 @@ def test_calls_that_would_train_nothing_are_refused():
         engine.optimizer.step()
     with pytest.raises(UsageError, match=r"engine\.load_checkpoint"):
         engine.optimizer.load_state_dict({"state": {0: {"step": 1}}, "param_groups": []})
-    with pytest.raises(AttributeError, match="full_state_dict"):
-        engine.save_16bit_model("folder")
+    with pytest.raises(AttributeError, match="call the engine, backward and step"):
+        engine.train_batch()
     with pytest.raises(UsageError, match="belongs to an engine already"):
         start(engine.module, settings(2), None)
     engine.module.last = nn.Linear(12, 1)

@@ -1,6 +1,7 @@
 """Models as people write them."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -98,9 +99,10 @@ def test_a_sharded_parameter_knows_its_shape_and_refuses_its_values(topology):
     assert model.to("cpu").float() is model
     model.zero_grad()
     for read in (
-        *(torch.sum, torch.Tensor.tolist, torch.Tensor.half, copy.deepcopy, pickle.dumps),
-        *(lambda w: w.data, lambda w: w[0], lambda w: w.T, lambda w: torch.cat([w, w])),
-        *(lambda w: w.detach().numpy(), nn.init.zeros_, lambda _: model.last.state_dict()),
+        *(torch.sum, torch.Tensor.tolist, lambda w: w.half().sum(), copy.deepcopy, pickle.dumps),
+        *(lambda w: w.data.zero_(), lambda w: w[0], lambda w: w.T, lambda w: torch.cat([w, w])),
+        *(lambda w: w.detach().numpy(), nn.init.zeros_),
+        lambda _: torch.save(model.last.state_dict(), io.BytesIO()),
     ):
         with pytest.raises(UsageError, match=r"last\.weight is sharded"):
             read(weight)

@@ -33,20 +33,21 @@ if kind == "bart":
         layer.register_forward_hook(lambda *_, number=number: paths[-1].append(number))
 
 
-def table(count, seed):
+def table(count, seed, shortest=3):
     columns = ("prompt", "chosen", "rejected") if kind == "dpo" else ("prompt", "completion")
-    texts = {name: sentences(count, f"{seed}{name}") for name in columns}
+    texts = {name: sentences(count, f"{seed}{name}", shortest) for name in columns}
     return datasets.Dataset.from_dict({k: [f" {x}" for x in v] for k, v in texts.items()})
 
 
+# Held-out rows have one length, as Trainer's mean over batches depends on how they are grouped.
 if kind in ("sft", "dpo"):
-    data = {"train_dataset": table(32, 0), "eval_dataset": table(8, 1)}
+    data = {"train_dataset": table(32, 0), "eval_dataset": table(8, 1, 7)}
     if kind == "dpo":
         data["ref_model"] = auto.from_pretrained(source)
     make = trl.DPOTrainer if kind == "dpo" else trl.SFTTrainer
     trainer = make(model, args=args, processing_class=tokenizer, **data)
 else:
-    training, held_out = tokenised(tokenizer, 32, 0), tokenised(tokenizer, 8, 1)
+    training, held_out = tokenised(tokenizer, 32, 0), tokenised(tokenizer, 8, 1, 7)
     trainer = transformers.Trainer(model, args, train_dataset=training, eval_dataset=held_out)
 
 if args.do_train:
