@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -68,7 +69,66 @@ def test_file_as_people_write_it(tmp_path):
     assert type(engine.bucket_size) is type(engine.steps_per_print) is int
     hint, automatic = engine.notices
     assert "sub_group_size has no effect" in hint
-    assert automatic.endswith("the default for fp16.enabled")
+    assert automatic.endswith("the default: fp16.enabled = false (the precision is bfloat16)")
+
+
+def test_the_notice_for_auto_gives_the_values_that_were_taken():
+    optimizer = typed("AdamW", lr="auto", weight_decay="auto")
+    (notice,) = read(optimizer=optimizer, bf16={"enabled": "auto"}).notices
+    assert "optimizer.params.lr = 0.001" in notice and "weight_decay = 0.0" in notice
+    assert "bf16.enabled = false (the precision is float32)" in notice
+
+
+@pytest.mark.parametrize(
+    ("keys", "effect", "notice"),
+    [
+        ({ZERO: {"max_live_parameters": 1e9}}, {}, "max_live_parameters has no effect"),
+        ({ZERO: {"gather_16bit_weights_on_model_save": True}}, {"gather_on_save": True}, None),
+        ({"compile": {"deepcompile": False}}, {}, None),
+        ({"tensor_parallel": {"autotp_size": 1}}, {}, None),
+        ({"_comment": "for two nodes", ZERO: {"_comment": ["a", "b"]}}, {}, None),
+        ({"sampling_temperature": 0.7}, {}, "sampling_temperature has no effect"),
+        ({"dataloader_drop_last": True}, {"drop_last": True}, None),
+        ({ZERO: {"leaf_module": {"classes": ["Experts"]}}}, {}, "leaf_module has no effect"),
+        (
+            {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+            {"torch_autocast": "bfloat16"},
+            None,
+        ),
+        ({"data_types": {"grad_accum_dtype": "float32"}}, {}, "grad_accum_dtype has no effect"),
+        (
+            {"scheduler": typed("WarmupLR", warmup_type="cosine")},
+            {"scheduler": EngineScheduler("WarmupLR", warmup_type="log")},
+            "the warm-up is log",
+        ),
+        (
+            {"scheduler": typed("WarmupLR", warmup_max_lr=[1e-3, 1e-4])},
+            {"scheduler": EngineScheduler("WarmupLR", warmup_max_lr=(1e-3, 1e-4))},
+            None,
+        ),
+    ],
+)
+def test_keys_from_well_known_projects_work_or_get_a_notice(keys, effect, notice):
+    engine = read(**keys)
+    assert replace(engine, notices=()) == replace(read(), **effect)
+    assert [notice in text for text in engine.notices] == ([True] if notice else [])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"gradient_cliping": 1}, "gradient_clipping"),
+        ({"zero_optimisation": {"stage": 3}}, ZERO),
+        ({ZERO: {"max_life_parameters": 1}}, "max_live_parameters"),
+        ({"stage": 3}, f"{ZERO}.stage"),
+        ({"scheduler": typed("WarmupLR", warmup_type="liner")}, "linear"),
+        ({"compile": {"deepcompile": True}}, "compile is not supported"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel is not supported"),
+    ],
+)
+def test_a_near_miss_of_a_real_key_is_refused(keys, message):
+    with pytest.raises(UsageError, match=message):
+        read(**keys)
 
 
 def test_infinite_print_interval_means_never():

@@ -23,6 +23,8 @@ if kind == "lora":
 
 paths = []
 if kind == "bart":
+    # BART ignores the count of tokens, so Trainer would multiply its held-out loss by the ranks.
+    model.accepts_loss_kwargs = False
 
     def draw_by_batch(module, _, inputs):  # So that one process drops the same layers.
         torch.manual_seed(int(inputs["input_ids"].sum()))
