@@ -85,6 +85,7 @@ def test_the_notice_for_auto_gives_the_values_that_were_taken():
         ({ZERO: {"max_live_parameters": 1e9}}, {}, "max_live_parameters has no effect"),
         ({ZERO: {"gather_16bit_weights_on_model_save": True}}, {"gather_on_save": True}, None),
         ({"compile": {"deepcompile": False}}, {}, None),
+        ({"compile": {"deepcompile": True}}, {}, "compile has no effect"),
         ({"tensor_parallel": {"autotp_size": 1}}, {}, None),
         ({"_comment": "for two nodes", ZERO: {"_comment": ["a", "b"]}}, {}, None),
         ({"sampling_temperature": 0.7}, {}, "sampling_temperature has no effect"),
@@ -122,7 +123,6 @@ def test_keys_from_well_known_projects_work_or_get_a_notice(keys, effect, notice
         ({ZERO: {"max_life_parameters": 1}}, "max_live_parameters"),
         ({"stage": 3}, f"{ZERO}.stage"),
         ({"scheduler": typed("WarmupLR", warmup_type="liner")}, "linear"),
-        ({"compile": {"deepcompile": True}}, "compile is not supported"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel is not supported"),
     ],
 )

@@ -7,12 +7,11 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-import megazero
 from megazero import cli
 from megazero.checkpoint import series
 from megazero.compat import zero_to_fp32
-from megazero.errors import UsageError
-from megazero.zero.param_group import FlatParamGroup
+from megazero.errors import RunError, UsageError
+from megazero.zero.state import ShardedState
 from tests.engine.support import Routed, assert_same, on_ranks, settings, start, train
 
 BF16 = {"bf16": {"enabled": True}}
@@ -44,14 +43,15 @@ def test_only_what_is_asked_for_is_gathered_and_other_ranks_let_go_of_it(topolog
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(8)))
     model[:6].requires_grad_(False)
     engine = start(model, settings(3), topology)
-    gather, made, alive = FlatParamGroup.all_gather_param, [], []
+    each_full, made, alive = ShardedState.each_full, [], []
 
     def counted(*args):
-        alive.append(sum(ref() is not None for ref in made))
-        made.append(weakref.ref(full := gather(*args)))
-        return full
+        for name, full in each_full(*args):
+            alive.append(sum(ref() is not None for ref in made))
+            made.append(weakref.ref(full))
+            yield name, full
 
-    FlatParamGroup.all_gather_param = counted
+    ShardedState.each_full = counted
     engine.full_state_dict(root=0, trainable_only=True)
     assert len(made) == 2
     engine.full_state_dict(root=0)
@@ -68,7 +68,7 @@ def test_save_16bit_model_writes_what_a_plain_model_loads(topology, tmp_path):
         assert_same(saved := load(tmp_path / "new" / name), want.state_dict())
         assert saved["last.bias"].dtype == torch.bfloat16
     (tmp_path / "file").touch()
-    with pytest.raises(megazero.errors.MegazeroError, match="file"):  # On every rank.
+    with pytest.raises(RunError, match="file"):  # On every rank.
         engine.save_16bit_model(tmp_path / "file")
 
 

@@ -89,7 +89,10 @@ def sharded_error(name: str, advice: str) -> UsageError:
 class _Guard:
     """A tensor whose data is a placeholder. Only an operation that needs the values reads it."""
 
+    # Tracing it would gather, and so change the class of what is traced. The public decorator
+    # would import the compiler, which takes a second, in every command.
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(
         cls,
         func: Callable[..., Any],
