@@ -23,20 +23,12 @@ def installed(tmp_path):
     return str(tmp_path)
 
 
-def _fresh():
-    """The fork server may have imported what must come after the call."""
-    for name in [name for name in sys.modules if name.startswith(("accelerate", "transformers"))]:
-        del sys.modules[name]
-
-
 def _replaced():
-    _fresh()
     megazero.replace_deepspeed()
     return importlib.import_module("deepspeed")
 
 
 def _without_the_call(installed):
-    _fresh()
     sys.path.append(installed)
     assert importlib.import_module("deepspeed").real
     with pytest.raises(UsageError, match=r"deepspeed has been imported already.*megazero launch"):

@@ -59,8 +59,7 @@ def run_together(*commands):
         errors = [job.communicate(timeout=120)[1] for job in jobs]
     finally:
         for job in jobs:
-            job.terminate()
-            job.wait()
+            job.terminate()  # Not a kill, which would leave its ranks behind.
     return [job.returncode for job in jobs], errors
 
 
