@@ -6,9 +6,7 @@ DeepSpeed's rows need `pip install deepspeed`.
 
 import argparse
 import importlib.util
-import statistics
 import sys
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,11 +14,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.jobs import Contender, Job, Measurement, Megazero, Step
+from benchmarks.jobs import (
+    Contender,
+    Megazero,
+    Step,
+    median_ratio,
+    median_seconds,
+    stepping,
+    take_turns,
+)
 from benchmarks.workloads import WORKLOADS, Workload
 from megazero.kernels import matmul
 
-_WARM_UP = 2
 _MEMORY_TARGET = 0.6
 
 
@@ -79,22 +84,6 @@ def products_alone(workload: Workload) -> Step:
     return step
 
 
-def take_turns(jobs: list[tuple[Contender, Workload]], steps: int) -> list[list[Measurement]]:
-    """Each job's timed steps."""
-    with ExitStack() as stack:
-        running = [stack.enter_context(Job(*job)) for job in jobs]
-        rounds = [[job.step() for job in running] for _ in range(_WARM_UP + steps)]
-    return [list(measurements) for measurements in zip(*rounds[_WARM_UP:], strict=True)]
-
-
-def _seconds(steps: list[Measurement]) -> float:
-    return statistics.median(step.seconds for step in steps)
-
-
-def _ratio(above: list[Measurement], below: list[Measurement]) -> float:
-    return statistics.median(a.seconds / b.seconds for a, b in zip(above, below, strict=True))
-
-
 def _row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -117,17 +106,21 @@ def race(names: list[str], steps: int) -> bool:
         contenders = [row.peer, products_alone, Megazero(row.flags)]
         if matmul._mkl_lags():  # Elsewhere megazero calls the peers' BLAS anyway.
             contenders.append(Megazero(row.flags, False))
-        theirs, limit, *both = take_turns([(each, workload) for each in contenders], steps)
+        theirs, limit, *both = take_turns([stepping(c, workload) for c in contenders], steps)
         ours, alike = both[0], both[-1]
         for last in (ours[-1], alike[-1]):
             if abs(last.loss / theirs[-1].loss - 1) > 1e-5:
                 raise SystemExit(f"{name}: unequal work, losses {last.loss} and {theirs[-1].loss}")
-        ratio = _ratio(theirs, ours)
+        ratio = median_ratio(theirs, ours)
         holds &= ratio >= (row.target or 0)
         _row(
-            *(row.workload, row.layout, f"{_seconds(ours):.2f}", row.peer_name),
-            *(f"{_seconds(theirs):.2f}", f"{ratio:.2f}x", f"{row.target}x" if row.target else ""),
-            *(f"{_ratio(theirs, alike):.2f}x", f"{_ratio(limit, alike):.0%}"),
+            *(row.workload, row.layout, f"{median_seconds(ours):.2f}", row.peer_name),
+            *(
+                f"{median_seconds(theirs):.2f}",
+                f"{ratio:.2f}x",
+                f"{row.target}x" if row.target else "",
+            ),
+            *(f"{median_ratio(theirs, alike):.2f}x", f"{median_ratio(limit, alike):.0%}"),
         )
         if row.flags == _ZERO3:
             memory.append((theirs[-1].peak_bytes, ours[-1].peak_bytes, row.peer_name))
@@ -149,10 +142,10 @@ def growth(steps: int) -> None:
     }
     _header("Work", "Parameters", "Sequence", "s per step", "Peak MiB per rank")
     for name, work in cases.items():
-        (taken,) = take_turns([(Megazero(_ZERO3), work)], steps)
+        (taken,) = take_turns([stepping(Megazero(_ZERO3), work)], steps)
         size = (12 * work.layers * work.hidden + work.vocab + work.seq) * work.hidden
         peak = taken[-1].peak_bytes // 2**20
-        _row(name, f"{size / 1e6:.0f}M", work.seq, f"{_seconds(taken):.2f}", peak)
+        _row(name, f"{size / 1e6:.0f}M", work.seq, f"{median_seconds(taken):.2f}", peak)
 
 
 def main() -> int:

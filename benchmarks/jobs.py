@@ -3,10 +3,13 @@
 Two such jobs can take turns, so that whatever else slows the machine slows both alike.
 """
 
+import functools
 import multiprocessing
 import os
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Self
@@ -29,6 +32,7 @@ Step = Callable[[Tensor], float]
 Contender = Callable[[Workload], Step]
 
 _TIMEOUT_SECONDS = 900
+_WARM_UP = 2
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,30 @@ class Measurement:
     peak_bytes: int  # The highest resident size of any rank so far.
 
 
+class Turns:
+    """A rank's end of a `Job`: it calls `begin` and `end` around each step."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._started = pipe, 0.0
+
+    def begin(self) -> None:
+        self._pipe.recv()
+        dist.barrier()
+        self._started = time.perf_counter()
+
+    def end(self, loss_share: float) -> None:
+        seconds = time.perf_counter() - self._started
+        self._pipe.send((seconds, loss_share, peak_memory_bytes(torch.device("cpu"))))
+
+
+def stepping(contender: Contender, workload: Workload) -> Callable[[Turns], None]:
+    return functools.partial(_step_for_ever, contender, workload)
+
+
 class Job:
     """Use it as a context manager. Each rank is a fresh process with one thread."""
 
-    def __init__(self, contender: Contender, workload: Workload, ranks: int = 2) -> None:
+    def __init__(self, train: Callable[[Turns], None], ranks: int = 2) -> None:
         self._store = host_store(ranks)
         environment = self._store.__enter__()
         context = multiprocessing.get_context("spawn")
@@ -77,7 +101,7 @@ class Job:
         for rank in map(str, range(ranks)):
             ours, theirs = context.Pipe()
             own = environment | {"RANK": rank, "LOCAL_RANK": rank}
-            process = context.Process(target=_serve, args=(contender, workload, own, theirs))
+            process = context.Process(target=_serve, args=(train, own, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -102,18 +126,32 @@ class Job:
         self._store.__exit__(None, None, None)
 
 
-def _serve(
-    contender: Contender, workload: Workload, environment: dict[str, str], pipe: Connection
-) -> None:
+def take_turns(jobs: Iterable[Callable[[Turns], None]], steps: int) -> list[list[Measurement]]:
+    """Each job's timed steps."""
+    with ExitStack() as stack:
+        running = [stack.enter_context(Job(job)) for job in jobs]
+        rounds = [[job.step() for job in running] for _ in range(_WARM_UP + steps)]
+    return [list(measurements) for measurements in zip(*rounds[_WARM_UP:], strict=True)]
+
+
+def median_seconds(steps: list[Measurement]) -> float:
+    return statistics.median(step.seconds for step in steps)
+
+
+def median_ratio(above: list[Measurement], below: list[Measurement]) -> float:
+    return statistics.median(a.seconds / b.seconds for a, b in zip(above, below, strict=True))
+
+
+def _serve(train: Callable[[Turns], None], environment: dict[str, str], pipe: Connection) -> None:
     os.environ.update(environment, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     os.dup2(2, 1)  # Standard output is for the table.
     torch.set_num_threads(1)
+    train(Turns(pipe))
+
+
+def _step_for_ever(contender: Contender, workload: Workload, turns: Turns) -> None:
     step = contender(workload)
     for number in range(2**31):
         batch = workload.batch(number)
-        pipe.recv()
-        dist.barrier()
-        started = time.perf_counter()
-        loss = step(batch)
-        seconds = time.perf_counter() - started
-        pipe.send((seconds, loss, peak_memory_bytes(torch.device("cpu"))))
+        turns.begin()
+        turns.end(step(batch))

@@ -89,9 +89,20 @@ def fsdp2(workload: Workload) -> Step:
     return _data_parallel(workload, model, torch.optim.AdamW(model.parameters(), **ADAMW))
 
 
-def deepspeed_zero3(workload: Workload) -> Step:
+def prepare_deepspeed() -> None:
     # LOCAL_SIZE turns on its collectives through shared memory.
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=os.environ["WORLD_SIZE"])
+
+
+def unlink_deepspeeds_memory() -> None:
+    """Once all ranks have it, it stays mapped. It would otherwise outlive the job."""
+    dist.barrier()
+    for segment in Path("/dev/shm").glob(f"deepspeed_*_{os.environ['MASTER_PORT']}_*"):
+        segment.unlink(missing_ok=True)
+
+
+def deepspeed_zero3(workload: Workload) -> Step:
+    prepare_deepspeed()
     import deepspeed
 
     model = _joined(workload)
@@ -103,9 +114,7 @@ def deepspeed_zero3(workload: Workload) -> Step:
     }
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    dist.barrier()
-    for segment in Path("/dev/shm").glob(f"deepspeed_*_{os.environ['MASTER_PORT']}_*"):
-        segment.unlink(missing_ok=True)  # It stays mapped, and would otherwise outlive the job.
+    unlink_deepspeeds_memory()
 
     def step(batch: Tensor) -> float:
         total = 0.0

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import torch
 import torch.nn.functional as F
 
-from benchmarks.jobs import Job, Megazero, Step
+from benchmarks.jobs import Job, Megazero, Step, stepping
 from benchmarks.workloads import WORKLOADS, Workload
 from megazero.config.flag import spelled
 from megazero.config.gpus import find_gpu
@@ -99,9 +99,9 @@ def calibration(_: Workload) -> Step:
 def measure(steps: int) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
     """The machine's figures, and each layout's seconds per step: medians, taken in turns."""
     with ExitStack() as stack:
-        probes = stack.enter_context(Job(calibration, WORKLOADS["S"], RANKS))
+        probes = stack.enter_context(Job(stepping(calibration, WORKLOADS["S"]), RANKS))
         jobs = [
-            stack.enter_context(Job(Megazero(flags), WORKLOADS[workload], RANKS))
+            stack.enter_context(Job(stepping(Megazero(flags), WORKLOADS[workload]), RANKS))
             for (workload, _), flags in LAYOUTS.items()
         ]
         rounds = [

@@ -95,17 +95,20 @@ def _lacking(name: str) -> str:
 
 
 class _AccelerateLoader(SourceFileLoader):
-    """Without a GPU, accelerate would count one process, and give each rank all of the data."""
-
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        choose = module.PartialState._prepare_backend
+        count_cpu_ranks(module)
 
-        @functools.wraps(choose)
-        def choose_gloo_too(state: object, *args: Any, **kwargs: Any) -> Any:
-            backend, kind = choose(state, *args, **kwargs)
-            if kind == module.DistributedType.NO and int(os.environ.get("LOCAL_RANK", -1)) >= 0:
-                return "gloo", module.DistributedType.MULTI_CPU
-            return backend, kind
 
-        module.PartialState._prepare_backend = choose_gloo_too
+def count_cpu_ranks(accelerate_state: ModuleType) -> None:
+    """Without a GPU, accelerate would count one process, and give each rank all of the data."""
+    choose, kinds = accelerate_state.PartialState._prepare_backend, accelerate_state.DistributedType
+
+    @functools.wraps(choose)
+    def choose_gloo_too(state: object, *args: Any, **kwargs: Any) -> Any:
+        backend, kind = choose(state, *args, **kwargs)
+        if kind == kinds.NO and int(os.environ.get("LOCAL_RANK", -1)) >= 0:
+            return "gloo", kinds.MULTI_CPU
+        return backend, kind
+
+    accelerate_state.PartialState._prepare_backend = choose_gloo_too

@@ -84,7 +84,9 @@ def _plain_script():
 
     def adam(model):
         if model is ours:
-            return deepspeed.ops.adam.FusedAdam(model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3)
+            return deepspeed.ops.adam.FusedAdam(
+                model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3
+            )
         return torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3)
 
     with deepspeed.zero.Init():
