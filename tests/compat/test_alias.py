@@ -83,11 +83,8 @@ def _plain_script():
         return deepspeed.checkpointing.checkpoint(model, inputs(*place))
 
     def adam(model):
-        if model is ours:
-            return deepspeed.ops.adam.FusedAdam(
-                model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3
-            )
-        return torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3)
+        kind = deepspeed.ops.adam.FusedAdam if model is ours else torch.optim.AdamW
+        return kind(model.parameters(), 1e-2, weight_decay=0.1, eps=1e-3)
 
     with deepspeed.zero.Init():
         ours = Routed()

@@ -77,10 +77,10 @@ def test_a_backward_within_the_forward_equals_one_process(topology):
 
 @on_ranks(2)
 def test_dtensor_parameters_are_refused_by_name(topology):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+    from torch.distributed.tensor import init_device_mesh, parallel  # noqa: TID251
 
     model = Routed()
-    parallelize_module(model, init_device_mesh("cpu", (2,)), {"first": ColwiseParallel()})
+    styles = {"first": parallel.ColwiseParallel()}
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), styles)
     with pytest.raises(UsageError, match=r"first\.weight is a DTensor"):
         start(model, settings(2), topology)
