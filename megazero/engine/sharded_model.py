@@ -113,6 +113,10 @@ class ShardedModel:
         self._reduce_open(last)
         if last or self.state.placement.config.stage >= 2:
             self._order.fence(Fence.BACKWARD)
+        # The last buffer is often the largest, and would stay beside the next activations. At
+        # stage 3 the wait costs nothing: the next all-gather queues behind that reduction anyway.
+        if self.state.placement.config.stage == 3:
+            self.state.reductions.free_buffers()
 
     def finish_gradients(self, fence: Fence, *, check_copies: bool = False) -> set[ShardedParam]:
         """Leave the step's gradient in the shards. Returns the parameters that any rank used."""

@@ -34,6 +34,11 @@ class Reductions:
                 self._replica_sums[unit] = unit.gradients.start_replica_sum()
         self._finish_replica_sums()
 
+    def free_buffers(self) -> None:
+        """Await the reductions that no collective follows. One rank may call it alone."""
+        if not any(last for *_, last in self._scatters):
+            self._finish_scatters()
+
     def _finish_scatters(self, leave: int = 0) -> None:
         while len(self._scatters) > leave:
             unit, scatter, last = self._scatters.popleft()

@@ -18,7 +18,7 @@ from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.saved import save_by_reference
 from megazero.zero.state import ShardedState
 
-# Backward keeps N units that nothing holds: a block's frozen one beside its trained one.
+# Backward keeps the last N units that it has read: a block's frozen one beside its trained one.
 _RECENT = 2
 
 _Hold = tuple[FlatParamGroup, Sequence[GuardedParam]]
@@ -56,7 +56,8 @@ class ParamCoordinator:
         self._transient = [unit for unit in state.units if not unit.parameters.persistent]
         self._holds: Counter[FlatParamGroup] = Counter()
         self._frames: list[list[_Hold]] = []  # One for each call that is under way.
-        self._recent: list[FlatParamGroup] = []
+        # One that is finished leaves a None, so that a tied head does not stay for all of backward.
+        self._recent: list[FlatParamGroup | None] = []
         self._in_backward = False
         self._gathered_contexts = 0
         self._versions = {param: param._version for param in self.places}
@@ -105,7 +106,7 @@ class ParamCoordinator:
                 self._frames[0].remove(hold)
                 self._drop_hold(hold)
         if unit in self._recent:
-            self._recent.remove(unit)
+            self._recent[self._recent.index(unit)] = None
             self._release_if_idle(unit)
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
@@ -273,7 +274,8 @@ class ParamCoordinator:
 
     def _trim_recent(self, keep: int) -> None:
         while len(self._recent) > keep:
-            self._release_if_idle(self._recent.pop(0))
+            if (unit := self._recent.pop(0)) is not None:
+                self._release_if_idle(unit)
 
     def _release_if_idle(self, unit: FlatParamGroup) -> None:
         if not self._holds[unit] and unit not in self._recent:
