@@ -138,6 +138,21 @@ def test_stage_3_prefetches_one_unit_and_keeps_few(topology):
 
 
 @on_ranks(2)
+def test_a_tied_head_and_the_last_gradient_buffer_do_not_linger(topology):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6)))
+    model[5].weight = model[0].weight
+    engine = start(model, settings(3), topology)
+    state, held = engine._model.state, []
+
+    def look_in_backward(layer, args, output):
+        output.register_hook(lambda _: held.append(state.units[0].parameters.unsharded is not None))
+
+    model[1].register_forward_hook(look_in_backward)
+    engine.backward(engine(inputs(0)).sum())
+    assert held == [False] and not state.reductions._scatters
+
+
+@on_ranks(2)
 def test_training_goes_on_after_an_error_in_forward(topology):
     weights = train(start(Routed(), settings(3), topology))
     engine = start(Routed(), settings(3), topology)
