@@ -7,8 +7,10 @@ Each has two CPU ranks of one thread, and they take turns, a step each. It needs
 import argparse
 import functools
 import importlib.util
+import multiprocessing
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,10 @@ from benchmarks.jobs import Turns, median_ratio, median_seconds, take_turns
 from megazero.compat.alias import count_cpu_ranks
 
 _SPEED_TARGET, _MEMORY_TARGET = 1.5, 0.7  # At stage 3.
-_SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
+_SIZES = """num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads
+    vocab_size"""
+# Llamas with random weights and tied embeddings. M has the sizes of `compare`'s workload.
+_MODELS = {"M": (6, 768, 2048, 12, 12, 8192), "SmolLM2-135M": (30, 576, 1536, 9, 3, 49152)}
 
 
 def _train(replaced: bool, source: Path, stage: int, length: int, turns: Turns) -> None:
@@ -54,11 +51,13 @@ def _train(replaced: bool, source: Path, stage: int, length: int, turns: Turns) 
     trainer_script.train(source, stage, length, TakingTurns())
 
 
-def _save_model(folder: Path) -> None:
+def _save_model(name: str, folder: Path) -> None:
     import transformers
 
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOLLM2_135M)).save_pretrained(folder)
+    sizes = dict(zip(_SIZES.split(), _MODELS[name], strict=True))
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
 def race(source: Path, stage: int, length: int, steps: int) -> bool:
@@ -70,7 +69,7 @@ def race(source: Path, stage: int, length: int, steps: int) -> bool:
             raise SystemExit(f"stage {stage}: unequal work, losses {our.loss} and {their.loss}")
     speed, own, peer = median_ratio(theirs, ours), ours[-1].peak_bytes, theirs[-1].peak_bytes
     print(
-        f"| {stage} | {length} | {median_seconds(ours):.2f} / {median_seconds(theirs):.2f} "
+        f"| {source.name} | {stage} | {median_seconds(ours):.2f} / {median_seconds(theirs):.2f} "
         f"| {speed:.2f}x | {own >> 20:,} / {peer >> 20:,} | {own / peer:.2f}x |",
         flush=True,
     )
@@ -79,17 +78,22 @@ def race(source: Path, stage: int, length: int, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
     parser.add_argument("--stages", nargs="+", type=int, choices=(1, 2, 3), default=[3])
     parser.add_argument("--length", type=int, default=128, help="tokens in a micro-batch")
     parser.add_argument("--steps", type=int, default=7, help="timed steps of each job")
     flags = parser.parse_args()
     if not importlib.util.find_spec("deepspeed"):
         raise SystemExit("DeepSpeed is not installed; run `pip install deepspeed`")
-    with tempfile.TemporaryDirectory() as folder:
-        _save_model(source := Path(folder))
-        print("| Stage | Tokens | Seconds per step, megazero / DeepSpeed | Speed-up ", end="")
-        print("| Peak MiB per rank | Ratio |\n" + "| --- " * 6 + "|")
-        holds = [race(source, stage, flags.length, flags.steps) for stage in flags.stages]
+    print("| Model | Stage | Seconds per step, megazero / DeepSpeed | Speed-up ", end="")
+    print("| Peak MiB per rank | Ratio |\n" + "| --- " * 6 + "|")
+    holds = []
+    for name in flags.models:
+        with tempfile.TemporaryDirectory() as folder:
+            # In a process of its own, as a child's peak starts from its parent's.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as saver:
+                saver.submit(_save_model, name, source := Path(folder, name)).result()
+            holds += [race(source, stage, flags.length, flags.steps) for stage in flags.stages]
     return 0 if all(holds) else 1
 
 
