@@ -72,7 +72,7 @@ def finetune(
             print(f"epoch {epoch + 1}: loss {total:.4f}", flush=True)
         engine.save_checkpoint(args.output / "checkpoints", client_state={"epochs": epoch + 1})
 
-    weights = engine.full_state_dict()
+    weights = engine.full_state_dict(root=0)
     if engine.global_rank == 0:
         model.save_pretrained(args.output / "model", state_dict=weights)
         tokenizer.save_pretrained(args.output / "model")

@@ -66,6 +66,33 @@ def test_the_engine_resumes_at_another_stage(tmp_path):
     assert_quiet(run)
 
 
+def use_deepspeeds_calls(folder):
+    megazero.replace_deepspeed()
+    import deepspeed
+
+    deepspeed.init_distributed()
+    device = deepspeed.get_accelerator().current_device_name()
+    deepspeed.comm.all_reduce(torch.empty(2, device=device))
+    engine = start(CONFIGS["bf16, ZeRO-3"])
+    weight, utils = engine.module.first.weight, deepspeed.utils
+    train(engine, 1, lambda _: utils.safe_set_full_grad(weight, torch.empty(WIDTH, WIDTH)))
+    seen = (
+        utils.safe_get_full_fp32_param(weight),
+        utils.safe_get_local_optimizer_state(weight, "exp_avg"),
+    )
+    engine.save_16bit_model(folder)
+    engine.destroy()
+    engine = deepspeed.initialize(model=engine.module, config=CONFIGS["bf16, ZeRO-1"])[0]
+    train(engine, 1)
+    return {device, *(str(tensor.device) for tensor in seen)}
+
+
+def test_deepspeeds_calls_work_on_each_ranks_own_card(tmp_path):
+    run = run_function(use_deepspeeds_calls, tmp_path, ranks=2, environment=SANITIZED)
+    assert run.values == [{"cuda:0"}, {"cuda:1"}]
+    assert (tmp_path / "pytorch_model.bin").is_file()
+
+
 def stop_on_rank_1():
     engine = start(CONFIGS["fp32, ZeRO-0"])
     train(engine, 2)
