@@ -84,3 +84,12 @@ def test_dtensor_parameters_are_refused_by_name(topology):
     parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), styles)
     with pytest.raises(UsageError, match=r"first\.weight is a DTensor"):
         start(model, settings(2), topology)
+
+
+@on_ranks(1)
+def test_a_model_that_deepspeed_itself_has_sharded_is_refused_with_advice(topology):
+    model = Routed()
+    weight = model.first.weight  # As from_pretrained leaves it, under a live HfDeepSpeedConfig.
+    weight.ds_tensor, weight.data = weight.data.flatten(), torch.empty(0)
+    with pytest.raises(UsageError, match=r"first\.weight.*replace_deepspeed\(\)"):
+        start(model, settings(3), topology)
