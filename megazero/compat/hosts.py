@@ -63,6 +63,8 @@ def _read_hostfile(path: Path | None) -> _Hosts:
             if not (match := _HOST_LINE.fullmatch(text)) or match[1] in hosts:
                 raise UsageError(f"{path}, line {number}: give each host once, as `HOST slots=N`")
             hosts[match[1]] = list(range(int(match[2])))
+    if not hosts:
+        raise UsageError(f"the host file {path} lists no machine")
     return hosts
 
 

@@ -124,6 +124,7 @@ def test_flags_select_machines_and_gpus(flags, visible, placement, folder, monke
         ("--include localhost:0 --num_gpus 2 train.py", "1 are selected"),
         ("--node_rank 1 train.py", "needs a --num_nodes above it"),
         ("--hostfile train.py train.py", "line 2: give each host once"),
+        ("--hostfile neighbour.py train.py", "lists no machine"),
         ("--hostfile absent train.py", "cannot read the host file"),
         ("--launcher slurm train.py", "`srun` or `mpirun`"),
         ("--no_python train.py", "torchrun --no-python"),

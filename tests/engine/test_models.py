@@ -218,7 +218,7 @@ def test_a_pickle_of_a_gathered_model_is_a_plain_model(topology):
         engine = start(Routed(), settings(stage), topology)
         with megazero.zero.GatheredParameters(engine.parameters()):
             pickled = pickle.dumps(engine.module)
-        assert b"megazero." not in pickled
+        assert b"megazero." not in pickled and b"ds_id" not in pickled
         assert pickle.loads(pickled)(inputs(0)) == Routed()(inputs(0))
 
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -86,6 +87,11 @@ def sharded_error(name: str, advice: str) -> UsageError:
     )
 
 
+def _is_being_wrapped() -> bool:
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return nn.Parameter.__new__.__code__ in callers
+
+
 class _Guard:
     """A tensor whose data is a placeholder. Only an operation that needs the values reads it."""
 
@@ -125,7 +131,7 @@ class _Guard:
                     return None
                 if isinstance(args[1], StandIn) and args[1].param is first:
                     return first.manager.convert(args[1].param, args[1])
-            elif name == "detach" and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            elif name == "detach" and _is_being_wrapped():
                 # nn.Parameter(tensor) calls this, and needs the result to be of the same class.
                 if isinstance(first, Sharded):
                     return first.manager.wrap(first)
