@@ -77,7 +77,7 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"the script {flags.command[0]} is not a file; for a module, add --module")
     placement = place(flags)
     if placement.nodes > 1 and (flags.node_rank < 0 or not placement.first_host):
-        raise _one_command_each(flags, placement)
+        raise _one_command_each(argv, flags, placement)
     if flags.node_rank >= placement.nodes:
         raise UsageError(
             f"--node_rank {flags.node_rank} needs a --num_nodes above it, not {placement.nodes}"
@@ -88,12 +88,11 @@ def main(argv: Sequence[str]) -> int:
     return _run(flags, placement)
 
 
-def _one_command_each(flags: argparse.Namespace, placement: Placement) -> UsageError:
-    words = ["megazero", "launch", "--num_nodes", str(placement.nodes), "--node_rank", "R"]
-    words += ["--master_addr", placement.first_host or "FIRST_HOST"]
-    words += ["--master_port", str(flags.master_port or _DEEPSPEED_PORT)]
-    words += ["--num_gpus", str(placement.ranks)] if placement.ranks else []
-    words += [f"--{name}" for name in ("module", "no_local_rank") if getattr(flags, name)]
+def _one_command_each(
+    argv: Sequence[str], flags: argparse.Namespace, placement: Placement
+) -> UsageError:
+    words = ["megazero", "launch", *argv[: -len(flags.command)], "--node_rank", "R"]
+    words += [] if placement.first_host else ["--master_addr", "FIRST_HOST"]
     return UsageError(
         "megazero launch starts ranks on this machine only. On each machine, with R from 0 to "
         f"{placement.nodes - 1}, run:\n  {shlex.join([*words, *flags.command])}"
@@ -110,6 +109,9 @@ def _run(flags: argparse.Namespace, placement: Placement) -> int:
 
     ranks = placement.ranks or torch.cuda.device_count() or 1
     check_devices(ranks, None)
+    if ranks < torch.cuda.device_count():  # Scripts take the number of GPUs for that of the ranks.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(ranks)))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])
     port = flags.master_port or (_DEEPSPEED_PORT if placement.nodes > 1 else _free_port())
     options = {"nproc-per-node": ranks, "nnodes": placement.nodes, "master-port": port}
     options |= {"master-addr": placement.first_host or _LOOPBACK}

@@ -12,7 +12,7 @@ from torch import Tensor
 from megazero.checkpoint import storage
 from megazero.checkpoint.huggingface import Counterpart, TensorMap, counterparts
 from megazero.checkpoint.reader import Checkpoint
-from megazero.checkpoint.tagged import state_dict_names
+from megazero.checkpoint.tagged import note_unlisted_names, state_dict_names
 from megazero.checkpoint.tensor_file import PIECE_BYTES, encode
 from megazero.errors import UsageError
 from megazero.sharding.boxes import Box
@@ -52,6 +52,7 @@ def write_weights(
 def write_state_dict(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> None:
     """An engine's tensors under the module's own names, with the parameters in `dtype`."""
     exports = []
+    note_unlisted_names(checkpoint)
     for name, stored in state_dict_names(checkpoint).items():
         tensor = checkpoint.tensors[stored]
         theirs = Counterpart(name, Box.whole(tensor.shape), False)
@@ -99,7 +100,8 @@ def _write_files(checkpoint: Checkpoint, exports: Sequence[_Export], folder: Pat
             for x in held
         }
         values = chain.from_iterable(_pieces(checkpoint, export) for export in held)
-        storage.write_file(path := folder / f"model{part}.safetensors", encode(declared, values))
+        path = folder / f"model{part}.safetensors"
+        storage.write_file(path, encode(declared, values, portable=True))
         places |= dict.fromkeys(declared, path.name)
     if len(files) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}

@@ -7,6 +7,7 @@ from megazero.checkpoint import storage
 from megazero.checkpoint.manifest import MANIFEST
 from megazero.checkpoint.reader import Checkpoint
 from megazero.errors import UsageError
+from megazero.log import logger
 
 LATEST = "latest"
 
@@ -55,6 +56,14 @@ def refuse_deepspeeds(
 
 def from_engine(checkpoint: Checkpoint) -> bool:
     return isinstance(checkpoint.metadata, dict) and "engine" in checkpoint.metadata
+
+
+def note_unlisted_names(checkpoint: Checkpoint) -> None:
+    if "state_dict" not in checkpoint.metadata:
+        logger.warning(
+            f"{checkpoint.folder} does not say which parameters are tied or frozen, so all are "
+            "written, each under its first name only"
+        )
 
 
 def state_dict_names(checkpoint: Checkpoint) -> Mapping[str, str]:

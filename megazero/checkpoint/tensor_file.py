@@ -13,6 +13,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from megazero.errors import UsageError
 from megazero.sharding.boxes import Box
 
 PIECE_BYTES = 2**23  # The most that passes through host memory at a time.
@@ -30,19 +31,36 @@ _CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+# A checkpoint stores these as bytes, as older readers of safetensors lack them.
+_NEWER_CODES = {
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+}
 
 Declarations = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-def encode(declared: Declarations, values: Iterable[Tensor]) -> Iterator[memoryview]:
-    """A file's bytes. `values` are the `declared` tensors in order, each whole or in pieces."""
+def encode(
+    declared: Declarations, values: Iterable[Tensor], *, portable: bool = False
+) -> Iterator[memoryview]:
+    """A file's bytes. `values` are the `declared` tensors in order, each whole or in pieces.
+
+    A `portable` file is for other programs, which have no manifest to tell them a tensor's type.
+    """
+    codes = _CODES | _NEWER_CODES if portable else _CODES
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, (dtype, shape) in declared.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        if dtype not in _CODES:
+        if dtype not in codes:
+            if portable:
+                raise UsageError(f"{key} is {dtype}, which a safetensors file cannot hold")
             dtype, shape = torch.uint8, (*shape, dtype.itemsize)
-        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+        header[key] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)

@@ -33,7 +33,7 @@ def replace_deepspeed() -> None:
             "top of the script, or start the script with `megazero launch`"
         )
     install()
-    sys.path.insert(0, str(Path(__file__).with_name("workers")))
+    sys.path.insert(1, str(Path(__file__).with_name("workers")))  # The first is the script's.
     if os.environ.get("RANK", "0") == "0":
         logger.warning(f"`import deepspeed` gives megazero {__version__} in this job")
 

@@ -9,6 +9,8 @@ from megazero.compat.utils import notify
 from megazero.config.values import listing
 from megazero.errors import UsageError
 
+_OPTIONS = """partition_activations contiguous_checkpointing num_checkpoints checkpoint_in_cpu
+    synchronize profile"""
 _configured = False
 
 
@@ -21,8 +23,11 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 non_reentrant_checkpoint = checkpoint
 
 
-def configure(mpu_: object = None, deepspeed_config: object = None, **options: object) -> None:
+def configure(
+    mpu_: object = None, deepspeed_config: object = None, *ordered: object, **options: object
+) -> None:
     global _configured
+    options |= zip(_OPTIONS.split(), ordered, strict=False)
     if mpu_ is not None:
         raise UsageError(
             "checkpointing.configure does not take an mpu; pass None, and give initialize "

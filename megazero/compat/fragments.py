@@ -4,7 +4,10 @@ All data-parallel ranks make each call. A "local" value is the flat run of eleme
 holds, which may be empty.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +18,8 @@ from megazero.errors import UsageError
 from megazero.zero.dynamic.gathered import GatheredParameters
 from megazero.zero.dynamic.voted_order import Fence
 from megazero.zero.param_group import FlatParamGroup
+
+_Call = TypeVar("_Call", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,6 @@ def _locate(param: Tensor) -> tuple[ShardedModel, FlatParamGroup, int]:
 
 def _weights(param: Tensor) -> _Fragment:
     model, unit, index = _locate(param)
-    model.coordinator.meet(Fence.SAFE_GET_OR_SET)
     model.keep_all_edits([param])
     return _Fragment(unit, index, unit.weights)
 
@@ -97,56 +101,89 @@ def _state(param: Tensor, key: str) -> _Fragment:
     if key not in model.optimizer_state:
         kept = listing(model.optimizer_state or ["nothing"], "and")
         raise UsageError(f"the optimizer keeps {kept} for each element, and not {key!r}")
-    model.coordinator.meet(Fence.SAFE_GET_OR_SET)
     return _Fragment(unit, index, unit.add_state(key, model.optimizer_state[key]))
 
 
+def _started_state(param: Tensor, key: str) -> _Fragment:
+    fragment = _state(param, key)
+    if not fragment.unit.steps[fragment.index]:  # The first update may start it afresh.
+        name = _locate(param)[0].names[param]
+        raise UsageError(f"{name} has no optimizer state to replace before its first update")
+    return fragment
+
+
+def _on_all_ranks(call: _Call) -> _Call:
+    """A rank that named another parameter would get a mix of the two."""
+
+    @functools.wraps(call)
+    def checked(param: Tensor, *args: Any, **kwargs: Any) -> Any:
+        model = _locate(param)[0]
+        keys = [word for word in (*args, *kwargs.values()) if isinstance(word, str)]
+        arguments = ", ".join([model.names[param], *keys])
+        model.agree(Fence.SAFE_GET_OR_SET, f"{call.__name__}({arguments})")
+        return call(param, *args, **kwargs)
+
+    return cast(_Call, checked)
+
+
+@_on_all_ranks
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
     return _weights(param).full()
 
 
+@_on_all_ranks
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
     return _weights(param).local()
 
 
+@_on_all_ranks
 def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     (fragment := _weights(param)).set_full(value)
     _publish(param, fragment)
 
 
+@_on_all_ranks
 def safe_set_local_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     (fragment := _weights(param)).set_local(value)
     _publish(param, fragment)
 
 
+@_on_all_ranks
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """What has accumulated so far, before clipping. None if no rank has used the parameter."""
     return fragment.full() if (fragment := _gradient(param)) else None
 
 
+@_on_all_ranks
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     return fragment.local() if (fragment := _gradient(param)) else None
 
 
+@_on_all_ranks
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     _needed_gradient(param).set_full(value)
 
 
+@_on_all_ranks
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     _needed_gradient(param).set_local(value)
 
 
+@_on_all_ranks
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
     return _state(param, optim_state_key).full()
 
 
+@_on_all_ranks
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
     return _state(param, optim_state_key).local()
 
 
+@_on_all_ranks
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _state(param, optim_state_key).set_full(value)
+    _started_state(param, optim_state_key).set_full(value)
 
 
+@_on_all_ranks
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _state(param, optim_state_key).set_local(value)
+    _started_state(param, optim_state_key).set_local(value)

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from megazero.compat.alias import replace_deepspeed
 
@@ -19,10 +20,13 @@ def main() -> None:
     if kind == "script" and not sys.flags.safe_path:  # As `python SCRIPT` would have it.
         sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     replace_deepspeed()
+    # runpy's public calls would put this module back before the script's exit handlers have run.
+    sys.modules["__main__"] = script = ModuleType("__main__")
     if kind == "module":
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        vars(runpy)["_run_module_as_main"](sys.argv[0])
     else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        script.__file__ = str(path := Path(sys.argv[0]).absolute())
+        exec(compile(path.read_bytes(), path, "exec"), vars(script))
 
 
 if __name__ == "__main__":

@@ -20,9 +20,12 @@ def get_fp32_state_dict_from_zero_checkpoint(
     lazy_mode: bool = False,
 ) -> dict[str, Tensor]:
     """All tensors are read at once, even in `lazy_mode`; `megazero export` streams them."""
-    checkpoint = series.open_weights(Path(checkpoint_dir) / str(tag or ""))
+    if not (folder := Path(checkpoint_dir) / str(tag or "")).is_dir():
+        raise UsageError(f"{folder} is not a folder; give save_checkpoint's save_dir and tag")
+    checkpoint = series.open_weights(folder)
     if not tagged.from_engine(checkpoint):
         raise UsageError(f"{checkpoint.folder} was saved by pretraining; use `megazero export`")
+    tagged.note_unlisted_names(checkpoint)
     left_out = checkpoint.metadata.get("frozen", ()) if exclude_frozen_parameters else ()
     names = {k: v for k, v in tagged.state_dict_names(checkpoint).items() if v not in left_out}
     tensors = {stored: checkpoint.read(stored) for stored in set(names.values())}

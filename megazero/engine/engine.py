@@ -19,7 +19,6 @@ from megazero.engine import saving
 from megazero.engine.optimizers import disable_own_step, groups_by_parameter, is_adamw
 from megazero.engine.settings import EngineSettings
 from megazero.engine.sharded_model import ShardedModel
-from megazero.engine.watched import WatchedForward
 from megazero.engine.weights import gather_state_dict
 from megazero.errors import RunError, UsageError
 from megazero.kernels.selection.choice import choose_kernels
@@ -87,12 +86,10 @@ class Engine(EngineSettings, nn.Module):
         topology.watchdog.step = 1
         if optimizer is not None and self._torch_rule is not None:
             disable_own_step(optimizer)
-            vars(optimizer).update(overflow=False, cur_scale=self._scaler.scale)
+            self._show_loss_scale(overflow=False)
             self._model.optimizer_state = self._torch_rule.state
             for owner in (module, optimizer):
-                vars(owner)["zero_grad"] = WatchedForward(
-                    owner.zero_grad, self._zeroing, inner=False
-                )
+                self._model.watch(owner, "zero_grad", self._zeroing)
         for notice in (*config.notices, *choice.notices):
             self._log(notice)
 
@@ -170,6 +167,13 @@ class Engine(EngineSettings, nn.Module):
             yield
         finally:
             self._syncing = outer
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of micro-batches in a step. All ranks call it, between steps."""
+        self._model.agree(Fence.SET_TRAIN_BATCH_SIZE, f"set_train_batch_size({train_batch_size})")
+        if self._accumulated:
+            raise UsageError("a step is under way; call set_train_batch_size after its update")
+        self._resize_batch(train_batch_size)
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
@@ -333,6 +337,7 @@ class Engine(EngineSettings, nn.Module):
         if loaded is None:
             return None, None
         self._accumulated = self._bad_steps = 0
+        self._show_loss_scale(overflow=False)
         return loaded
 
     def _checkpoints(self) -> saving.Checkpoints:
@@ -366,7 +371,7 @@ class Engine(EngineSettings, nn.Module):
         self._report_zeroing()  # Another rank may have called it.
         if not used:
             self._log(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
-        model.coordinator.keep_direct_edits()
+        model.keep_all_edits()
         groups = groups_by_parameter(optimizer)
         self._sharded.rule = self._adamw if is_adamw(optimizer) else self._torch_rule
         result = self._sharded.step(
@@ -391,12 +396,18 @@ class Engine(EngineSettings, nn.Module):
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs)
         self._scaler.update(result.skipped)
-        vars(optimizer).update(overflow=result.skipped, cur_scale=self._scaler.scale)
+        self._show_loss_scale(overflow=result.skipped)
         if (interval := self._config.steps_per_print) and self.global_steps % interval == 0:
             self._log(
                 f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}, "
                 f"grad_norm={result.grad_norm:.6g}"
             )
+
+    def _show_loss_scale(self, *, overflow: bool) -> None:
+        """Where scripts read it under DeepSpeed."""
+        if self.optimizer is not None:
+            scale = self._scaler.scale
+            vars(self.optimizer).update(overflow=overflow, cur_scale=scale, loss_scale=scale)
 
     def _report_skip(self) -> None:
         self.skipped_steps += 1

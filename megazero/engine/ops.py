@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 from megazero.errors import UsageError
 from megazero.log import logger
@@ -25,8 +26,6 @@ class FusedAdam(torch.optim.Adam):
         amsgrad: bool = False,
         set_grad_none: bool = True,
     ) -> None:
-        if not bias_correction:
-            raise UsageError("Adam without bias_correction is not supported; remove the argument")
         first, second = map(float, betas)
         super().__init__(
             params,
@@ -37,6 +36,8 @@ class FusedAdam(torch.optim.Adam):
             amsgrad,
             decoupled_weight_decay=adam_w_mode,
         )
+        if not all(group.get("bias_correction", bias_correction) for group in self.param_groups):
+            raise UsageError("Adam without bias_correction is not supported; remove the setting")
 
 
 class DeepSpeedCPUAdam(FusedAdam):
@@ -73,4 +74,19 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
         amsgrad: bool = False,
         fp32_optimizer_states: bool = True,
     ) -> None:
-        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)
+        super().__init__([stand_in()], lr, weight_decay=weight_decay, eps=eps)
+        replace_groups(self, list(model_params))
+
+
+def stand_in() -> nn.Parameter:
+    """To build an optimizer around, as Adagrad would make unsharded state for all that it gets."""
+    return nn.Parameter(torch.zeros(1))
+
+
+def replace_groups(optimizer: torch.optim.Optimizer, entries: list[Any]) -> None:
+    """`entries` are parameters or groups of them, as torch.optim takes."""
+    if not entries:
+        raise UsageError("there is nothing to train: the model or model_parameters is empty")
+    optimizer.param_groups.clear()
+    for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
+        optimizer.add_param_group(group)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from megazero.config.deepspeed.parse import EngineOptimizer
-from megazero.engine.ops import DeepSpeedCPUAdam, FusedAdam
+from megazero.engine.ops import DeepSpeedCPUAdam, FusedAdam, replace_groups, stand_in
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters
 from megazero.optim.shared_state import named_state
@@ -19,15 +19,8 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 
 
 def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optimizer:
-    """`parameters` are parameters or groups of them, as torch.optim takes."""
-    entries = list(parameters)
-    if not entries:
-        raise UsageError("there is nothing to train: the model or model_parameters is empty")
-    # Built around a stand-in, as Adagrad would make unsharded state for all that it is given.
-    optimizer = getattr(torch.optim, config.kind)([nn.Parameter(torch.zeros(1))], **config.params)
-    optimizer.param_groups.clear()
-    for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
-        optimizer.add_param_group(group)
+    optimizer = getattr(torch.optim, config.kind)([stand_in()], **config.params)
+    replace_groups(optimizer, list(parameters))
     return optimizer
 
 

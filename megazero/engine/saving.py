@@ -18,10 +18,10 @@ from megazero.checkpoint.writer import Contents, save_checkpoint
 from megazero.config.paths import local_path
 from megazero.engine.client_state import decode, encode
 from megazero.engine.sharded_model import ShardedModel
-from megazero.engine.weights import buffers_of, extra_state_of, load_extra_state
+from megazero.engine.weights import buffers_of, entries_of, extra_state_of, load_extra_state
 from megazero.errors import UsageError
 from megazero.optim.loss_scaler import LossScaler
-from megazero.optim.shared_state import named_state
+from megazero.optim.shared_state import holders, named_state
 from megazero.optim.torch_rule import TorchRule
 from megazero.sharding.boxes import Box
 from megazero.zero.dynamic.voted_order import Fence
@@ -88,7 +88,7 @@ class Checkpoints:
                 if others := state.keys() - tensors.keys():
                     raise UsageError(f"{min(others)} is no tensor, so {name} cannot hold it")
                 declared = {k: (x.dtype, tuple(x.shape)) for k, x in tensors.items()}
-                file.writelines(encode_tensors(declared, tensors.values()))
+                file.writelines(encode_tensors(declared, tensors.values(), portable=True))
 
         on_first_rank(self.engine.topology, f"saving {path}", write)
 
@@ -147,20 +147,39 @@ class Checkpoints:
             "scheduler_class": None if scheduler is None else type(scheduler).__name__,
             "scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
             "client_state": client_state,
-            "extra_state": {k: v for k, v in extra.items() if not isinstance(v, Tensor)},
+            "extra_state": self._savable(
+                {k: v for k, v in extra.items() if not isinstance(v, Tensor)}, "module"
+            ),
         }
         if engine.optimizer and self.rule:
-            attributes = vars(engine.optimizer).items()
+            shared = self.rule.shared
+
+            def counters(holder: Mapping[str, Any]) -> dict[str, Any]:
+                return self._savable({k: v for k, v in holder.items() if k in shared}, "optimizer")
+
             parts["optimizer"] = {
-                "attributes": {k: v for k, v in attributes if k in self.rule.shared},
+                "attributes": counters(vars(engine.optimizer)),
+                "holders": {k: counters(v) for k, v in holders(engine.optimizer).items()},
                 "state": named_state(engine.optimizer),
             }
-        entries, names = module.state_dict(keep_vars=True).items(), self.model.names
+        entries, names = entries_of(module).items(), self.model.names
         return {
             "state_dict": {k: names.get(x, k) for k, x in entries if isinstance(x, Tensor)},
             "frozen": [name for param, name in names.items() if not param.requires_grad],
             "engine": {name: encode(part, name, tensors) for name, part in parts.items()},
         }
+
+    def _savable(self, entries: Mapping[str, Any], owner: str) -> dict[str, Any]:
+        """An entry of an unknown type must not cost the whole checkpoint."""
+        savable = {}
+        for name, value in entries.items():
+            try:
+                encode(value, name, {})
+            except UsageError as error:
+                self.log(f"the checkpoint lacks the {owner}'s {name}: {error}")
+            else:
+                savable[name] = value
+        return savable
 
     def _open(self, root: Path, tag: str | None, optimizer: bool) -> Checkpoint | None:
         """A tag that is named must load. A damaged `latest` falls back to an older tag."""
@@ -229,6 +248,9 @@ class Checkpoints:
             vars(engine.optimizer).update(saved["optimizer"]["attributes"])
             engine.optimizer.state.update(saved["optimizer"]["state"])
             self.rule.shared.update(saved["optimizer"]["attributes"])
+            for name, holder in holders(engine.optimizer).items():
+                holder.update(counted := saved["optimizer"]["holders"].get(name, {}))
+                self.rule.shared.update(counted)
         groups = engine.optimizer.param_groups if engine.optimizer else []
         counters = self.rule.shared if self.rule else ()
         # The learning rate is the scheduler's, where there is one.

@@ -23,8 +23,7 @@ class EngineSettings:
     def gradient_accumulation_steps(self) -> int:
         return self._config.accumulation_steps
 
-    def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the number of micro-batches in a step. All ranks call it, between steps."""
+    def _resize_batch(self, train_batch_size: int) -> None:
         least = self._config.micro_batch_size * self.topology.data.size
         if train_batch_size < least or train_batch_size % least:
             raise UsageError(

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
 from megazero.engine.flatten import flatten_model
-from megazero.engine.watched import WatchedForward
+from megazero.engine.watched import Calling, WatchedForward
 from megazero.engine.wrap_policy import sharded_parameters
 from megazero.errors import RunError, UsageError
 from megazero.sharding.parameter import ShardedParam
@@ -58,7 +58,7 @@ class ShardedModel:
         self._watched: list[WatchedForward] = []
         # Gradients that a forward has made, until a backward gives them the loss's weight.
         self._early: dict[ShardedParam, Tensor] = {}
-        self._evaluating = False
+        self._evaluating: bool | None = None  # None outside a forward.
         self.zeroed_in_vain = False  # Whether a zero_grad() has met gradients, which it left.
         self._sharded_params = [
             sharded for unit in self.state.units for sharded in unit.sharded_params
@@ -76,6 +76,8 @@ class ShardedModel:
             for sharded in unit.sharded_params:
                 self._watch_gradient(unit, sharded)
         self._watch_calls(owners)
+        self._watched_at_any_stage: list[WatchedForward] = []
+        self.watch(module, "forward", self._noting_grad_mode)
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(module.__call__, self._forwarding, inner=False)
 
@@ -161,6 +163,18 @@ class ShardedModel:
             {p for p in params if p not in self._trained or not p.requires_grad}
         )
 
+    def agree(self, fence: Fence, call: str) -> None:
+        """Meet the other ranks, and check that all make the same `call`."""
+        self.coordinator.meet(fence)
+        first, *calls = self._topology.zero.all_gather_object(call)
+        if other := next((theirs for theirs in calls if theirs != first), None):
+            raise UsageError(f"one rank calls {first}, and another {other}; all must do the same")
+
+    def watch(self, owner: object, method: str, calling: Calling) -> None:
+        """Until another engine takes the model. Compiled code runs the method unwatched."""
+        vars(owner)[method] = watched = WatchedForward(getattr(owner, method), calling, inner=True)
+        self._watched_at_any_stage.append(watched)
+
     def destroy(self) -> None:
         """Free all but the weights, which another engine may then take. Not collective."""
         self.clear_gradients()
@@ -176,7 +190,7 @@ class ShardedModel:
         """Another engine takes the parameters."""
         self.retired = True
         self._remove_hooks()
-        for watched in self._watched:
+        for watched in (*self._watched, *self._watched_at_any_stage):
             watched.stop_watching()
 
     def check_parameters(self) -> None:
@@ -213,10 +227,16 @@ class ShardedModel:
 
     @contextmanager
     def _forwarding(self) -> Iterator[None]:
-        outer, self._evaluating = self._evaluating, not torch.is_grad_enabled()
+        with self._noting_grad_mode(), self.coordinator.calling(()):
+            yield
+
+    @contextmanager
+    def _noting_grad_mode(self) -> Iterator[None]:
+        """That of the outermost forward, as an autograd function's forward cannot tell."""
+        if (outer := self._evaluating) is None:
+            self._evaluating = not torch.is_grad_enabled()
         try:
-            with self.coordinator.calling(()):
-                yield
+            yield
         finally:
             self._evaluating = outer
 

@@ -16,17 +16,24 @@ if TYPE_CHECKING:
     from megazero.engine.sharded_model import ShardedModel
 
 
+def entries_of(module: nn.Module) -> dict[str, Any]:
+    """The state dict with the module's own tensors, even if an override or a hook gives copies."""
+    own: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    own |= module.named_buffers(remove_duplicate=False)
+    return {name: own.get(name, kept) for name, kept in module.state_dict(keep_vars=True).items()}
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor]:
     """The state dict's buffers, and its integer parameters, which are not sharded."""
     whole = {*module.buffers(), *(p for p in module.parameters() if not p.is_floating_point())}
-    entries = module.state_dict(keep_vars=True).items()
+    entries = entries_of(module).items()
     return {name: kept for name, kept in entries if isinstance(kept, Tensor) and kept in whole}
 
 
 def extra_state_of(module: nn.Module) -> dict[str, Any]:
     """What `get_extra_state`, an override or a hook adds to the state dict."""
     own = {*module.parameters(), *module.buffers()}
-    entries = module.state_dict(keep_vars=True).items()
+    entries = entries_of(module).items()
     return {name: kept for name, kept in entries if not (isinstance(kept, Tensor) and kept in own)}
 
 
@@ -55,7 +62,7 @@ def gather_state_dict(
         raise UsageError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     model.coordinator.meet(Fence.FULL_STATE_DICT)
     model.keep_all_edits()
-    entries = {k: v for k, v in model.module.state_dict(keep_vars=True).items() if wanted(v)}
+    entries = {k: v for k, v in entries_of(model.module).items() if wanted(v)}
     params = {k: v for k, v in entries.items() if isinstance(v, Tensor) and v in model.names}
     dtypes = {model.names[param]: dtype or param.dtype for param in params.values()}
     keep = root in (None, topology.world.rank)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters, Update
-from megazero.optim.shared_state import changes, copied, emptied, named_state
+from megazero.optim.shared_state import changes, copied, emptied, holders, named_state
 from megazero.sharding.spec import ParamSpec
 
 _PROBE_SHAPE, _PROBE_CUT, _PROBE_STEPS = (64, 80), 1000, 7
@@ -54,18 +54,19 @@ class TorchRule:
         if skip:
             return
         optimizer, spans = emptied(self._optimizer), {}
-        groups: dict[int, dict[str, Any]] = {}
+        groups = {id(group): _group(group, []) for group in self._optimizer.param_groups}
         for (start, stop), group, step in zip(update.ranges, update.settings, steps, strict=True):
             if group is not None and start < stop:
                 span, param = slice(start, stop), nn.Parameter(update.master[start:stop])
                 param.grad = update.grad[span].div_(update.grad_divisor)
                 spans[param] = {name: flat[span] for name, flat in update.state.items()}
-                if id(group) not in groups:
-                    groups[id(group)] = _group(group, [])
                 groups[id(group)]["params"].append(param)
                 optimizer.state[param] = self._state_before(int(step), param, spans[param])
         if spans:
+            # All groups, in their order, as a step may tell them apart by their places.
             optimizer.param_groups = list(groups.values())
+            for group in optimizer.param_groups:
+                group["params"] = group["params"] or [self._stand_in(optimizer, True)]
             optimizer.step()
         for param, stored in spans.items():
             self._store(optimizer.state[param], stored)
@@ -76,19 +77,24 @@ class TorchRule:
         """After the units' updates. One element stands for each group, so all ranks agree."""
         optimizer, scratch = self._optimizer, emptied(self._optimizer)
         for group in optimizer.param_groups:
-            param = nn.Parameter(torch.ones(1, device=self._device))
-            if any(own in updated for own in group["params"]):
-                param.grad = torch.ones_like(param)
-            scratch.state[param] = self._fresh_state(param)
+            param = self._stand_in(scratch, any(own in updated for own in group["params"]))
             scratch.param_groups.append(_group(group, [param]))
+        counted = holders(scratch)
         scratch.step()
         pairs: list[tuple[Any, Any]] = [(vars(optimizer), vars(scratch))]
         pairs += [(optimizer.state, named_state(scratch))]
+        pairs += [(holder, counted[name]) for name, holder in holders(optimizer).items()]
         pairs += zip(optimizer.param_groups, scratch.param_groups, strict=True)
         for before, after in pairs:
             changed = {name: value for name, value in changes(before, after) if name not in _PLAIN}
             before.update(changed)
             self.shared |= changed.keys()
+
+    def _stand_in(self, optimizer: Optimizer, with_gradient: bool) -> Tensor:
+        param = nn.Parameter(torch.ones(1, device=self._device))
+        param.grad = torch.ones_like(param) if with_gradient else None
+        optimizer.state[param] = self._fresh_state(param)
+        return param
 
     def _state_before(self, step: int, param: Tensor, stored: Mapping[str, Tensor]) -> Any:
         if step == 1:

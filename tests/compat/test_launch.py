@@ -22,6 +22,7 @@ def version(_):
     return deepspeed.__version__
 
 if __name__ == "__main__":
+    assert os.path.dirname(__file__) == sys.path[0] == os.getcwd()
     deepspeed.init_distributed()
     rank = deepspeed.comm.get_rank()
     deepspeed.comm.all_reduce(total := torch.tensor(rank + 1))
@@ -113,9 +114,8 @@ def test_flags_select_machines_and_gpus(flags, visible, placement, folder, monke
     ("words", "message"),
     [
         (
-            "--hostfile hosts train.py a;b",
-            "megazero launch --num_nodes 2 --node_rank R --master_addr alpha --master_port 29500 "
-            "--num_gpus 4 train.py 'a;b'",
+            "-H hosts -i alpha:0,1@beta:2,3 train.py a;b",
+            "megazero launch -H hosts -i alpha:0,1@beta:2,3 --node_rank R train.py 'a;b'",
         ),
         ("--num_nodes 2 train.py", "--master_addr FIRST_HOST"),
         ("--include elsewhere:0 train.py", "run it on elsewhere"),

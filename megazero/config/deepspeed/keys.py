@@ -1,5 +1,6 @@
 """DeepSpeed's JSON keys, by dotted path: which work, which are hints and which are refused."""
 
+import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -285,11 +286,11 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
             elif enabled:
                 stated.notices.append(f"{stated.origin}: {key} has no effect")
         elif key not in _KINDS and key not in _SECTIONS and key not in _UNUSED_PATHS:
-            if (likeliest := _likeliest(key)) or "." in key:
-                yield f"unknown key {key}{likeliest}"
+            if "." in key or _is_near_miss(key.lower()):
+                yield f"unknown key {key}{_likeliest(key.lower())}"
             else:  # Scripts keep settings of their own in the file.
                 stated.notices.append(f"{stated.origin}: {key} has no effect: the key is unknown")
-        elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING):
+        elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING) or (key == "torch_autocast" and not _is_enabled(key, raw)):
             continue
         elif key in _SECTIONS:
             if isinstance(raw, Mapping):
@@ -305,7 +306,9 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
 def _is_enabled(key: str, section: object) -> bool:
     if not isinstance(section, Mapping):
         return bool(section)
-    switch, off = _SECTION_SWITCHES.get(key, ("enabled", (False, None)))
+    if "enabled" in section or key not in _SECTION_SWITCHES:
+        return bool(section.get("enabled", section))
+    switch, off = _SECTION_SWITCHES[key]
     return section[switch] not in off if switch in section else bool(section)
 
 
@@ -322,6 +325,18 @@ def _take(key: str, raw: object, stated: Stated) -> Iterator[str]:
         stated.notices.append(f"{stated.origin}: {key} has no effect: {_HINT_REASONS[key]}")
     elif stated.values.setdefault(key, value) != value:
         yield f"{key} is given twice, under two spellings; keep one"
+
+
+def _is_near_miss(name: str) -> bool:
+    """For a top-level key. It must be closer than a script's own eval_batch_size is."""
+    known = {key.partition(".")[0] for key in (*_KINDS, *_SYNONYMS)}
+    known |= {*_IGNORED_SECTIONS, *_REFUSED_SECTIONS}
+    return (
+        any(f"{section}.{name}" in _KINDS for section in (ZERO[:-1], "fp16"))
+        or name in (key.removeprefix(ZERO) for key in _SECTIONS)
+        or any(key.startswith(f"{name}_") or sorted(key) == sorted(name) for key in known)
+        or bool(difflib.get_close_matches(name, known, cutoff=0.85))
+    )
 
 
 def _likeliest(key: str) -> str:

@@ -120,7 +120,7 @@ class _Guard:
             elif name in _LAYOUT_METHODS:
                 return func(torch.empty(first.shape, device="meta"), *args[1:], **kwargs)
             elif name in _CONVERSIONS:
-                probe = first.new_empty(0)
+                probe = first.new_empty((0,) * max(1, first.ndim))
                 converted = func(probe, *args[1:], **kwargs)
                 if converted is probe or isinstance(converted, str):  # `type()` gives a name.
                     return first if converted is probe else converted

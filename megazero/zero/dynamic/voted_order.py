@@ -50,6 +50,7 @@ class Fence(IntEnum):
     LOAD_CHECKPOINT = 9
     DISCARD_GRADIENTS = 10
     SAFE_GET_OR_SET = 11
+    SET_TRAIN_BATCH_SIZE = 12
 
 
 class VotedOrder:
