@@ -89,6 +89,10 @@ def test_the_notice_for_auto_gives_the_values_that_were_taken():
         ({"tensor_parallel": {"autotp_size": 1}}, {}, None),
         ({"_comment": "for two nodes", ZERO: {"_comment": ["a", "b"]}}, {}, None),
         ({"sampling_temperature": 0.7}, {}, "sampling_temperature has no effect"),
+        ({"eval_batch_size": 4}, {}, "eval_batch_size has no effect"),
+        ({"checkpoint_dir": "out"}, {}, "checkpoint_dir has no effect"),
+        ({"dtype": "bf16"}, {}, "dtype has no effect"),
+        ({"tensor_parallel": {"enabled": False}, "torch_autocast": False}, {}, None),
         ({"dataloader_drop_last": True}, {"drop_last": True}, None),
         ({ZERO: {"leaf_module": {"classes": ["Experts"]}}}, {}, "leaf_module has no effect"),
         (
@@ -119,6 +123,10 @@ def test_keys_from_well_known_projects_work_or_get_a_notice(keys, effect, notice
     ("keys", "message"),
     [
         ({"gradient_cliping": 1}, "gradient_clipping"),
+        ({"BF16": {"enabled": True}}, "did you mean bf16"),
+        ({"fp61": {"enabled": True}}, "did you mean fp16"),
+        ({"zero": {"stage": 3}}, "did you mean zero_"),
+        ({"offload_param": {"device": "cpu"}}, f"{ZERO}.offload_param"),
         ({"zero_optimisation": {"stage": 3}}, ZERO),
         ({ZERO: {"max_life_parameters": 1}}, "max_live_parameters"),
         ({"stage": 3}, f"{ZERO}.stage"),

@@ -1,6 +1,8 @@
 """The calls that libraries and scripts make beyond forward, backward and step."""
 
 import copy
+import gc
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -82,6 +84,8 @@ def test_the_batch_may_grow_between_steps(topology):
     assert (engine.gradient_accumulation_steps(), engine.global_samples) == (3, 8 + 24)
     with pytest.raises(UsageError, match="use 16"):
         engine.set_train_batch_size(12)
+    with pytest.raises(UsageError, match=r"\(8\), and another set_train_batch_size\(16\)"):
+        engine.set_train_batch_size(8 + 8 * topology.data.rank)
 
 
 @on_ranks(2)
@@ -109,6 +113,10 @@ def test_a_destroyed_engines_model_goes_on_in_another(topology):
         pair.train(own_route, steps=2)
         with pytest.raises(UsageError, match="another has its model"):
             old(inputs(0))
+        buffers = weakref.ref(old._shards.state)
+        del old
+        gc.collect()
+        assert buffers() is None
 
 
 @on_ranks(2)
@@ -198,5 +206,9 @@ def test_in_fp16_a_gradient_is_read_unscaled_and_a_master_keeps_its_digits(topol
     assert torch.equal(fragments.safe_get_full_grad(model.last.weight), want)
     fragments.safe_set_full_fp32_param(model.last.bias, value := torch.tensor([1 + 2**-20]))
     assert torch.equal(engine.full_state_dict()["last.bias"], value)
+    with pytest.raises(UsageError, match=r"and another .*\(branches\.1\.bias\)"):
+        fragments.safe_get_full_fp32_param(model.branches[topology.data.rank].bias)
+    with pytest.raises(UsageError, match="before its first update"):
+        fragments.safe_set_full_optimizer_state(model.last.bias, value, "exp_avg")
     with pytest.raises(UsageError, match="no engine's parameter"):
         fragments.safe_get_full_grad(reference.last.weight)

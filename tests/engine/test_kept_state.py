@@ -2,10 +2,12 @@
 
 import argparse
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import megazero
 from megazero.zero import GatheredParameters
 from tests.engine.support import (
     STAGES,
@@ -44,8 +46,8 @@ def test_a_moving_average_that_is_written_through_data_is_saved(topology, tmp_pa
 @on_ranks(2)
 def test_a_write_to_a_frozen_parameter_in_bf16_is_saved(topology):
     model = Routed()
-    model.last.requires_grad_(False)
-    engine = start(model, settings(2, **BF16), topology)
+    engine = start(model, settings(2, **BF16), topology, optimizer=torch.optim.SGD)
+    model.last.bias.requires_grad_(False)
     model.last.bias.data.fill_(0.5)
     assert train(engine, steps=1)["last.bias"].tolist() == [0.5]
 
@@ -94,31 +96,49 @@ def test_a_modules_extra_state_is_restored(topology, tmp_path):
     assert_close(got, want)
 
 
+class Overriding(Routed):
+    def state_dict(self, *args, **kwargs):
+        return {name: x.detach() for name, x in super().state_dict().items()} | {"span": range(3)}
+
+
+def test_an_override_of_state_dict_costs_no_checkpoint(tmp_path, capsys):
+    topology = megazero.Topology()
+    first, second = (start(Overriding(seed), settings(3), topology) for seed in range(2))
+    first.save_checkpoint(tmp_path)
+    assert "the checkpoint lacks the module's span" in capsys.readouterr().err
+    second.load_checkpoint(tmp_path)
+    weights = second.full_state_dict()
+    assert weights.pop("span") == range(3)
+    assert_same(weights, Routed().state_dict())
+
+
 class CountingAdam(torch.optim.Optimizer):
     """It has one count for all parameters, in the `place` where some real optimizer has it."""
 
     def __init__(self, params, place):
         super().__init__(params, {"lr": 1e-2})
-        self.place, self.k = place, 0
+        self.place, self.k, self.helper = place, 0, argparse.Namespace(k=np.int64(0))
 
     @torch.no_grad()
     def step(self):
-        (group,) = self.param_groups
-        holder = {"group": group, "attribute": vars(self), "state": self.state}[self.place]
-        holder["k"] = k = holder.get("k", 0) + 1
-        for param in group["params"]:
+        group = self.param_groups[0]
+        holder = {"group": group, "attribute": vars(self), "state": self.state}
+        holder |= {"defaults": self.defaults, "helper": vars(self.helper)}
+        holder[self.place]["k"] = k = holder[self.place].get("k", 0) + 1
+        for number, param in ((n, p) for n, g in enumerate(self.param_groups) for p in g["params"]):
             state = self.state[param]
             mean = state.setdefault("mean", torch.zeros_like(param)).lerp_(param.grad, 0.1)
             square = state.setdefault("square", torch.zeros_like(param)).lerp_(param.grad**2, 0.05)
             scale = (square / (1 - 0.95**k)).sqrt() + 1e-3
-            param.addcdiv_(mean / (1 - 0.9**k), scale, value=-group["lr"])
+            param.addcdiv_(mean / (1 - 0.9**k), scale, value=-group["lr"] / (1 + number))
 
 
-@pytest.mark.parametrize("place", ["group", "attribute", "state"])
+@pytest.mark.parametrize("place", ["group", "attribute", "state", "defaults", "helper"])
 @on_ranks(2)
 def test_an_optimizer_that_counts_its_own_steps_trains_and_resumes(topology, place, tmp_path):
     def adam(model):
-        return CountingAdam(model.parameters(), place)
+        groups = [{"params": [p for p in model.parameters() if p.dim() == n]} for n in (2, 1)]
+        return CountingAdam(groups, place)
 
     pair = Pair(Routed(), without_optimizer(3), topology, make_optimizer=adam)
     pair.train(steps=2).save_checkpoint(tmp_path)

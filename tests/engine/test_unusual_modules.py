@@ -7,7 +7,7 @@ from torch.nn.utils import parametrizations
 
 import megazero
 from megazero.errors import UsageError
-from tests.engine.support import STAGES, WIDTH, Pair, Routed, on_ranks, settings, start
+from tests.engine.support import STAGES, WIDTH, Pair, Routed, assert_same, on_ranks, settings, start
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -23,6 +23,18 @@ def test_weight_norm_under_init_equals_one_process(topology, late):
     with megazero.zero.Init(topology=topology):
         model = build()
     Pair(model, settings(3), topology, build()).train()
+
+
+@on_ranks(2)
+def test_a_sharded_model_may_ask_for_another_memory_format(topology):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Conv2d(2, 2, 3) for _ in range(2)))
+
+    with megazero.zero.Init(topology=topology):
+        model = build()
+    engine = start(model.to(memory_format=torch.channels_last), settings(3), topology)
+    assert_same(engine.full_state_dict(), build().state_dict())
 
 
 @on_ranks(2)
@@ -72,6 +84,7 @@ def test_a_backward_within_the_forward_equals_one_process(topology):
         pair.train(steps=1)
         with torch.no_grad():  # An evaluation adds no gradient.
             pair.engine(torch.ones(4, WIDTH))
+            pair.engine.module(torch.ones(4, WIDTH))
         pair.train(steps=2)
 
 

@@ -22,6 +22,7 @@ def tied_and_frozen(seed=0):
     model.branches[1].weight = model.branches[0].weight
     model.first.requires_grad_(False)
     model.register_buffer("count", torch.tensor(seed + 2**40))
+    model.register_buffer("turns", torch.tensor([1j, seed]))
     return model
 
 

@@ -279,6 +279,8 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
         # TRL adds dotted keys at the top, where DeepSpeed does not read them: the section's count.
         if str(name).startswith(("_", "#", "//")) or ("." in str(name) and key in stated.values):
             continue
+        if key == "torch_autocast" and not _is_enabled(key, raw):
+            continue
         if key in _IGNORED_SECTIONS or key in _REFUSED_SECTIONS:
             enabled = _is_enabled(key, raw)
             if enabled and key in _REFUSED_SECTIONS:
@@ -290,7 +292,7 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
                 yield f"unknown key {key}{_likeliest(key.lower())}"
             else:  # Scripts keep settings of their own in the file.
                 stated.notices.append(f"{stated.origin}: {key} has no effect: the key is unknown")
-        elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING) or (key == "torch_autocast" and not _is_enabled(key, raw)):
+        elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING):
             continue
         elif key in _SECTIONS:
             if isinstance(raw, Mapping):
