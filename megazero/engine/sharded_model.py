@@ -58,7 +58,7 @@ class ShardedModel:
         self._watched: list[WatchedForward] = []
         # Gradients that a forward has made, until a backward gives them the loss's weight.
         self._early: dict[ShardedParam, Tensor] = {}
-        self._evaluating: bool | None = None  # None outside a forward.
+        self._evaluating = False
         self.zeroed_in_vain = False  # Whether a zero_grad() has met gradients, which it left.
         self._sharded_params = [
             sharded for unit in self.state.units for sharded in unit.sharded_params
@@ -77,7 +77,6 @@ class ShardedModel:
                 self._watch_gradient(unit, sharded)
         self._watch_calls(owners)
         self._watched_at_any_stage: list[WatchedForward] = []
-        self.watch(module, "forward", self._noting_grad_mode)
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(module.__call__, self._forwarding, inner=False)
 
@@ -227,16 +226,10 @@ class ShardedModel:
 
     @contextmanager
     def _forwarding(self) -> Iterator[None]:
-        with self._noting_grad_mode(), self.coordinator.calling(()):
-            yield
-
-    @contextmanager
-    def _noting_grad_mode(self) -> Iterator[None]:
-        """That of the outermost forward, as an autograd function's forward cannot tell."""
-        if (outer := self._evaluating) is None:
-            self._evaluating = not torch.is_grad_enabled()
+        outer, self._evaluating = self._evaluating, not torch.is_grad_enabled()
         try:
-            yield
+            with self.coordinator.calling(()):
+                yield
         finally:
             self._evaluating = outer
 

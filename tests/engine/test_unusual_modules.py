@@ -82,9 +82,11 @@ def test_a_backward_within_the_forward_equals_one_process(topology):
     for stage in STAGES:
         pair = Pair(Tiled(), settings(stage), topology, Routed())
         pair.train(steps=1)
-        with torch.no_grad():  # An evaluation adds no gradient.
+        with torch.no_grad():
+            pair.engine.module(torch.ones(4, WIDTH))  # This adds a gradient, as in PyTorch.
+        pair.engine.zero_grad()
+        with torch.no_grad():  # An evaluation through the engine adds none.
             pair.engine(torch.ones(4, WIDTH))
-            pair.engine.module(torch.ones(4, WIDTH))
         pair.train(steps=2)
 
 
