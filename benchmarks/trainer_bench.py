@@ -20,7 +20,7 @@ import torch.distributed as dist
 import megazero
 from benchmarks import peers
 from benchmarks.jobs import Turns, median_ratio, median_seconds, take_turns
-from megazero.compat.alias import count_cpu_ranks
+from megazero.compat.patches import count_cpu_ranks
 
 _SPEED_TARGET, _MEMORY_TARGET = 1.5, 0.7  # At stage 3.
 _SIZES = """num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads

@@ -13,6 +13,7 @@ from typing import Any
 
 from megazero import __version__
 from megazero.compat.names import MODULES, VERSION, advice_for
+from megazero.compat.patches import PATCHES
 from megazero.errors import UsageError
 from megazero.log import logger
 
@@ -46,10 +47,10 @@ class _Finder(metadata.DistributionFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name == "accelerate.state":
+        if name in PATCHES:
             spec = PathFinder.find_spec(name, path)
             if spec and isinstance(spec.loader, SourceFileLoader):
-                spec.loader = _AccelerateLoader(name, spec.loader.path)
+                spec.loader = _PatchingLoader(name, spec.loader.path)
                 return spec
         if name.partition(".")[0] != "deepspeed":
             return None
@@ -94,21 +95,7 @@ def _lacking(name: str) -> str:
     return f"megazero stands in for DeepSpeed, and has no {name}; {advice_for(name)}"
 
 
-class _AccelerateLoader(SourceFileLoader):
+class _PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        count_cpu_ranks(module)
-
-
-def count_cpu_ranks(accelerate_state: ModuleType) -> None:
-    """Without a GPU, accelerate would count one process, and give each rank all of the data."""
-    choose, kinds = accelerate_state.PartialState._prepare_backend, accelerate_state.DistributedType
-
-    @functools.wraps(choose)
-    def choose_gloo_too(state: object, *args: Any, **kwargs: Any) -> Any:
-        backend, kind = choose(state, *args, **kwargs)
-        if kind == kinds.NO and int(os.environ.get("LOCAL_RANK", -1)) >= 0:
-            return "gloo", kinds.MULTI_CPU
-        return backend, kind
-
-    accelerate_state.PartialState._prepare_backend = choose_gloo_too
+        PATCHES[module.__name__](module)

@@ -72,6 +72,10 @@ class Engine(EngineSettings, nn.Module):
         self._sharded = ShardedOptimizer(
             self._model.state, self._adamw, choice.kernels, config.clip_norm
         )
+        if optimizer is None:
+            self._shards.followers.add(self)
+        for follower in self._shards.followers:  # TRL evaluates a model before Trainer trains it.
+            follower._shards, follower._sharded = self._shards, self._sharded
         self._autocast = _autocast_dtype(config, topology.device)
         for_autocast = LossScaleConfig(2.0**16) if self._autocast == torch.float16 else None
         self._scaler = LossScaler(config.precision.loss_scale or for_autocast)
@@ -205,7 +209,8 @@ class Engine(EngineSettings, nn.Module):
 
     def destroy(self) -> None:
         """Free the gradients and the optimizer's state. Another engine may then take the model."""
-        if not self._shards.destroyed:
+        only_follows = self.optimizer is None and self._shards.trains
+        if not (self._shards.destroyed or only_follows):
             self._shards.destroy()
 
     def empty_partition_cache(self) -> None:

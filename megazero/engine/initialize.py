@@ -119,7 +119,8 @@ def _topology_for(model: nn.Module, topology: Topology | None) -> Topology:
     for name, param in model.named_parameters():
         if (manager := manager_of(param)) is None:
             continue
-        if (owner := model_of(param)) and not owner.destroyed:
+        owner = model_of(param)
+        if owner and not owner.destroyed and (owner.trains or owner.module is not model):
             raise UsageError(
                 f"the parameter {name} belongs to an engine already; call that one's destroy() "
                 "first, or use a new model"

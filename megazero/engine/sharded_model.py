@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -45,13 +46,20 @@ class ShardedModel:
         self.module = module
         self._topology = topology
         self.names: Mapping[Any, str] = sharded_parameters(module)
-        for former in {model for param in self.names if (model := model_of(param))}:
+        formers = {model for param in self.names if (model := model_of(param))}
+        for former in formers:
             former.retire()
         self.state, owners = flatten_model(module, config, topology, with_masters=bool(trained))
         self._order = VotedOrder(self.state)
         self.coordinator = ParamCoordinator(self.state, self._order, self)
         self._mark_parameters(config.zero.stage)
         self.destroyed = self.retired = False
+        self.trains = bool(trained)
+        # Engines without an optimizer. They follow the model when another engine takes it.
+        self.followers: WeakSet[Any] = WeakSet()
+        for former in formers:
+            if former.module is module:
+                self.followers |= former.followers
         self.loss_scale = 1.0  # Of the gradients that are held.
         self.optimizer_state: Mapping[str, float] = {}  # Its names, with what they start from.
         self._hooks: list[RemovableHandle] = []

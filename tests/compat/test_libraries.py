@@ -43,7 +43,11 @@ def folder(tmp_path_factory):
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"eos_token": "</s>", "pad_token": "<pad>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
-    for name, model in (("llama", llama()), ("tied", llama(tied=True)), ("bart", bart())):
+    models = {"llama": llama(), "tied": llama(tied=True), "bart": bart()}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 11, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, **heads, num_local_experts=4)
+    for name, model in (*models.items(), ("mixtral", transformers.MixtralForCausalLM(config))):
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     return folder
@@ -168,6 +172,18 @@ def test_trl_and_peft_train_evaluate_save_and_resume(kind, stage, weights, train
     assert_trained_like(second, plain(kind, "llama"), weights)
 
 
+@pytest.mark.parametrize(
+    ("kind", "model", "flags", "weights"),
+    [
+        ("lora", "mixtral", "", "adapter_model.safetensors"),
+        ("dpo", "llama", "--precompute_ref_log_probs true", "model.safetensors"),
+    ],
+)
+def test_libraries_may_reach_past_the_engine(kind, model, flags, weights, train, plain, tmp_path):
+    train(2, kind, model, tmp_path, flags, config_file(tmp_path, 3))
+    assert_trained_like(tmp_path, plain(kind, model, flags), weights)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_bart_takes_other_paths_on_each_rank(stage, train, plain, tmp_path):
     train(2, "bart", "bart", tmp_path, config=config_file(tmp_path, stage))
@@ -183,6 +199,7 @@ def test_an_accelerate_loop_trains_generates_saves_and_resumes(run, folder, tmp_
         flags = ["--accumulation", 2, "--deepspeed", config_file(output, stage, zero)]
         run(2, "loop.py", model, output, *flags)
         assert_like(output, plain)
+        assert_like(output, plain, "state/model.safetensors")
         assert results(output)["text"] == results(plain)["text"]
     run(2, "loop.py", model, tmp_path / "resumed", *flags, "--resume", tmp_path / "1" / "epoch0")
     assert_like(tmp_path / "resumed", plain, keys=())

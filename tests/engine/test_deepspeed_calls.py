@@ -120,6 +120,18 @@ def test_a_destroyed_engines_model_goes_on_in_another(topology):
 
 
 @on_ranks(2)
+def test_an_engine_without_an_optimizer_follows_its_model_into_training(topology):
+    for first, second in ((0, 2), (3, 3)):
+        model = Routed()
+        evaluating = start(model, settings(first, optimizer=None), topology)
+        pair = Pair(model, settings(second), topology, Routed())
+        pair.train(steps=1)
+        torch.testing.assert_close(evaluating(inputs(0)), pair.reference(inputs(0)))
+        evaluating.destroy()
+        pair.train(steps=1)
+
+
+@on_ranks(2)
 def test_compile_takes_deepspeeds_arguments(topology):
     graphs = []
     pair = Pair(Routed(), settings(3, 1), topology)

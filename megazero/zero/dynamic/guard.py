@@ -122,8 +122,11 @@ class _Guard:
             elif name in _CONVERSIONS:
                 probe = first.new_empty((0,) * max(1, first.ndim))
                 converted = func(probe, *args[1:], **kwargs)
-                if converted is probe or isinstance(converted, str):  # `type()` gives a name.
-                    return first if converted is probe else converted
+                if isinstance(converted, str):  # `type()` gives a name.
+                    return converted
+                same = (converted.dtype, converted.device) == (probe.dtype, probe.device)
+                if same and not kwargs.get("copy"):
+                    return first
                 if not first.manager.serving:
                     return StandIn.of(first, converted, is_view=False)
             elif (name, attribute) == ("__set__", "data"):  # The last step of Module.to.
@@ -204,6 +207,10 @@ class Sharded(_Guard, nn.Parameter):
         return super().__format__(format_spec) if format_spec else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        if not self.manager.serving:  # After zero.Init, the copy is sharded too.
+            memo[id(self)] = twin = self.manager.wrap(self)
+            twin.requires_grad_(self.requires_grad)
+            return twin
         self._demand([self])
         return copy.deepcopy(self, memo)
 

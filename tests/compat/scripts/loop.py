@@ -48,6 +48,11 @@ for epoch in range(bool(args.resume), 2):
 
 with unwrap_model_for_generation(model, accelerator) as whole:
     text = whole.generate(torch.tensor([[3, 4]]), max_new_tokens=5, min_new_tokens=5).tolist()
-accelerator.save_model(model, args.output)
+accelerator.save_model(model, Path(args.output, "state"))
+accelerator.unwrap_model(model).save_pretrained(
+    args.output,
+    is_main_process=accelerator.is_main_process,
+    state_dict=accelerator.get_state_dict(model),
+)
 report(args.output, engine=type(model).__module__, loss=losses, text=text)
 accelerator.end_training()

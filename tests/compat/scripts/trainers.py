@@ -19,7 +19,9 @@ model = auto.from_pretrained(source)
 
 if kind == "lora":
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"])
+    )
 
 paths = []
 if kind == "bart":
@@ -38,13 +40,19 @@ if kind == "bart":
 def table(count, seed, shortest=3):
     columns = ("prompt", "chosen", "rejected") if kind == "dpo" else ("prompt", "completion")
     texts = {name: sentences(count, f"{seed}{name}", shortest) for name in columns}
-    return datasets.Dataset.from_dict({k: [f" {x}" for x in v] for k, v in texts.items()})
+    rows = datasets.Dataset.from_dict({k: [f" {x}" for x in v] for k, v in texts.items()})
+    if getattr(args, "precompute_ref_log_probs", False):  # Its cache lies beside the files.
+        with args.main_process_first():
+            if args.process_index == 0:
+                rows.save_to_disk(f"{args.output_dir}/rows{seed}")
+        rows = datasets.load_from_disk(f"{args.output_dir}/rows{seed}")
+    return rows
 
 
 # Held-out rows have one length, as Trainer's mean over batches depends on how they are grouped.
 if kind in ("sft", "dpo"):
     data = {"train_dataset": table(32, 0), "eval_dataset": table(8, 1, 7)}
-    if kind == "dpo":
+    if kind == "dpo" and not args.precompute_ref_log_probs:
         data["ref_model"] = auto.from_pretrained(source)
     make = trl.DPOTrainer if kind == "dpo" else trl.SFTTrainer
     trainer = make(model, args=args, processing_class=tokenizer, **data)
