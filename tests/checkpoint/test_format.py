@@ -18,10 +18,10 @@ from megazero.checkpoint import storage, tensor_file
 from megazero.checkpoint.errors import DamagedCheckpoint
 from megazero.checkpoint.manifest import Manifest, _sealed
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
+from megazero.checkpoint.tagged import latest_first
 from megazero.checkpoint.writer import Contents, Save, save_checkpoint
 from megazero.config.layout import ZeroConfig
 from megazero.distributed.topology import Topology
-from megazero.engine.saving import _latest_first
 from megazero.errors import RunError, UsageError
 from megazero.sharding.boxes import Box
 from megazero.sharding.parameter import ShardedParam
@@ -202,7 +202,7 @@ def test_a_save_under_one_of_deepspeeds_tags_is_found_again(tmp_path):
     (tmp_path / "tag").mkdir()
     (tmp_path / "tag/mp_rank_00_model_states.pt").touch()
     save_checkpoint(Contents(trained()), tmp_path / "tag", ("latest", "tag"))
-    assert _latest_first(tmp_path) == ["tag"]
+    assert latest_first(tmp_path) == ["tag"]
 
 
 def test_a_checkpoint_that_does_not_fit_names_the_tensor_and_changes_nothing(tmp_path):
