@@ -233,6 +233,7 @@ _FIXED: Mapping[str, object] = {
     "optimizer.params.maximize": False,
     "optimizer.params.bias_correction": True,
 }
+_MOST_KEYS = 500  # With a script's own. Each unknown one costs a search for a near miss.
 _UNUSED_PATHS = (ZERO + "offload_optimizer.nvme_path", ZERO + "offload_param.nvme_path")
 
 _KINDS = _WORKING | _HINT_KINDS
@@ -290,6 +291,8 @@ def _walk(section: Mapping[str, Any], prefix: str, stated: Stated) -> Iterator[s
         elif key not in _KINDS and key not in _SECTIONS and key not in _UNUSED_PATHS:
             if "." in key or _is_near_miss(key.lower()):
                 yield f"unknown key {key}{_likeliest(key.lower())}"
+            elif len(section) > _MOST_KEYS:
+                yield f"unknown key {key}, in a file with over {_MOST_KEYS} top-level keys"
             else:  # Scripts keep settings of their own in the file.
                 stated.notices.append(f"{stated.origin}: {key} has no effect: the key is unknown")
         elif key in _UNUSED_PATHS or (raw is None and key not in _WORKING):
