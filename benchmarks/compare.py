@@ -84,18 +84,18 @@ def products_alone(workload: Workload) -> Step:
     return step
 
 
-def _row(*cells: object) -> None:
+def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def _header(*cells: str) -> None:
-    _row(*cells)
-    _row(*["---"] * len(cells))
+def print_header(*cells: str) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
 
 
 def race(names: list[str], steps: int) -> bool:
     """Print the table, and say whether every target holds."""
-    _header(
+    print_header(
         *("Work", "megazero", "s per step", "Peer", "s per step", "Ratio", "Target"),
         *("Ratio on the peer's BLAS", "Of that BLAS's limit"),
     )
@@ -113,7 +113,7 @@ def race(names: list[str], steps: int) -> bool:
                 raise SystemExit(f"{name}: unequal work, losses {last.loss} and {theirs[-1].loss}")
         ratio = median_ratio(theirs, ours)
         holds &= ratio >= (row.target or 0)
-        _row(
+        print_row(
             *(row.workload, row.layout, f"{median_seconds(ours):.2f}", row.peer_name),
             *(
                 f"{median_seconds(theirs):.2f}",
@@ -128,7 +128,7 @@ def race(names: list[str], steps: int) -> bool:
         peer, own, name = min(memory)
         holds &= own / peer <= _MEMORY_TARGET
         sizes = f"{own / 2**20:.0f} MiB", name, f"{peer / 2**20:.0f} MiB", f"{own / peer:.2f}x"
-        _row("M", "ZeRO-3, peak memory a rank", *sizes, f"at most {_MEMORY_TARGET}x", "", "")
+        print_row("M", "ZeRO-3, peak memory a rank", *sizes, f"at most {_MEMORY_TARGET}x", "", "")
     return holds
 
 
@@ -140,12 +140,12 @@ def growth(steps: int) -> None:
         "10x the parameters": replace(base, layers=17, hidden=1536, heads=24),
         "10x the sequence": replace(base, seq=10 * base.seq),
     }
-    _header("Work", "Parameters", "Sequence", "s per step", "Peak MiB per rank")
+    print_header("Work", "Parameters", "Sequence", "s per step", "Peak MiB per rank")
     for name, work in cases.items():
         (taken,) = take_turns([stepping(Megazero(_ZERO3), work)], steps)
         size = (12 * work.layers * work.hidden + work.vocab + work.seq) * work.hidden
         peak = taken[-1].peak_bytes // 2**20
-        _row(name, f"{size / 1e6:.0f}M", work.seq, f"{median_seconds(taken):.2f}", peak)
+        print_row(name, f"{size / 1e6:.0f}M", work.seq, f"{median_seconds(taken):.2f}", peak)
 
 
 def main() -> int:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import megazero
 from benchmarks import peers
+from benchmarks.compare import print_header, print_row
 from benchmarks.jobs import Turns, median_ratio, median_seconds, take_turns
 from megazero.compat.patches import count_cpu_ranks
 
@@ -68,11 +69,9 @@ def race(source: Path, stage: int, length: int, steps: int) -> bool:
         if abs(our.loss / their.loss - 1) > 1e-5:
             raise SystemExit(f"stage {stage}: unequal work, losses {our.loss} and {their.loss}")
     speed, own, peer = median_ratio(theirs, ours), ours[-1].peak_bytes, theirs[-1].peak_bytes
-    print(
-        f"| {source.name} | {stage} | {median_seconds(ours):.2f} / {median_seconds(theirs):.2f} "
-        f"| {speed:.2f}x | {own >> 20:,} / {peer >> 20:,} | {own / peer:.2f}x |",
-        flush=True,
-    )
+    seconds = f"{median_seconds(ours):.2f} / {median_seconds(theirs):.2f}"
+    peaks = f"{own >> 20:,} / {peer >> 20:,}"
+    print_row(source.name, stage, seconds, f"{speed:.2f}x", peaks, f"{own / peer:.2f}x")
     return stage < 3 or (speed >= _SPEED_TARGET and own / peer <= _MEMORY_TARGET)
 
 
@@ -85,8 +84,8 @@ def main() -> int:
     flags = parser.parse_args()
     if not importlib.util.find_spec("deepspeed"):
         raise SystemExit("DeepSpeed is not installed; run `pip install deepspeed`")
-    print("| Model | Stage | Seconds per step, megazero / DeepSpeed | Speed-up ", end="")
-    print("| Peak MiB per rank | Ratio |\n" + "| --- " * 6 + "|")
+    seconds = "Seconds per step, megazero / DeepSpeed"
+    print_header("Model", "Stage", seconds, "Speed-up", "Peak MiB per rank", "Ratio")
     holds = []
     for name in flags.models:
         with tempfile.TemporaryDirectory() as folder:

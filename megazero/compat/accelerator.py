@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megazero.compat.comm import get_local_rank
 from megazero.training.machine import peak_memory_bytes
 
 # Calls that torch.cuda has under the same name, and what stands for those that torch.cpu lacks.
@@ -18,7 +19,7 @@ _ON_THE_CPU: dict[str, Callable[..., Any]] = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     "default_stream": torch.cpu.current_stream,
-    "current_device": lambda: int(os.environ.get("LOCAL_RANK", 0)),
+    "current_device": get_local_rank,
     "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     "is_bf16_supported": lambda: True,
     "memory_stats": lambda device=None: {},

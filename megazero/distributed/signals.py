@@ -22,6 +22,12 @@ def exit_status(number: int) -> int:
     return 128 + number
 
 
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
 class StoppedBySignal(RunError):
     """A signal has ended a command before it had a result."""
 

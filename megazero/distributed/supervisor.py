@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple, Self
 
-from megazero.distributed.signals import STOP_SIGNALS, Listener, exit_status
+from megazero.distributed.signals import STOP_SIGNALS, Listener, describe_exit, exit_status
 from megazero.distributed.watchdog.diagnosis import STARVATION_SECONDS
 from megazero.distributed.watchdog.monitor import STALLED_STATUS
 from megazero.distributed.watchdog.processes import process_state
@@ -125,7 +125,7 @@ class Supervisor:
             recipient = "" if self._signals.received else f" to rank {rank}"
             self._stopped_by(signal.Signals(-code), recipient)
         elif code:
-            self._fail(Failure(0, 1, f"rank {rank} {_describe_exit(code)}"), _GRACE_SECONDS)
+            self._fail(Failure(0, 1, f"rank {rank} {describe_exit(code)}"), _GRACE_SECONDS)
 
     def _check_stragglers(self) -> None:
         waited = self._clock - self._left_at
@@ -145,9 +145,3 @@ class Supervisor:
         elif not self._warned:
             log(f"waiting: {text}; it has {self._upload_seconds:.0f} s more to upload its logs")
             self._warned = True
-
-
-def _describe_exit(code: int) -> str:
-    if code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with status {code}"

@@ -1,7 +1,6 @@
 """torchrun, within this process, with its failures as an exit status and one line."""
 
 import logging
-import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.utils.store import _barrier_nonblocking
 from torch.distributed.launcher import api as launcher
 
+from megazero.distributed.signals import describe_exit, exit_status
 from megazero.errors import RunError
 
 
@@ -40,12 +40,10 @@ def torchrun(options: Mapping[str, object], module: str, argv: Sequence[str]) ->
         run.run(flags)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            name = signal.Signals(-failure.exitcode).name
-            return 128 - failure.exitcode, f"rank {rank} was killed by {name}"
-        return failure.exitcode, f"rank {rank} exited with status {failure.exitcode}"
+        code = failure.exitcode
+        return exit_status(-code) if code < 0 else code, f"rank {rank} {describe_exit(code)}"
     except SignalException as error:
-        return 128 + error.sigval, f"the ranks were ended on {error.sigval.name}"
+        return exit_status(error.sigval), f"the ranks were ended on {error.sigval.name}"
     except DistError as error:
         address = f"{flags.master_addr}:{flags.master_port}"
         raise RunError(

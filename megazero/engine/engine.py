@@ -93,7 +93,7 @@ class Engine(EngineSettings, nn.Module):
             self._show_loss_scale(overflow=False)
             self._model.optimizer_state = self._torch_rule.state
             for owner in (module, optimizer):
-                self._model.watch(owner, "zero_grad", self._zeroing)
+                self._model.watch(owner, "zero_grad", self._zeroing, inner=True)
         for notice in (*config.notices, *choice.notices):
             self._log(notice)
 
@@ -128,6 +128,7 @@ class Engine(EngineSettings, nn.Module):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise UsageError(f"backward needs a loss with one element, and got {got}")
+        self._refuse_if_destroyed("backward")
         micro_batches = self._config.accumulation_steps if scale_wrt_gas else 1
         self._model.loss_scale = self._scaler.scale
         self._model.backward(
@@ -145,6 +146,7 @@ class Engine(EngineSettings, nn.Module):
             raise UsageError("step cannot run inside no_sync; call it after the last backward")
         self._applied = False
         if self.is_gradient_accumulation_boundary():
+            self._refuse_if_destroyed("step")
             self._update(self._needed_optimizer("step"), lr_kwargs or {})
             self._accumulated = 0
         else:
@@ -429,8 +431,6 @@ class Engine(EngineSettings, nn.Module):
             raise RunError(f"stopped after {self._bad_steps} skipped steps in a row: {cause}")
 
     def _needed_optimizer(self, call: str) -> Optimizer:
-        if call != "get_lr":
-            self._refuse_if_destroyed(call)
         if self.optimizer is None:
             raise UsageError(
                 f"{call} needs an optimizer; pass one, or put one in the configuration"

@@ -84,7 +84,6 @@ class ShardedModel:
             for sharded in unit.sharded_params:
                 self._watch_gradient(unit, sharded)
         self._watch_calls(owners)
-        self._watched_at_any_stage: list[WatchedForward] = []
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(module.__call__, self._forwarding, inner=False)
 
@@ -177,10 +176,10 @@ class ShardedModel:
         if other := next((theirs for theirs in calls if theirs != first), None):
             raise UsageError(f"one rank calls {first}, and another {other}; all must do the same")
 
-    def watch(self, owner: object, method: str, calling: Calling) -> None:
-        """Until another engine takes the model. Compiled code runs the method unwatched."""
-        vars(owner)[method] = watched = WatchedForward(getattr(owner, method), calling, inner=True)
-        self._watched_at_any_stage.append(watched)
+    def watch(self, owner: object, method: str, calling: Calling, *, inner: bool) -> None:
+        """Run `owner`'s method inside `calling`, until another engine takes the model."""
+        vars(owner)[method] = watched = WatchedForward(getattr(owner, method), calling, inner=inner)
+        self._watched.append(watched)
 
     def destroy(self) -> None:
         """Free all but the weights, which another engine may then take. Not collective."""
@@ -190,14 +189,14 @@ class ShardedModel:
             unit.state.clear()
             vars(unit).pop("gradients", None)
         self.destroyed = True
-        if not self._watched:  # Nothing is sharded, so plain PyTorch can train the model.
-            self._remove_hooks()
+        if all(unit.parameters.persistent for unit in self.state.units):
+            self._remove_hooks()  # Nothing is sharded, so plain PyTorch can train the model.
 
     def retire(self) -> None:
         """Another engine takes the parameters."""
         self.retired = True
         self._remove_hooks()
-        for watched in (*self._watched, *self._watched_at_any_stage):
+        for watched in self._watched:
             watched.stop_watching()
 
     def check_parameters(self) -> None:
@@ -310,8 +309,7 @@ class ShardedModel:
                 inside = set(module.modules())
                 inner = not any(owners[unit] in inside for unit in below)
                 calling = functools.partial(self.coordinator.calling, units)
-                self._watched.append(WatchedForward(module.forward, calling, inner=inner))
-                module.forward = self._watched[-1]
+                self.watch(module, "forward", calling, inner=inner)
 
     def _check_copies(self) -> None:
         """Copies take the first one's gradient, which is right only if all saw the same."""

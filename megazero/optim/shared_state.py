@@ -20,8 +20,13 @@ _NOT_HELPERS = (Tensor, Optimizer, Mapping, ModuleType, Enum)
 
 def copied(entries: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy whose containers and plain tensors a `step` may change in place."""
-    cloned = tree_map(lambda leaf: leaf.clone() if type(leaf) is Tensor else leaf, dict(entries))
-    return tree_map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, cloned)
+    return tree_map(_copied_leaf, dict(entries))
+
+
+def _copied_leaf(leaf: object) -> object:
+    if type(leaf) is Tensor:
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def holders(optimizer: Optimizer) -> dict[str, dict[str, Any]]:

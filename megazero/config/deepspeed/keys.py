@@ -244,6 +244,8 @@ _SYNONYMS = {
     **{key.replace("stage3_", ""): key for key in _KINDS if "stage3_" in key},
     ZERO + "cpu_offload_params": ZERO + "cpu_offload_param",
 }
+_TOP_LEVEL = {key.partition(".")[0] for key in (*_KINDS, *_SYNONYMS)}
+_TOP_LEVEL |= {*_IGNORED_SECTIONS, *_REFUSED_SECTIONS}
 
 
 @dataclass
@@ -334,13 +336,11 @@ def _take(key: str, raw: object, stated: Stated) -> Iterator[str]:
 
 def _is_near_miss(name: str) -> bool:
     """For a top-level key. It must be closer than a script's own eval_batch_size is."""
-    known = {key.partition(".")[0] for key in (*_KINDS, *_SYNONYMS)}
-    known |= {*_IGNORED_SECTIONS, *_REFUSED_SECTIONS}
     return (
         any(f"{section}.{name}" in _KINDS for section in (ZERO[:-1], "fp16"))
         or name in (key.removeprefix(ZERO) for key in _SECTIONS)
-        or any(key.startswith(f"{name}_") or sorted(key) == sorted(name) for key in known)
-        or bool(difflib.get_close_matches(name, known, cutoff=0.85))
+        or any(key.startswith(f"{name}_") or sorted(key) == sorted(name) for key in _TOP_LEVEL)
+        or bool(difflib.get_close_matches(name, _TOP_LEVEL, cutoff=0.85))
     )
 
 
