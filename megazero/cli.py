@@ -12,6 +12,7 @@ from megazero.log import prefixed
 # Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
 _COMMANDS = {
     "pretrain": ("megazero.tools.pretrain", "train a model"),
+    "finetune": ("megazero.tools.finetune", "fine-tune a model on chats, in full or with LoRA"),
     "evaluate": ("megazero.tools.evaluate", "measure a checkpoint's loss on whole datasets"),
     "samples": ("megazero.tools.samples", "show the text that an iteration reads"),
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
@@ -19,7 +20,10 @@ _COMMANDS = {
     "preprocess": ("megazero.tools.preprocess_data", "turn text into a .bin/.idx dataset"),
     "train-tokenizer": ("megazero.tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "export": ("megazero.tools.convert", "turn a checkpoint into a Hugging Face folder"),
-    "generate": ("megazero.tools.generate", "continue a prompt with a checkpoint's model"),
+    "generate": (
+        "megazero.tools.generate",
+        "continue a prompt, or chat, with a checkpoint's model",
+    ),
     "launch": ("megazero.tools.launch", "run a DeepSpeed script, unchanged, on megazero"),
     "verify": ("megazero.tools.verify", "check a layout against one process"),
     "doctor": ("megazero.tools.doctor", "check this machine, or a job's machines"),

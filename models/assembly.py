@@ -15,6 +15,7 @@ from megazero.models.dropout import Dropout
 from megazero.models.embedding import Embedding
 from megazero.models.initial_values import RecordInitialization
 from megazero.models.lm_head import LMHead
+from megazero.models.lora import add_adapters
 from megazero.models.mlp import MLP
 from megazero.models.spec import ModelSpec
 from megazero.pipeline.layers import Layer
@@ -48,6 +49,8 @@ def make_layer(
         module = _construct(name, seed, build, spec.block or TransformerBlock, number)
         layer = Layer(name, "block", module, module, [])
     _check_parts(layer)
+    if build.config.lora_rank:
+        add_adapters(layer, build)
     initial = _find_parameters(layer, build)
     for path, part in module.named_modules(prefix=layer.name):
         for key, buffer in list(part.named_buffers(recurse=False)):

@@ -105,7 +105,9 @@ class SelfAttention(nn.Module):
         config, qkv, fuses = self.config, self.qkv, self.fuses
         # If it can, the kernel that splits q, k and v also rotates, and sums the bias's gradient.
         rotates = fuses and self.q_norm is None and self.k_norm is None
-        joined = qkv(x, bias_gradient=False) if fuses else qkv(x)  # [batch * seq, heads * size]
+        seeds = context.seeds.adapters
+        # [batch * seq, heads * size]
+        joined = qkv(x, bias_gradient=False, seeds=seeds) if fuses else qkv(x)
         query, key, value = self.kernels.split_qkv(
             joined.view(*context.batch.tokens.shape, -1, config.head_size),
             self.kv_heads,
@@ -119,7 +121,9 @@ class SelfAttention(nn.Module):
             key = key if self.k_norm is None else self.k_norm(key)
             query, key = self.rotary(query, context), self.rotary(key, context)
         attended = self.attend(query, key, value, context)
-        return self.out(attended, add_bias=add_bias, add_to=add_to) if fuses else self.out(attended)
+        if not fuses:
+            return self.out(attended)
+        return self.out(attended, add_bias=add_bias, add_to=add_to, seeds=seeds)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: ForwardContext) -> Tensor:
         """As DotProductAttention, on this rank's heads after their norms and rotation."""

@@ -76,6 +76,7 @@ class Seeds(NamedTuple):
     heads: Tensor | None = None  # [batch, this rank's heads]
     attention_rows: Tensor | None = None  # [this rank's tokens]
     mlp_rows: Tensor | None = None
+    adapters: Tensor | None = None  # [all tokens], the same for every layer
 
 
 @dataclass(eq=False)

@@ -30,4 +30,6 @@ def flops_per_token(config: ModelConfig, seq_length: int, matrices: int | None =
     """`matrices` counts the elements of all blocks' matrices, which a user's model may change."""
     usual = config.num_layers * block_matrix_elements(config)
     more = 0 if matrices is None else 6 * (matrices - usual)
+    if config.lora_rank:  # A frozen matrix has no gradient, which is a third of its work.
+        more -= 2 * usual + output_flops(config) // 3
     return config.num_layers * block_flops(config, seq_length) + more + output_flops(config)

@@ -28,7 +28,7 @@ from megazero.pipeline.layers import Layer
 from megazero.pipeline.partition import balance
 from megazero.sharding.boxes import LocalChunk
 from megazero.sharding.initialization import initialize
-from megazero.sharding.randomness import derive
+from megazero.sharding.randomness import derive, mix
 from megazero.tensor_parallel.context import TensorParallel
 
 _NO_SEEDS = Seeds()
@@ -131,6 +131,9 @@ class Decoder:
         rotary = {base: (cos[places], sin[places]) for base, (cos, sin) in self._rotary.items()}
         drops = training and (config.hidden_dropout or config.attention_dropout)
         seeds = self._seeds(batch, numbers) if drops else {}
+        if training and config.lora_dropout:
+            adapters = derive(mix(batch.seeds)[:, None], batch.token_indices).flatten()
+            seeds = {n: seeds.get(n, _NO_SEEDS)._replace(adapters=adapters) for n in numbers}
         own_base = config.window_rotary_base
         return {
             layer: ForwardContext(

@@ -65,6 +65,7 @@ class Generator:
         self._decoder = Decoder(spec, build, {0: numbers}, seq_length=1)
         self._layers = layers = self._decoder.stages[0]
         self.sharded_params = {s.spec.name: s for layer in layers for s in layer.sharded_params}
+        self.specs = {name: sharded.spec for name, sharded in self.sharded_params.items()}
         head = type(layers[-1].module)
         if (
             issubclass(head, LMHead)

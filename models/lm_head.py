@@ -1,6 +1,7 @@
 """The last layer: the final norm, and the output layer fused with its loss."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.embedding import vocabulary_table
 from megazero.models.norm import Norm
 from megazero.pipeline.layers import FusedLoss
-from megazero.tensor_parallel.loss import fused_linear_cross_entropy
+from megazero.tensor_parallel.loss import fused_linear_cross_entropy, sparse_linear_cross_entropy
 from megazero.tensor_parallel.regions import copy_to_tensor_parallel_region, gather_columns
 
 
@@ -29,7 +30,10 @@ class LMHead(nn.Module):
         context.fused_losses += 1
         # A forward that is only checked must add nothing to the table's gradient.
         grad_scale = None if context.recomputing else context.grad_scale
-        total, grad = fused_linear_cross_entropy(
+        loss = fused_linear_cross_entropy
+        if batch.scored is not None:
+            loss = partial(sparse_linear_cross_entropy, batch.scored)
+        total, grad = loss(
             hidden,
             self._table,
             batch.labels.flatten(),

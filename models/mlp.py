@@ -39,14 +39,18 @@ class MLP(nn.Module):
     ) -> Tensor:
         """The keywords are RowParallelLinear's, for a block that fuses the residual sum."""
         activation, kernels, up = self.activation, self.kernels, self.up
+        gated, seeds = activation == "swiglu" or activation in GEGLU_FORMS, context.seeds.adapters
+        x = up(x, add_bias=gated, seeds=seeds) if self.fuses else up(x)
         if activation == "swiglu":
-            x = kernels.swiglu(up(x))
-        elif activation in GEGLU_FORMS:
-            x = kernels.geglu(up(x), GEGLU_FORMS[activation])
+            x = kernels.swiglu(x)
+        elif gated:
+            x = kernels.geglu(x, GEGLU_FORMS[activation])
         else:  # The activation adds the bias.
-            x, up_bias = (up(x, add_bias=False), up.bias_operand()) if self.fuses else (up(x), None)
+            up_bias = up.bias_operand() if self.fuses else None
             if activation == "squared_relu":
                 x = F.relu(bias.add_bias(x, up_bias)).square()
             else:
                 x = kernels.bias_gelu(x, up_bias, activation != "gelu")
-        return self.down(x, add_bias=add_bias, add_to=add_to) if self.fuses else self.down(x)
+        if not self.fuses:
+            return self.down(x)
+        return self.down(x, add_bias=add_bias, add_to=add_to, seeds=seeds)

@@ -57,6 +57,7 @@ def hf_from_model(
 
     `source` is the one that the model was imported from. All of it is kept that still holds.
     """
+    model = model.without_lora()
     if own.to_hf:
         families = [own]
     elif own.has_own_layers:

@@ -1,5 +1,6 @@
 """`megazero export`: a checkpoint as a folder that transformers loads."""
 
+import argparse
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ if __name__ == "__main__":  # Run as a script, perhaps from a checkout that is n
 
 from megazero import cli
 from megazero.config.command_line import CommandParser, destination
+from megazero.config.flag import dashed
 from megazero.errors import RunError, UsageError
 from megazero.log import logger
 from megazero.models.registry import family_of, model_from_hf
@@ -19,7 +21,7 @@ from megazero.models.registry import family_of, model_from_hf
 if TYPE_CHECKING:
     from megazero.checkpoint.reader import Checkpoint
 
-_CONFIG = "config.json"
+_CONFIG, _PEFT_CONFIG = "config.json", "adapter_config.json"
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,34 +42,69 @@ def main(argv: Sequence[str]) -> int:
         help="of the weights (default: float32, which loses nothing)",
     )
     add("--model", metavar="FILE.py:NAME", help="the run's own ModelSpec, if it had one")
-    flags = parser.parse_args(argv)
-    _export(flags.load, flags.to, flags.dtype, flags.model)
+    add("--merge-lora", action="store_true", help="a whole model, in place of PEFT's folder")
+    add("--base", metavar="NAME_OR_DIR", help="a LoRA run's base model, if it has moved")
+    _export(parser.parse_args(argv))
     return 0
 
 
-def _export(source: Path, target: Path, dtype_name: str, reference: str | None) -> None:
+def _export(flags: argparse.Namespace) -> None:
     import torch  # Not sooner, so that help and refusals are instant.
 
     from megazero.checkpoint import series, storage, tagged
     from megazero.checkpoint.export import write_state_dict
+    from megazero.training.run_metadata import stored_model
 
+    target = flags.to
     if target.exists() and not (
         target.is_dir() and all(map(storage.is_unfinished, target.iterdir()))
     ):
         raise UsageError(f"--to {target} is not an empty folder; name another, or remove it")
-    checkpoint = series.open_weights(source)
+    checkpoint = series.open_weights(flags.load)
+    adapters = not tagged.from_engine(checkpoint) and stored_model(checkpoint).lora_rank
+    for name in () if adapters else filter(vars(flags).get, ("merge_lora", "base")):
+        logger.warning(f"{dashed(name)} has no effect: {checkpoint.folder} is not a LoRA run's")
     if tagged.from_engine(checkpoint):
         with _staged(target) as staged:
-            write_state_dict(checkpoint, getattr(torch, dtype_name), staged)
+            write_state_dict(checkpoint, getattr(torch, flags.dtype), staged)
         kind = "the module's state dict"
+    elif adapters and not flags.merge_lora:
+        _export_adapters(checkpoint, flags)
+        kind = "PEFT's adapter"
     else:
-        kind = _export_model(checkpoint, target, dtype_name, reference)
+        kind = _export_model(checkpoint, flags)
     print(f"exported {checkpoint.folder} to {target}, as {kind}")
 
 
-def _export_model(
-    checkpoint: "Checkpoint", target: Path, dtype_name: str, reference: str | None
-) -> str:
+def _export_adapters(checkpoint: "Checkpoint", flags: argparse.Namespace) -> None:
+    import torch
+
+    from megazero.checkpoint.adapters import peft_config, write_peft_weights
+    from megazero.models.generation import Generator
+    from megazero.training.base_model import stored_base
+    from megazero.training.exporting import export_tokenizer, source_config
+    from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
+
+    model, spec = stored_model(checkpoint), stored_spec(checkpoint, flags.model)
+    base, source = stored_base(checkpoint), source_config(checkpoint)
+    assert base is not None
+    family, theirs = family_of(source, spec), model_from_hf(source, spec)
+    if (theirs.rotary_base, theirs.rope_scaling) != (model.rotary_base, model.rope_scaling):
+        raise UsageError(
+            "the run changed its base's rotary positions, which PEFT's folder cannot say; "
+            "add --merge-lora"
+        )
+    dtype = getattr(torch, flags.dtype)
+    specs = Generator(model.without_lora(), dtype, torch.device("meta"), spec).specs
+    name, revision = (flags.base, None) if flags.base else (base.name, base.revision)
+    with _staged(flags.to) as staged:
+        export_tokenizer(checkpoint, stored_tokenizer(checkpoint), staged)
+        write_peft_weights(checkpoint, model, specs, family, dtype, staged)
+        config = peft_config(model, family, name, revision)
+        (staged / _PEFT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _export_model(checkpoint: "Checkpoint", flags: argparse.Namespace) -> str:
     """Returns the name of its architecture."""
     import torch
 
@@ -75,27 +112,29 @@ def _export_model(
     from megazero.checkpoint.huggingface import counterparts
     from megazero.models.generation import Generator
     from megazero.sharding.spec import ParamSpec
+    from megazero.training.base_model import whole_weights
     from megazero.training.exporting import export_tokenizer, exported_configs
     from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
 
     model, tokenizer = stored_model(checkpoint), stored_tokenizer(checkpoint)
-    spec = stored_spec(checkpoint, reference)
+    spec, dtype_name = stored_spec(checkpoint, flags.model), flags.dtype
     documents = exported_configs(checkpoint, spec, tokenizer)
     config = documents[_CONFIG] | {"dtype": dtype_name, "torch_dtype": dtype_name}
     family = spec if spec.to_hf else family_of(config)
     plain_gains = family.from_hf and not model_from_hf(config, family).zero_centered_gain
     dtype = getattr(torch, dtype_name)
-    whole = Generator(model, dtype, torch.device("meta"), spec)
-    specs = [sharded.spec for sharded in whole.sharded_params.values()]
+    whole = Generator(model.without_lora(), dtype, torch.device("meta"), spec)
+    weights = whole_weights(checkpoint, model, spec, whole.specs, flags.base)
+    specs = list(whole.specs.values())
     # A buffer is exported if the family names it.
     buffers = (ParamSpec(name, tuple(x.shape)) for name, x in whole.buffers.items())
     specs += [buffer for buffer in buffers if counterparts(buffer, family)]
 
-    with _staged(target) as staged:
+    with _staged(flags.to) as staged:
         if notice := export_tokenizer(checkpoint, tokenizer, staged):
             logger.warning(notice)
         add_one = bool(model.zero_centered_gain and plain_gains)
-        write_weights(checkpoint, specs, family, dtype, staged, add_one_to_gains=add_one)
+        write_weights(weights, specs, family, dtype, staged, add_one_to_gains=add_one)
         for name, document in (documents | {_CONFIG: config}).items():
             (staged / name).write_text(json.dumps(document, indent=2) + "\n")
     return (config.get("architectures") or [config["model_type"]])[0]
@@ -115,7 +154,7 @@ def _staged(target: Path) -> Iterator[Path]:
     try:
         yield staged
         # Last comes the file without which nothing takes the folder for a model.
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == _CONFIG):
+        for path in sorted(staged.iterdir(), key=lambda path: path.name in (_CONFIG, _PEFT_CONFIG)):
             path.rename(target / path.name)
     except OSError as error:
         raise RunError(f"exporting to {target} failed: {error}") from None

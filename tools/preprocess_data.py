@@ -1,7 +1,6 @@
 """`megazero preprocess`: text to a .bin/.idx dataset, with Megatron's flags and file names."""
 
 import argparse
-import os
 import signal
 import sys
 import threading
@@ -20,7 +19,7 @@ from megazero.config.tokenizer import TOKENIZER_TYPES, tokenizer_config, unread_
 from megazero.config.values import SIZE
 from megazero.data.corpus import Corpus
 from megazero.data.corpus_command import add_corpus_flags, corpus_from_flags, reporting
-from megazero.data.encoding import encode_corpus
+from megazero.data.encoding import available_cores, encode_corpus
 from megazero.data.indexed import write_documents
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.errors import UsageError
@@ -130,7 +129,7 @@ def _implied_type(flags: argparse.Namespace) -> str:
 
 def _preprocess(corpus: Corpus, tokenizer: Tokenizer, flags: argparse.Namespace) -> None:
     prefixes = [f"{flags.output_prefix}_{key}_document" for key in corpus.keys]
-    workers = min(flags.workers or _cores(), _MAX_WORKERS)
+    workers = min(flags.workers or available_cores(), _MAX_WORKERS)
     if workers < (flags.workers or 0):
         _notice(f"--workers {flags.workers} is above the limit; using {workers}")
     batches = encode_corpus(corpus, tokenizer, append_eod=flags.append_eod, workers=workers)
@@ -161,11 +160,6 @@ def _preprocess(corpus: Corpus, tokenizer: Tokenizer, flags: argparse.Namespace)
 
 def _notice(message: str) -> None:
     logger.warning(message)
-
-
-def _cores() -> int:
-    # Under a scheduler, the cores that this job may use are fewer than the machine's.
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @contextmanager

@@ -2,15 +2,20 @@
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from megazero.config.command_line import launched_world_size
 from megazero.config.reference import pretrain_help
+from megazero.config.settings import Settings
 from megazero.distributed.orphans import end_with_launcher
 from megazero.errors import UsageError
 
 
-def main(argv: Sequence[str], objects: Mapping[str, object] | None = None) -> int:
+def main(
+    argv: Sequence[str],
+    objects: Mapping[str, object] | None = None,
+    check: Callable[[Settings], None] | None = None,
+) -> int:
     """`objects` are the model and the dataset that a script gives in place of flags."""
     if "-h" in argv or "--help" in argv:
         print(pretrain_help())
@@ -20,7 +25,7 @@ def main(argv: Sequence[str], objects: Mapping[str, object] | None = None) -> in
     from megazero.training.job import prepare_job
 
     launched = launched_world_size()
-    job = prepare_job(argv, launched, objects)
+    job = prepare_job(argv, launched, objects, check)
     if (rank := job.config.runtime.dry_run_rank) is not None:
         from megazero.diagnostics.dry_run import report_dry_run
 

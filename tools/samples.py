@@ -23,6 +23,7 @@ def main(argv: Sequence[str]) -> int:
 
     from megazero.data.tokenizers import load_tokenizer
     from megazero.diagnostics.samples import find_samples
+    from megazero.training.chat_notices import marked
     from megazero.training.job import prepare_job
 
     job = prepare_job(flags)
@@ -35,11 +36,15 @@ def main(argv: Sequence[str]) -> int:
             text = tokenizer.decode([t for t in sample.tokens if t < tokenizer.vocab_size])
             if own.json:
                 documents = [excerpt._asdict() for excerpt in sample.documents]
-                print(json.dumps(sample._asdict() | {"documents": documents, "text": text}))
+                fields = {key: x for key, x in sample._asdict().items() if x is not None}
+                print(json.dumps(fields | {"documents": documents, "text": text}))
                 continue
             places = (f"{e.document} [{e.start}:{e.start + e.length}]" for e in sample.documents)
             print(f"sample {sample.sample}: {sample.dataset}, documents {', '.join(places)}")
-            print(f"  {text!r}")  # Quoted, so that a terminal obeys nothing in the text.
+            if sample.trained:
+                print(f"  {marked(sample.tokens, sample.trained, tokenizer)}")
+            else:
+                print(f"  {text!r}")  # Quoted, so that a terminal obeys nothing in the text.
         sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. The flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

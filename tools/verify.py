@@ -11,8 +11,10 @@ from megazero.config.command_line import launched_world_size
 from megazero.config.environment import unset_harmful_variables
 from megazero.config.layout import local_layout
 from megazero.config.miniature import miniature
-from megazero.config.parse import parse_run
+from megazero.config.parse import gather_settings
+from megazero.config.resolve_data import reads_chats
 from megazero.log import prefixed
+from megazero.training.chat_flags import resolve_with_data
 
 _STEPS = 4
 _HELP = """usage: megazero verify FLAGS
@@ -38,8 +40,11 @@ def main(argv: Sequence[str]) -> int:
         print(_HELP)
         return 0
     world, ignored = launched_world_size(), unset_harmful_variables()
-    config = parse_run(argv, world_size=world, defaults=_DEFAULTS).config
-    if config.data.custom and not config.model.vocab_size:
+    settings = gather_settings(argv, {})
+    if not settings.attempt(reads_chats):  # Chats bring their own defaults.
+        settings = settings.with_defaults(_DEFAULTS)
+    config = resolve_with_data(settings, world).config
+    if (config.data.custom or config.data.chats) and not config.model.vocab_size:
         from megazero.data.tokenizers import load_tokenizer
 
         size = load_tokenizer(config.tokenizer).vocab_size

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +22,12 @@ from megazero.sharding.spec import ParamSpec
 FILE_BYTES = 5 * 10**9  # A larger model goes into several files, with an index.
 
 
+class Weights(Protocol):
+    """A checkpoint, or its adapters merged into their base."""
+
+    def read_into(self, target: Tensor, name: str, box: Box) -> None: ...
+
+
 @dataclass(frozen=True)
 class _Export:
     stored: str  # Its name in the checkpoint.
@@ -30,7 +37,7 @@ class _Export:
 
 
 def write_weights(
-    checkpoint: Checkpoint,
+    weights: Weights,
     specs: Sequence[ParamSpec],
     family: TensorMap,
     dtype: torch.dtype,
@@ -46,7 +53,7 @@ def write_weights(
         for spec in specs
         for theirs in counterparts(spec, family)
     ]
-    _write_files(checkpoint, exports, folder)
+    _write_files(weights, exports, folder)
 
 
 def write_state_dict(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> None:
@@ -60,11 +67,13 @@ def write_state_dict(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -
     _write_files(checkpoint, exports, folder)
 
 
-def _pieces(checkpoint: Checkpoint, export: _Export) -> Iterator[Tensor]:
+def _pieces(weights: Weights, export: _Export) -> Iterator[Tensor]:
     name, dtype, transposed = export.stored, export.dtype, export.theirs.transposed
     dim, box = int(transposed), export.theirs.box
     if not box.shape:
-        yield checkpoint.read(name).to(dtype)
+        scalar = torch.empty((), dtype=dtype, device="cpu")
+        weights.read_into(scalar, name, box)
+        yield scalar
     if not box.shape or not box.numel:
         return
     exact = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
@@ -72,7 +81,7 @@ def _pieces(checkpoint: Checkpoint, export: _Export) -> Iterator[Tensor]:
     for first in range(0, box.shape[dim], rows):
         piece = box.along(dim, box.start[dim] + first, min(rows, box.shape[dim] - first))
         values = torch.empty(piece.shape, dtype=exact, device="cpu")
-        checkpoint.read_into(values, name, piece)
+        weights.read_into(values, name, piece)
         if export.add_one:
             values += 1
         cast = values.to(dtype)
@@ -81,7 +90,7 @@ def _pieces(checkpoint: Checkpoint, export: _Export) -> Iterator[Tensor]:
         yield cast.T if transposed else cast
 
 
-def _write_files(checkpoint: Checkpoint, exports: Sequence[_Export], folder: Path) -> None:
+def _write_files(weights: Weights, exports: Sequence[_Export], folder: Path) -> None:
     files: list[list[_Export]] = []
     room = total = 0
     for export in exports:
@@ -99,7 +108,7 @@ def _write_files(checkpoint: Checkpoint, exports: Sequence[_Export], folder: Pat
             x.theirs.name: (x.dtype, x.theirs.box.shape[:: -1 if x.theirs.transposed else 1])
             for x in held
         }
-        values = chain.from_iterable(_pieces(checkpoint, export) for export in held)
+        values = chain.from_iterable(_pieces(weights, export) for export in held)
         path = folder / f"model{part}.safetensors"
         storage.write_file(path, encode(declared, values, portable=True))
         places |= dict.fromkeys(declared, path.name)

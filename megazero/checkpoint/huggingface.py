@@ -1,5 +1,6 @@
 """Our parameters as the tensors of a Hugging Face model."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -108,6 +109,16 @@ class HuggingFaceWeights:
         rows = max(1, PIECE_BYTES // (4 * width))
         pieces = (slice(row, min(row + rows, height)) for row in range(0, height, rows))
         return not all(torch.equal(first[x].float(), second[x].float()) for x in pieces)
+
+    def fingerprint(self) -> str:
+        """Of one row of every tensor. Reading all could take minutes, and training changes that."""
+        digest = hashlib.sha256()
+        for key in sorted(key for key in self._files if not _DERIVED.fullmatch(key)):
+            stored = self._files[key].get_slice(key)
+            if shape := stored.get_shape():
+                row = stored[shape[0] // 2 : shape[0] // 2 + 1] if len(shape) > 1 else stored[:]
+                digest.update(f"{key} {shape}".encode() + row.float().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     def knows(self, spec: ParamSpec) -> bool:
         return bool(counterparts(spec, self._family))

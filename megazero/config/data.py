@@ -23,8 +23,20 @@ class Blend:
 
 
 @dataclass(frozen=True)
+class ChatConfig:
+    """Files or globs. `split` cuts validation and test data out of `train`, if they have none."""
+
+    train: tuple[str, ...]
+    valid: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()
+    template: str | None = None  # As --chat-template has it.
+    skip_bad_lines: bool = False
+    prepacked: bool = False  # Megatron's --sft: a line is a sample, of one or more conversations.
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    """Exactly one source: `mock`, `custom`, `blend` cut by `split`, or a blend for each split."""
+    """One source: `mock`, `custom`, `chats`, `blend` cut by `split`, or a blend for each split."""
 
     seq_length: int
     mock: bool = option(
@@ -36,7 +48,10 @@ class DataConfig:
     valid_blend: Blend | None = None
     test_blend: Blend | None = None
     cache_path: str | None = option(
-        "data_cache_path", path("DIR"), "Where sample indices are kept. Default: beside the data."
+        "data_cache_path",
+        path("DIR"),
+        "Where sample indices and tokenised chats are kept. Default: beside the data, and "
+        "~/.cache/megazero for chats.",
     )
     eod_mask_loss: bool = option(
         "eod_mask_loss",
@@ -51,12 +66,17 @@ class DataConfig:
         "reset_attention_mask", SWITCH, "No attention across documents.", resume="free"
     )
     custom: bool = False  # The user's own dataset.
+    chats: ChatConfig | None = None
 
     @property
     def validates(self) -> bool:
         """Whether there may be validation data."""
+        if self.chats:
+            return bool(self.chats.valid or self.split[1])
         return bool(self.split[1] if self.blend else self.mock or self.custom or self.valid_blend)
 
     @property
     def tests(self) -> bool:
+        if self.chats:
+            return bool(self.chats.test or self.split[2])
         return bool(self.split[2] if self.blend else self.mock or self.custom or self.test_blend)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from megazero.config.optimization import BatchSchedule
 from megazero.config.run import TrainingConfig
 
 
@@ -17,13 +16,15 @@ def from_progress(
     batch, budget, ends = training.batch, training.budget, []
     if training.batch_by_tokens and (shift := samples - tokens // seq_length):
         sizes = {max(0, start + shift) if start else 0: size for start, size in batch.steps}
-        batch = BatchSchedule(tuple(sizes.items()))
+        batch = replace(batch, steps=tuple(sizes.items()))
     if budget.iterations:
         ends.append(budget.iterations)
     if budget.samples and training.batch_by_tokens:
         ends.append(iteration + batch.iterations_to(budget.samples, samples))
     elif budget.samples:  # Except under a step schedule, Megatron drops a last batch that is short.
         ends.append(iteration + max(0, batch.iterations_to(budget.samples + 1, samples) - 1))
+    if budget.epochs and batch.epoch:
+        ends.append(iteration + batch.iterations_to(budget.epochs * batch.epoch, samples))
     if budget.tokens:
         left = -(-(budget.tokens - tokens) // seq_length)
         ends.append(iteration + batch.iterations_to(samples + left, samples))

@@ -72,9 +72,13 @@ def node_folder() -> Path:
     """
     private, host = Path(tempfile.gettempdir(), f"megazero-{os.getuid()}"), socket.gethostname()
     if not _make_private(private):
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        private = Path(cache, "megazero", "nodes")
+        private = user_cache() / "nodes"
     return private / host
+
+
+def user_cache() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "megazero")
 
 
 def _make_private(folder: Path) -> bool:

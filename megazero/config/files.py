@@ -16,7 +16,7 @@ _PARSERS = {".json": parse_json, ".toml": parse_toml}
 
 def read_mapping(file: str | PathLike[str], *, syntax: str | None = None) -> dict[str, Any]:
     """A file's keys and values. `syntax` is a suffix; by default the file's own, else YAML's."""
-    content = _read_text(file)
+    content = read_text(file)
     parse = _PARSERS.get(syntax or Path(file).suffix.lower(), parse_yaml)
     try:
         mapping = parse(content)
@@ -27,7 +27,7 @@ def read_mapping(file: str | PathLike[str], *, syntax: str | None = None) -> dic
     return mapping
 
 
-def _read_text(file: str | PathLike[str]) -> str:
+def read_text(file: str | PathLike[str]) -> str:
     try:
         with Path(file).open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)

@@ -29,6 +29,7 @@ from megazero.config.values import (
     POSITIVE,
     SIZE,
     SWITCH,
+    Kind,
     choice,
     integer,
     path,
@@ -45,6 +46,9 @@ _METHOD = choice("uniform", "block")
 _BLEND = words("[WEIGHT] PREFIX ...", whole=lambda prefix: os.path.exists(prefix + ".idx"))  # noqa: PTH110
 # Megatron-DeepSpeed's --profile takes a word, Megatron-LM's none.
 _PROFILER = replace(SWITCH, convert=lambda raw: raw in ("pt", "pt-full") or SWITCH.convert(raw))
+
+# A template's spaces and dollar signs are its own. An unquoted one comes as several words.
+_TEMPLATE = Kind("FILE_OR_NAME", "text", lambda raw: " ".join(map(str, raw)) if isinstance(raw, list) else str(raw), many=True)  # fmt: skip
 
 # fmt: off
 SOURCES = FlagGroup("Files and launch", (
@@ -63,7 +67,8 @@ MODEL = FlagGroup("Model", (
     Flag("model_options", OPTIONS, "Values for that spec's own options."),
 ))
 
-ARCHITECTURE = FlagGroup("Architecture", flags_of(ModelConfig))
+MODEL_FLAGS = flags_of(ModelConfig)
+ARCHITECTURE = FlagGroup("Architecture", tuple(f for f in MODEL_FLAGS if not f.name.startswith("lora_")))
 
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
@@ -141,7 +146,7 @@ PRECISION = FlagGroup("Precision", (
 
 DATA = FlagGroup("Data", (
     Flag("data_path", _BLEND, "Datasets, without .bin or .idx, each after its weight or all without."),
-    Flag("split", words("TRAIN,VALID,TEST", longest=200), "Shares of --data-path.", ["969,30,1"]),
+    Flag("split", words("TRAIN,VALID,TEST", longest=200), "Shares of --data-path or --data.", ["969,30,1"]),
     Flag("train_data_path", _BLEND, "Training data, instead of --data-path and --split."),
     Flag("valid_data_path", _BLEND, "Validation data beside it."),
     Flag("test_data_path", _BLEND, "Test data beside it."),
@@ -151,6 +156,15 @@ DATA = FlagGroup("Data", (
     Flag("tokenizer_model", path("FILE_OR_NAME"), "A SentencePiece file, or a Hugging Face name, folder or file."),
     Flag("vocab_file", path("FILE"), "GPT-2's vocabulary."),
     Flag("merge_file", path("FILE"), "GPT-2's merges."),
+))
+
+FINE_TUNING = FlagGroup("Fine-tuning", (
+    Flag("data", words("FILE ...", whole=os.path.exists), "Chats, as files or quoted globs. It brings fine-tuning's own defaults, and --valid-data-path and --test-data-path then name chats too."),
+    Flag("sft", SWITCH, "Megatron's form: the data paths name chats, each line is one sample, and each system turn in it starts a conversation."),
+    Flag("epochs", SIZE, "Length of the run in passes over the chats. Beside another length, the run ends at the first."),
+    Flag("chat_template", _TEMPLATE, "A Jinja template in place of the tokenizer's: a file, a model that has one, or the template itself."),
+    Flag("skip_bad_lines", SWITCH, "Count bad chats and leave them out, instead of stopping."),
+    *(flag for flag in MODEL_FLAGS if flag.name.startswith("lora_")),
 ))
 
 CHECKPOINTS = FlagGroup("Checkpoints", (
@@ -179,6 +193,7 @@ GROUPS = (
     LEARNING_RATE,
     PRECISION,
     DATA,
+    FINE_TUNING,
     CHECKPOINTS,
     LOGGING,
     RUNTIME,
@@ -194,7 +209,7 @@ BY_SPELLING = {
 # Ways to say one thing. A source that uses one sets aside the others from weaker sources, so that
 # --train-iters on the command line replaces a file's train_samples.
 ALTERNATIVES = (
-    ("train_iters", "train_samples", "train_tokens"),
+    ("train_iters", "train_samples", "train_tokens", "epochs"),
     ("lr_decay_iters", "lr_decay_samples", "lr_decay_tokens"),
     ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_tokens", "lr_warmup_fraction"),
     ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
@@ -206,7 +221,7 @@ ALTERNATIVES = (
     ("bf16", "fp16"),
     ("init_from_hf", "hf_config"),
     ("swiglu", "quick_geglu", "squared_relu"),
-    ("mock_data", "dataset", "data_path", "train_data_path"),
+    ("mock_data", "dataset", "data_path", "train_data_path", "data"),
     ("mock_data", "dataset", "data_path", "valid_data_path"),
     ("mock_data", "dataset", "data_path", "test_data_path"),
 )

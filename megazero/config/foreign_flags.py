@@ -128,9 +128,13 @@ HINTS = (
         "tiktoken-pattern tiktoken-num-special-tokens tiktoken-special-tokens",
     ),
     *_hints(
-        "training reads tokens, and encodes no text",
-        """tokenizer-hf-* no-tokenizer-sentencepiece-ignore-extra-whitespaces use-gigatoken
-        chat-template""",
+        "a tokenizer runs as its files describe it",
+        "tokenizer-hf-* no-tokenizer-sentencepiece-ignore-extra-whitespaces use-gigatoken",
+    ),
+    *_hints(
+        "chats are written by the tokenizer's template or --chat-template, and only answers have "
+        "a loss",
+        "sft-tokenizer-prompt-format",
     ),
     *_hints("no token is taken for padding", "allow-ambiguous-pad-tokens"),
     *_hints(
@@ -336,13 +340,12 @@ REFUSED = (
         train-desc-path train-doc-idx-path train-sample-idx-path train-shuffle-idx-path""",
     ),
     *_refused(
-        "there is no fine-tuning on conversations or padded samples; make a dataset of their "
-        "text with `megazero preprocess`",
-        "sft sft-* use-varlen-dataset varlen-* sequence-packing-scheduler pad-packed-seq-alignment",
+        "chats are packed by `megazero finetune --data`, or one line to a sample by --sft",
+        "sft-* use-varlen-dataset varlen-* sequence-packing-scheduler pad-packed-seq-alignment",
     ),
     *_refused("use --reset-attention-mask", "dataloader-inter-document-masking"),
     *_refused(
-        "a run's length is not counted in epochs; use --train-tokens",
+        "use --epochs for chats, and --train-tokens for other data",
         "train-data-exact-num-epochs train-full-dataset",
     ),
     *_refused(

@@ -11,8 +11,8 @@ from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, Trai
 
 def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     """`config` in `layout`, on mock data, with sizes that leave remainders wherever they may."""
-    spec, custom = config.plugins.spec, config.data.custom
-    # A user's dataset decides its samples' length and tokens.
+    spec, custom = config.plugins.spec, bool(config.data.custom or config.data.chats)
+    # A user's dataset or chats decide the samples' length and tokens.
     seq_length = config.data.seq_length if custom else layout.tensor * -(-24 // layout.tensor)
     micro_batch_size = min(layout.micro_batch_size, 2)
     if layout.sequence_parallel and micro_batch_size * seq_length % layout.tensor:
@@ -38,7 +38,9 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         config,
         model=model,
         layout=layout,
-        data=DataConfig(
+        data=config.data
+        if config.data.chats
+        else DataConfig(
             seq_length,
             mock=not custom,
             custom=custom,

@@ -9,15 +9,17 @@ the fields by name, so a new one needs a default that leaves older models as the
 # ruff: noqa: E501
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from megazero.config import limits
 from megazero.config.flag import Flag
+from megazero.config.lora import ALL_LINEARS
 from megazero.config.rope import ROPE, SCALING_FLAGS, RopeScaling, scaling_flags, scaling_from_flags
 from megazero.config.setting import Flags, setting, settings_of
-from megazero.config.values import FRACTION, POSITIVE, PROBABILITY, SIZE, SWITCH, choice
+from megazero.config.values import FRACTION, POSITIVE, PROBABILITY, SIZE, SWITCH, choice, words
 from megazero.config.window import (
     SKIP_FREQUENCY,
     WINDOW_SIZE,
@@ -31,6 +33,7 @@ Activation = Literal[
     "gelu_tanh", "gelu", "squared_relu", "swiglu", "geglu_tanh", "geglu", "quick_geglu"
 ]
 _ACTIVATION_FLAGS: tuple[Activation, ...] = ("swiglu", "quick_geglu", "squared_relu")
+_LORA = ("lora_rank", True)
 
 
 def _activation(flags: Flags) -> Activation:
@@ -60,6 +63,11 @@ def _position_flags(model: "ModelConfig") -> Flags:
 
 def _if_rotary(name: str, otherwise: object) -> Any:
     return lambda flags: flags[name] if _positions(flags) == "rope" else otherwise
+
+
+def _lora_targets(flags: Flags) -> tuple[str, ...]:
+    names = re.findall(r"[^\s,'\"\[\]]+", " ".join(flags["lora_targets"] or ()))
+    return tuple(names or [ALL_LINEARS]) if flags["lora_rank"] else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +187,28 @@ class ModelConfig:
         default=0.02, resume="unchecked", overrides_import=True,
     )
 
+    lora_rank: int | None = setting(
+        Flag("lora_rank", limits.WIDTH, "Freeze the model of --init-from-hf, and train LoRA adapters of this rank.", aliases=("lora_r",)),
+        default=None, overrides_import=True,
+    )
+    lora_alpha: float | None = setting(
+        Flag("lora_alpha", POSITIVE, "An adapter's term is multiplied by alpha / rank. Default: the rank.", needs=_LORA),
+        default=None, overrides_import=True,
+        read=lambda flags: flags["lora_rank"] and float(flags["lora_alpha"] or flags["lora_rank"]),
+    )
+    lora_dropout: float = setting(
+        Flag("lora_dropout", PROBABILITY, "Dropout on each adapter's input.", 0.0, needs=_LORA),
+        default=0.0, resume="free", overrides_import=True,
+        read=lambda flags: flags["lora_dropout"] if flags["lora_rank"] else 0.0,
+    )
+    lora_targets: tuple[str, ...] = setting(
+        Flag("lora_targets", words("MODULE ...", longest=1000), "PEFT's target_modules, such as q_proj v_proj. Default: every linear of the blocks.", aliases=("lora_target_modules",), needs=_LORA),
+        default=(), resume="unchecked", overrides_import=True,
+        read=_lora_targets, write=lambda model: {"lora_targets": list(model.lora_targets) or None},
+    )
+    # What those names mean in a block: see config/lora.py.
+    lora_matrices: tuple[str, ...] = setting(label="what --lora-targets names", default=())
+
     # Megatron has no flags for these. They come from a config.json.
     attention_scale: float | None = setting(label="the scale of attention's scores", default=None)  # None: 1 / sqrt(head size).
     window_rotary_base: float | None = setting(label="the windowed layers' own rotary base", default=None)  # It is never scaled.
@@ -210,6 +240,11 @@ class ModelConfig:
     def window_of(self, layer: int) -> int | None:
         return self.window if self.window_pattern[layer % len(self.window_pattern)] else None
 
+    def without_lora(self) -> "ModelConfig":
+        """The base model, which is also the architecture of the merged one."""
+        names = (name for name in MODEL_SETTINGS if name.startswith("lora_"))
+        return replace(self, **{name: getattr(ModelConfig, name) for name in names})
+
     def normalized(self) -> "ModelConfig":
         """With its windows in their one shortest spelling, so that equal models compare equal."""
         layers = [self.window_of(layer) is not None for layer in range(self.num_layers)]
@@ -220,12 +255,10 @@ class ModelConfig:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ModelConfig":
         """From `dataclasses.asdict`, by way of JSON."""
-        scaling, pattern = stored["rope_scaling"], stored.get("window_pattern", [True])
-        rebuilt = {
-            "rope_scaling": scaling and RopeScaling(**scaling),
-            "window_pattern": (*pattern,),
-        }
-        return cls(**{**stored, **rebuilt})
+        scaling = stored["rope_scaling"]
+        fields: dict[str, Any] = {k: (*x,) if isinstance(x, list) else x for k, x in stored.items()}
+        fields["rope_scaling"] = scaling and RopeScaling(**scaling)
+        return cls(**fields)
 
 
 MODEL_SETTINGS = settings_of(ModelConfig)

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Literal
 
 from megazero.config import limits
@@ -92,9 +91,14 @@ class BatchSchedule:
     """The global batch size over the run, as (consumed samples, size) steps that start at 0."""
 
     steps: tuple[tuple[int, int], ...]
+    epoch: int | None = None  # In samples. With one, each epoch ends with a step, short if need be.
+
+    def full_size_at(self, consumed_samples: int) -> int:
+        return self.steps[bisect_right(self.steps, consumed_samples, key=lambda s: s[0]) - 1][1]
 
     def size_at(self, consumed_samples: int) -> int:
-        return self.steps[bisect_right(self.steps, consumed_samples, key=lambda s: s[0]) - 1][1]
+        size = self.full_size_at(consumed_samples)
+        return min(size, self.epoch - consumed_samples % self.epoch) if self.epoch else size
 
     @property
     def final_size(self) -> int:
@@ -102,23 +106,38 @@ class BatchSchedule:
 
     def samples_after(self, iterations: int, start: int = 0) -> int:
         """The consumed samples after that many more iterations, if they are `start` now."""
-        done, consumed, size = [phase for phase in self._phases(start) if phase[0] <= iterations][
-            -1
-        ]
-        return consumed + (iterations - done) * size
+        for size, count in self._phases(start):
+            if count is None or iterations <= count:
+                break
+            iterations, start = iterations - count, start + count * size
+        if count is None and self.epoch:
+            epochs, iterations = divmod(iterations, -(-self.epoch // size))
+            start += epochs * self.epoch
+        return start + iterations * size
 
     def iterations_to(self, samples: int, start: int = 0) -> int:
         """The fewest iterations that bring the consumed samples from `start` up to `samples`."""
-        if samples <= start:
-            return 0
-        done, consumed, size = [phase for phase in self._phases(start) if phase[1] <= samples][-1]
-        return done - (consumed - samples) // size
+        done, left = 0, max(0, samples - start)
+        for size, count in self._phases(start):
+            if count is None or left <= count * size:
+                break
+            done, left = done + count, left - count * size
+        if count is None and self.epoch:
+            epochs, left = divmod(left, self.epoch)
+            done += epochs * -(-self.epoch // size)
+        return done - (-left // size)
 
-    def _phases(self, consumed: int) -> Iterator[tuple[int, int, int]]:
-        """The iterations done and samples consumed when each batch size starts, and that size."""
-        done = 0
-        for (_, size), (threshold, _) in pairwise(self.steps):
-            yield done, consumed, size
-            count = max(0, -(-(threshold - consumed) // size))
-            done, consumed = done + count, consumed + count * size
-        yield done, consumed, self.final_size
+    def _phases(self, consumed: int) -> Iterator[tuple[int, int | None]]:
+        """Each batch size, and for how many iterations. The last starts an epoch, and has None."""
+        while True:
+            following = bisect_right(self.steps, consumed, key=lambda step: step[0])
+            size, counts = self.size_at(consumed), []
+            if following < len(self.steps):
+                counts.append(-(-(self.steps[following][0] - consumed) // size))
+            if self.epoch and (counts or consumed % self.epoch):
+                counts.append((self.epoch - consumed % self.epoch) // size)
+            if not counts:
+                yield self.final_size, None
+                return
+            yield size, min(counts)
+            consumed += min(counts) * size

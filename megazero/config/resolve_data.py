@@ -3,25 +3,30 @@
 import re
 from pathlib import Path
 
-from megazero.config.data import Blend, DataConfig, TokenizerConfig
+from megazero.config.data import Blend, ChatConfig, DataConfig, TokenizerConfig
 from megazero.config.flag import dashed
 from megazero.config.model import ModelConfig
 from megazero.config.settings import Settings
 from megazero.config.tokenizer import tokenizer_config, unread_flags
 from megazero.config.values import NON_NEGATIVE, decimal
 
-_SOURCES = ("mock_data", "data_path", "train_data_path", "valid_data_path", "test_data_path")
+_PATHS = ("data", "data_path", "train_data_path", "valid_data_path", "test_data_path")
+_SOURCES = ("mock_data", *_PATHS)
 _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 
 
 def resolve_data(settings: Settings) -> DataConfig:
-    source = settings.one_of("mock_data", "dataset", "data_path", "train_data_path")
+    source = settings.one_of("mock_data", "dataset", "data", "data_path", "train_data_path")
     if "dataset" in settings.objects:
         for name in filter(settings.given, _SOURCES):
             if settings[name]:
                 settings.fail(f"{dashed(name)} is given beside pretrain's dataset=; keep one")
         settings.drop(*_SOURCES)
         source = "dataset"
+    if reads_chats(settings):
+        return _checked(settings, _chats(settings, source))
+    for name in ("chat_template", "skip_bad_lines"):
+        settings.ignore(name, "without --data or --sft")
     evaluating = settings["skip_train"]
     if source is None and not evaluating:
         settings.lack("--data-path, --train-data-path, --dataset or --mock-data is required")
@@ -43,8 +48,49 @@ def resolve_data(settings: Settings) -> DataConfig:
         test_blend=_blend(settings, "test_data_path"),
         custom=source == "dataset",
     )
-    lacking = "a validation share in --split" if data.blend else "--valid-data-path"
-    if evaluating:
+    return _checked(settings, data)
+
+
+def reads_chats(settings: Settings) -> bool:
+    return bool(settings["data"] or settings["sft"])
+
+
+def _chats(settings: Settings, source: str | None) -> DataConfig:
+    if source in ("mock_data", "dataset"):
+        settings.fail(f"--sft reads files of chats, and not {dashed(source)}; give --data-path")
+    if source is None and not settings["skip_train"]:
+        settings.lack("--sft needs --data-path or --train-data-path")
+    files: dict[str | None, tuple[str, ...]] = {None: ()}
+    for name in _PATHS:
+        blend = _blend(settings, name) or Blend(())
+        if blend.weights and len(blend.prefixes) > 1:
+            settings.fail(
+                f"{dashed(name)} has weights, but each chat is read once an epoch; leave them out"
+            )
+        files[name] = blend.prefixes
+    valid, test = files["valid_data_path"], files["test_data_path"]
+    split = _split(settings)
+    if valid or test or source == "train_data_path":
+        settings.ignore_changed("split", "beside data paths for each split")
+        split = 1.0, 0.0, 0.0
+    settings.ignore("eod_mask_loss", "on chats, whose answers alone have a loss")
+    settings.require("seq_length")
+    options = settings["chat_template"], settings["skip_bad_lines"], settings["sft"]
+    return settings.build(
+        DataConfig,
+        seq_length=settings["seq_length"],
+        split=split,
+        reset_position_ids=True,
+        reset_attention_mask=True,
+        chats=ChatConfig(files[source], valid, test, *options),
+    )
+
+
+def _checked(settings: Settings, data: DataConfig) -> DataConfig:
+    """Against the flags that ask for validation."""
+    cut = data.blend or data.chats
+    lacking = "a validation share in --split" if cut else "--valid-data-path"
+    if settings["skip_train"]:
         if not data.validates:
             settings.lack(f"there is nothing to evaluate without {lacking}")
         return data
@@ -125,6 +171,11 @@ def resolve_tokenizer(settings: Settings, model: ModelConfig) -> TokenizerConfig
         merge_file=settings["merge_file"],
         vocab_size=model.vocab_size or None,
     )
+    if reads_chats(settings) and tokenizer.kind != "huggingface":
+        settings.fail(
+            f"chats need a Hugging Face tokenizer, and not {kind}; `megazero export` makes one of "
+            "a checkpoint's, for --init-from-hf"
+        )
     for name in unread_flags(tokenizer):
         settings.ignore(name, f"with --tokenizer-type {kind}")
     return tokenizer

@@ -6,14 +6,15 @@ from typing import Any
 
 from megazero.config.files import read_mapping
 from megazero.config.flag import dashed, spelled
-from megazero.config.flags import ARCHITECTURE, WORKING
+from megazero.config.flags import MODEL_FLAGS, WORKING
 from megazero.config.hub import locate
+from megazero.config.lora import target_matrices
 from megazero.config.model import MODEL_SETTINGS, ModelConfig, may_change
 from megazero.config.plugins import Plugin, read_options
 from megazero.config.rope import ROPE, rescaled
 from megazero.config.run import Plugins
 from megazero.config.settings import Settings
-from megazero.models.registry import model_from_hf
+from megazero.models.registry import family_of, hf_from_model, model_from_hf
 from megazero.models.spec import DECODER, ModelSpec
 
 # Flags that exclude each other, with their values when off. Giving one sets the others aside.
@@ -55,7 +56,16 @@ def resolve_model(settings: Settings, plugins: Plugins) -> ModelConfig:
         model = _amended(settings, base, named, has_weights=source == "init_from_hf")
     else:
         model = _described(settings)
-    return _of_spec(settings, model.normalized(), spec)
+    model = _of_spec(settings, model.normalized(), spec)
+    if not model.lora_rank or settings.stored_model:
+        return model
+    if spec.has_own_layers:
+        settings.fail(
+            f"--lora-rank cannot adapt the layers of {plugins.model}; leave it out, and freeze "
+            "parameters with requires_grad_(False) in the model"
+        )
+    family = family_of(source_config(settings[source]) if source else hf_from_model(model), spec)
+    return replace(model, lora_matrices=target_matrices(model.lora_targets, family.hf_names))
 
 
 def source_config(name_or_dir: str) -> dict[str, Any]:
@@ -95,7 +105,7 @@ def _described(settings: Settings) -> ModelConfig:
         settings.settle({"position_embedding_type": "none"})
     for other in filter(settings.__getitem__, ("swiglu", "quick_geglu", "squared_relu")):
         settings.ignore("no_bias_gelu_fusion", f"beside {dashed(other)}")
-    return ModelConfig(**_fields({flag.name: settings[flag.name] for flag in ARCHITECTURE.flags}))
+    return ModelConfig(**_fields({flag.name: settings[flag.name] for flag in MODEL_FLAGS}))
 
 
 def _amended(settings: Settings, base: ModelConfig, named: str, has_weights: bool) -> ModelConfig:
@@ -130,7 +140,7 @@ def _given_flags(settings: Settings, base: ModelConfig) -> dict[str, tuple[Any, 
     """By their saved names: each one's value, and how it was stated."""
     given = {
         flag.name: (settings[flag.name], spelled((flag.name, settings[flag.name])))
-        for flag in ARCHITECTURE.flags
+        for flag in MODEL_FLAGS
         if settings.given(flag.name)
     }
     if "num_key_value_heads" in given:
@@ -172,7 +182,7 @@ def _fields(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _flags_of(model: ModelConfig) -> dict[str, Any]:
     """Every architecture flag, saying as much of the model as flags can."""
-    flags = {flag.name: flag.fallback for flag in ARCHITECTURE.flags}
+    flags = {flag.name: flag.fallback for flag in MODEL_FLAGS}
     for setting in MODEL_SETTINGS.values():
         flags |= setting.write(model)
     return flags

@@ -9,16 +9,23 @@ from megazero.config.duration import from_progress
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import WORKING
 from megazero.config.optimization import BatchSchedule, LearningRateConfig
+from megazero.config.resolve_data import reads_chats
 from megazero.config.run import Budget, TrainingConfig
 from megazero.config.settings import Settings
 from megazero.config.values import COUNT, SIZE, decimal
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _MAX_RAMP_STEPS = 100_000
+_UNREAD_EPOCH = 2**30  # Flags are checked before the chats are read, with this for their size.
 _UNITS: dict[str, Any] = {"iters": "iterations", "samples": "samples", "tokens": "tokens"}
 
 
 def resolve_batch(settings: Settings, data_size: int) -> BatchSchedule:
+    epoch = settings.epoch or _UNREAD_EPOCH if reads_chats(settings) else None
+    return replace(_batch_sizes(settings, data_size), epoch=epoch)
+
+
+def _batch_sizes(settings: Settings, data_size: int) -> BatchSchedule:
     settings.require("micro_batch_size", "seq_length")
     style = settings.one_of("rampup_batch_size", "step_batch_size_schedule")
     if style == "step_batch_size_schedule":
@@ -80,10 +87,13 @@ def _stepped(settings: Settings) -> BatchSchedule:
 
 
 def resolve_budget(settings: Settings) -> Budget:
-    """--train-tokens may stand alone, or cut one of the other two short."""
-    if not (settings.one_of("train_iters", "train_samples") or settings["train_tokens"]):
+    """--train-tokens and --epochs may stand alone, or cut another length short."""
+    if settings["epochs"] and not reads_chats(settings):
+        settings.fail("--epochs counts passes over chats (--data); use --train-tokens")
+    cuts = settings["train_tokens"], settings["epochs"]
+    if not (settings.one_of("train_iters", "train_samples") or any(cuts)):
         settings.lack("--train-iters, --train-samples or --train-tokens is required")
-    return Budget(settings["train_iters"], settings["train_samples"], settings["train_tokens"])
+    return Budget(settings["train_iters"], settings["train_samples"], *cuts)
 
 
 def resolve_training(settings: Settings, batch: BatchSchedule, budget: Budget) -> TrainingConfig:
@@ -103,6 +113,9 @@ def resolve_training(settings: Settings, batch: BatchSchedule, budget: Budget) -
         settings.fail(
             f"--train-samples {budget.samples} is less than one batch of {batch.size_at(0)}"
         )
+    if batch.epoch:  # For the learning rate, a short step counts as a full one.
+        full = replace(batch, epoch=None)
+        return replace(training, samples=full.samples_after(training.iterations))
     # What Megatron asks its dataset for.
     asked = budget.samples or (budget.iterations or 0) * batch.final_size
     return replace(training, samples=max(asked, batch.samples_after(training.iterations)))
@@ -162,7 +175,8 @@ def resolve_lengths(
         return float(settings[name] * unit[name.rpartition("_")[2]])
 
     stated = samples_of("lr_decay_iters", "lr_decay_samples", "lr_decay_tokens")
-    decay = stated or float(settings["train_samples"] or training.samples)
+    asked = None if training.batch.epoch else settings["train_samples"]
+    decay = stated or float(asked or training.samples)
     warmup = samples_of(
         "lr_warmup_iters",
         "lr_warmup_samples",
@@ -181,11 +195,12 @@ def resolve_lengths(
             f"({decay:.12g} samples), which includes it"
         )
     lengths = (f"{length}_{unit}" for length in ("lr_decay", "train") for unit in _UNITS)
-    unit = _UNITS[next(name for name in lengths if settings[name]).rpartition("_")[2]]
+    unit = _UNITS[next((name for name in lengths if settings[name]), "samples").rpartition("_")[2]]
     kinds = ["lr_decay", "lr_warmup", "lr_wsd_decay"]
     if not stated and (rates.style != "constant" or settings["lr_warmup_fraction"]):
         kinds.append("train")
-    names = (f"{kind}_{ending}" for kind in kinds for ending in (*_UNITS, "fraction"))
+    names = [f"{kind}_{ending}" for kind in kinds for ending in (*_UNITS, "fraction")]
+    names += ["epochs"] * ("train" in kinds)
     flags = " ".join(spelled((n, settings[n])) for n in names if n in WORKING and settings[n])
     return replace(
         rates, decay_samples=decay, warmup_samples=warmup, wsd_samples=wsd, unit=unit, stated=flags

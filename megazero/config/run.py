@@ -43,6 +43,7 @@ class Budget:
     iterations: int | None = None
     samples: int | None = None
     tokens: int | None = None
+    epochs: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Flag values merged from all sources, with the problems and notices that resolving them finds."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, NoReturn, TypeVar
 
 from megazero.config.flag import dashed, spelled
 from megazero.config.flags import ALTERNATIVES, WORKING
 from megazero.config.model import ModelConfig
 from megazero.config.setting import settings_of
-from megazero.config.sources import Source
+from megazero.config.sources import Source, from_mapping
 from megazero.config.values import listing
 from megazero.errors import UsageError
 
@@ -26,6 +27,7 @@ class Settings:
         self.objects: dict[str, object] = {}  # The model and dataset of `megazero.pretrain`.
         self.stored_model: ModelConfig | None = None  # An evaluation starts from its checkpoint's.
         self.left_to_import: set[str] = set()  # Fields that --init-from-hf decides, and no flag.
+        self.epoch: int | None = None  # The samples that the chats are packed into, once known.
         self._values: dict[str, Any] = {}
         self._given: set[str] = set()
         self._invalid: set[str] = set()
@@ -46,6 +48,15 @@ class Settings:
         self.problems += source.problems
         self.notices += source.notices
         self.saved_runs += [source] if source.saved_by_a_run else []
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Settings":
+        """A copy, with these values below all its sources."""
+        copy = deepcopy(self)
+        stated = self._invalid | {name for name, x in self._values.items() if x is not False}
+        stated |= {name for names in ALTERNATIVES if stated.intersection(names) for name in names}
+        values = from_mapping(defaults, "defaults").values
+        copy.settle({name: value for name, value in values.items() if name not in stated})
+        return copy
 
     def _withdraw_implication(self, name: str) -> None:
         """A flag that is turned off takes with it what it had turned on."""

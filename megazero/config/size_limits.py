@@ -38,6 +38,8 @@ def length_flags(training: TrainingConfig) -> str:
         )
     if budget.samples:
         return f"--train-samples {budget.samples}"
+    if budget.epochs:
+        return f"--epochs {budget.epochs}"
     return f"--train-tokens {budget.tokens}"
 
 
@@ -62,7 +64,7 @@ def exceeded_limits(
         stepped = training and training.batch_by_tokens
         source = "--step-batch-size-schedule" if stepped else "--global-batch-size"
         yield f"{source} comes to a batch of {size:,} samples, and the limit is {MAX_BATCH:,}"
-    elif training and training.samples > MAX_SAMPLES:
+    elif training and not training.batch.epoch and training.samples > MAX_SAMPLES:
         yield (
             f"{length_flags(training)} is {training.samples:.3g} samples, and the limit of a "
             f"sample index is {MAX_SAMPLES:.0e}; state the run's real length"

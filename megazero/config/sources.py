@@ -111,7 +111,7 @@ def from_mapping(
             break
         key, label = key_of(spelling), f"{origin}: {spelling}"
         flag = _find(key)
-        section = isinstance(raw, dict) and key == "model"  # Not the flag of that name.
+        section = isinstance(raw, dict) and key in ("model", "data")  # Not those flags.
         if flag is None or section:
             flat = "; settings go at the top level, not in sections"
             advice = flat if isinstance(raw, dict) else _likeliest(key, str)

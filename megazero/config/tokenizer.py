@@ -10,6 +10,7 @@ TOKENIZER_TYPES = (
     "Llama2Tokenizer",
     "HuggingFaceTokenizer",
     "HFTokenizer",
+    "SFTTokenizer",
     "NullTokenizer",
 )
 
@@ -38,7 +39,7 @@ def tokenizer_config(
         return TokenizerConfig("gpt2-bpe", vocab_file=vocab_file, merge_file=merge_file)
     if not model:
         raise UsageError(f"{needs} --tokenizer-model")
-    if tokenizer_type in ("HuggingFaceTokenizer", "HFTokenizer"):
+    if tokenizer_type in ("HuggingFaceTokenizer", "HFTokenizer", "SFTTokenizer"):
         return TokenizerConfig("huggingface", model=model)
     return TokenizerConfig("sentencepiece", model=model)
 

@@ -136,6 +136,8 @@ def _pipeline_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str
 
 
 def _batch_problems(layout: LayoutConfig, batch: BatchSchedule) -> Iterator[str]:
+    if batch.epoch:  # Its steps may be short anyway, and rows without a sample fill them up.
+        return
     sizes = [size for _, size in batch.steps]
     unit = layout.micro_batch_size * layout.data
     misfit = next((size for size in sizes if size % unit), None)
@@ -178,6 +180,8 @@ def _candidates(
 ) -> Iterator[LayoutConfig]:
     """Each grid on this world, with the other settings bent no further than it takes."""
     zero, batch_unit = layout.zero, math.gcd(*(size for _, size in batch.steps))
+    if batch.epoch:
+        batch_unit = world * layout.micro_batch_size
     interleaved, layers = layout.schedule == "interleaved", model.num_layers + layout.extra_layers
     for data in divisors(math.gcd(world, batch_unit)):
         micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)

@@ -10,14 +10,14 @@ file's size or time differs from the stamp that the last check left beside it.
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from megazero.data.build_lock import announce, build_lock
-from megazero.data.cache_entry import Layout, as_bytes, open_entry, write_entry
+from megazero.data.cache_entry import Arrays, Layout, as_bytes, open_entry, write_entry
 from megazero.data.reading import (
     ChecksummedFile,
     FileArray,
@@ -37,9 +37,7 @@ class IndexCache:
     def __init__(self, folder: Path, notices: list[str]) -> None:
         self._folder, self._notices = folder, notices
 
-    def get(
-        self, key: tuple[object, ...], build: Callable[[], list[Integers]]
-    ) -> Sequence[FileArray | Integers]:
+    def get(self, key: tuple[object, ...], build: Callable[[], Arrays]) -> Arrays:
         """The one-dimensional arrays that `build` returns, left on disk where possible.
 
         `build` is kept, and is called again if the entry is damaged later.
@@ -54,12 +52,12 @@ _Opened = tuple[ChecksummedFile, Layout]
 
 
 class _Entry:
-    def __init__(self, path: Path, build: Callable[[], list[Integers]]) -> None:
+    def __init__(self, path: Path, build: Callable[[], Arrays]) -> None:
         self.path, self._build = path, build
         self._stamp_file = path.with_suffix(".checked")
         self._damaged: Stamp | None = None  # Of a file that has failed, whatever its stamp says.
 
-    def obtain(self, notify: Callable[[str], None]) -> _Opened | list[Integers]:
+    def obtain(self, notify: Callable[[str], None]) -> _Opened | list[FileArray | Integers]:
         """The open file, or the arrays themselves if they cannot be stored."""
         if opened := self._open_if_trusted():
             return opened
@@ -67,7 +65,7 @@ class _Entry:
             # Without the lock, the folder cannot take a stamp either, and reads do the checking.
             if opened := self._open_if_trusted() or self._check(in_full=is_locked):
                 return opened
-            arrays = self._build()
+            arrays = list(self._build())
             try:
                 write_entry(self.path, arrays)
                 opened = open_entry(self.path)
@@ -160,7 +158,7 @@ class _Reader:
     def _repair(self, old: ChecksummedFile) -> ChecksummedFile | bytes:
         self._entry.distrust(old)
         found = self._entry.obtain(announce)
-        new = b"".join(map(as_bytes, found)) if isinstance(found, list) else found[0]
+        new = b"".join(as_bytes(found)) if isinstance(found, list) else found[0]
         if (block_checksums([new]) if isinstance(new, bytes) else new.checksums) != old.checksums:
             raise RunError(
                 f"{self._entry.path} now holds another order than the one that this run began "

@@ -9,12 +9,14 @@ import json
 import struct
 import zlib
 from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from megazero.data.reading import (
     ChecksummedFile,
+    FileArray,
     FileChangedError,
     Integers,
     OpenFile,
@@ -23,17 +25,19 @@ from megazero.data.reading import (
 from megazero.data.staging import staged
 
 _TRAILER = struct.Struct("<QI")
+_CHUNK = 2**20  # Values.
 
+Arrays = Sequence[FileArray | Integers]
 Layout = list[tuple[str, int]]  # Each array's type and length.
 
 
-def write_entry(path: Path, arrays: list[Integers]) -> None:
-    contents = [as_bytes(values) for values in arrays]
+def write_entry(path: Path, arrays: Arrays) -> None:
     layout = [(values.dtype.str, len(values)) for values in arrays]
-    footer = json.dumps([path.name, layout]).encode() + b"\n" + block_checksums(contents).tobytes()
-    trailer = _TRAILER.pack(sum(map(len, contents)), zlib.crc32(footer))
+    checksums = block_checksums(as_bytes(arrays)).tobytes()
+    footer = json.dumps([path.name, layout]).encode() + b"\n" + checksums
     with staged(path) as file:
-        file.writelines([*contents, footer, trailer])
+        file.writelines(as_bytes(arrays))
+        file.writelines([footer, _TRAILER.pack(file.tell(), zlib.crc32(footer))])
 
 
 def open_entry(path: Path) -> tuple[ChecksummedFile, Layout]:
@@ -52,5 +56,8 @@ def open_entry(path: Path) -> tuple[ChecksummedFile, Layout]:
     raise FileChangedError(path, "is damaged")
 
 
-def as_bytes(values: Integers) -> memoryview:
-    return np.ascontiguousarray(values).view(np.uint8).data
+def as_bytes(arrays: Arrays) -> Iterator[memoryview]:
+    """In chunks, as an array that lies in a file may be larger than memory."""
+    for values in arrays:
+        for start in range(0, len(values), _CHUNK):
+            yield np.ascontiguousarray(values[start : start + _CHUNK]).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""Documents from JSON Lines, plain text and Parquet files, streamed in batches."""
+"""Documents or records from JSON, plain text, CSV and Parquet files, streamed in batches."""
 
 import glob
 import io
@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from megazero.data.records import Unreadable, csv_rows, json_values
 from megazero.data.streams import READ_ERRORS, as_text, optional_package
 from megazero.errors import UsageError
 
-Format = Literal["jsonl", "text", "parquet"]
+# "array" is JSON on a single line, whose records are numbered as its items.
+Format = Literal["jsonl", "text", "parquet", "json", "array", "csv"]
 # A line or row number, and a line of JSON, or the values of the keys, or why there are none.
 Record = tuple[int, str | tuple[Any, ...] | UsageError]
 
@@ -36,6 +38,8 @@ class Corpus:
     text_document: Literal["line", "paragraph", "file"] = "line"
     max_document_size: int = MAX_DOCUMENT_SIZE  # In characters.
     skip_bad_lines: bool = False
+    # Records are objects with any of the `keys`, and may also come as a JSON array or as CSV.
+    structured: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,29 +54,39 @@ class Batch:
 
     def texts(self, record: Record) -> tuple[str, ...]:
         """One text for each key; a null is empty. Raises UsageError, without the place."""
+        if not isinstance(values := record[1], tuple):
+            fields = self.fields(record)
+            for key in self.keys:
+                if key not in fields:
+                    raise UsageError(f"there is no key {_absent(key, list(fields))}")
+            values = tuple(fields[key] for key in self.keys)
+        return tuple(map(checked_text, self.keys, values))
+
+    def fields(self, record: Record) -> dict[str, Any]:
+        """Of a line of JSON, or any record of a structured corpus. Raises as `texts` does."""
         content = record[1]
         if isinstance(content, UsageError):
             raise content
-        values = _parse(content, self.keys) if isinstance(content, str) else content
-        return tuple(map(_checked, self.keys, values))
+        assert isinstance(content, str)
+        return _parse(content)
 
-    def located(self, record: Record, problem: UsageError) -> UsageError:
+    def located(self, record: Record, problem: Exception) -> UsageError:
         return _located(self.path, self.format, record[0], problem)
 
 
-def find_files(patterns: Iterable[str]) -> tuple[Path, ...]:
+def find_files(patterns: Iterable[str], flag: str = "--input") -> tuple[Path, ...]:
     """Patterns in the order given, and each one's matches by name."""
     files = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
         if path.is_dir():
             raise UsageError(
-                f"--input {pattern} is a folder; name its files, as in '{path / '*.jsonl'}'"
+                f"{flag} {pattern} is a folder; name its files, as in '{path / '*.jsonl'}'"
             )
         names = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
         matches = [Path(name) for name in sorted(names) if not Path(name).is_dir()]
         if not matches:
-            raise UsageError(f"--input {pattern} matches no file")
+            raise UsageError(f"{flag} {pattern} matches no file")
         files += matches
     return tuple(files)
 
@@ -86,6 +100,8 @@ def read_batches(corpus: Corpus) -> Iterator[Batch]:
                     position = finished + (file.tell() if file.seekable() else 0)
                     yield Batch(path, format_, corpus.keys, group, position)
             finished += path.stat().st_size
+        except Unreadable as problem:
+            raise _located(path, "json", problem.line, problem) from None
         except READ_ERRORS as error:
             reason = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
             raise UsageError(f"cannot read {path}: {reason}") from error
@@ -100,9 +116,9 @@ def _grouped(
         values = content if isinstance(content, tuple) else (content,)
         size = sum(len(value) for value in values if isinstance(value, str))
         if size > corpus.max_document_size:
+            advice = "split it" + ", or raise --max-document-size" * (not corpus.structured)
             content = UsageError(
-                f"the document is over the limit of {corpus.max_document_size} characters; "
-                "split it, or raise --max-document-size"
+                f"the document is over the limit of {corpus.max_document_size} characters; {advice}"
             )
             if not corpus.skip_bad_lines:  # Now, before any more of it is read.
                 raise _located(path, format_, number, content)
@@ -115,8 +131,9 @@ def _grouped(
         yield group
 
 
-def _located(path: Path, format_: Format, number: int, problem: UsageError) -> UsageError:
-    return UsageError(f"{path}, {'row' if format_ == 'parquet' else 'line'} {number}: {problem}")
+def _located(path: Path, format_: Format, number: int, problem: Exception) -> UsageError:
+    unit = {"parquet": "row", "array": "item"}.get(format_, "line")
+    return UsageError(f"{path}, {unit} {number}: {problem}")
 
 
 @contextmanager
@@ -125,10 +142,28 @@ def _open_records(
 ) -> Iterator[tuple[Format, Iterator[Record]]]:
     named_parquet = path.suffix.lower() == ".parquet" or file.peek(5).startswith(b"PAR1\x15")
     if corpus.format == "parquet" or (corpus.format is None and named_parquet):
-        yield "parquet", _parquet_records(path, file, corpus.keys)
+        yield "parquet", _parquet_records(path, file, corpus)
     else:
         with as_text(file) as text:
-            yield _line_records(corpus, path, _lines(text, corpus.max_document_size))
+            if corpus.structured:
+                yield _structured_records(path, text, corpus.max_document_size)
+            else:
+                yield _line_records(corpus, path, _lines(text, corpus.max_document_size))
+
+
+def _structured_records(
+    path: Path, text: io.TextIOWrapper, limit: int
+) -> tuple[Format, Iterator[Record]]:
+    buffer: Any = text.buffer
+    first, *rest = buffer.peek(4096).decode(text.encoding, "ignore").strip().splitlines() or [""]
+    _require_text(path, first)
+    if first.startswith("[") and not rest:
+        return "array", enumerate((value for _, value in json_values(text, limit)), 1)
+    if first.startswith("[") or first.strip() == "{":
+        return "json", json_values(text, limit)
+    if first.startswith("{") or not first or _suffix(path) in _JSON_SUFFIXES:
+        return "jsonl", (line for line in _lines(text, limit) if line[1].strip())
+    return "csv", csv_rows(text, first, limit)
 
 
 def _line_records(
@@ -146,12 +181,20 @@ def _line_records(
     return format_, _text_records(lines, corpus)
 
 
-def _guess_format(path: Path, first_line: str) -> Format:
-    suffix = Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
+def _suffix(path: Path) -> str:
+    return Path(_COMPRESSION_SUFFIX.sub("", path.name.lower())).suffix
+
+
+def _require_text(path: Path, first_line: str) -> None:
     if first_line.count("\0") > 1 + len(first_line) // 10:  # A stray one is still text.
         raise UsageError(
             f"{path} is not UTF-8 text; unpack it if it is an archive, or save it as UTF-8"
         )
+
+
+def _guess_format(path: Path, first_line: str) -> Format:
+    _require_text(path, first_line)
+    suffix = _suffix(path)
     if suffix in _JSON_SUFFIXES or _JSON_START.match(first_line):
         return "jsonl"
     if suffix in _TEXT_SUFFIXES:
@@ -195,19 +238,25 @@ def _joined(lines: Iterator[tuple[int, str]], limit: int) -> Record:
     return first, (text.getvalue().rstrip("\n"),)
 
 
-def _parquet_records(path: Path, file: io.BufferedReader, keys: Sequence[str]) -> Iterator[Record]:
+def _parquet_records(path: Path, file: io.BufferedReader, corpus: Corpus) -> Iterator[Record]:
     arrow = optional_package("pyarrow", f"reading {path}")
     parquet = optional_package("pyarrow.parquet", f"reading {path}")
     try:
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        columns = table.schema_arrow.names
+        keys, columns = corpus.keys, table.schema_arrow.names
+        if corpus.structured:  # With none of the keys, the first row's error names the columns.
+            keys = tuple([name for name in columns if name.strip().lower() in keys] or columns)
         for key in keys:
             if key not in columns:
                 raise UsageError(f"{path} has no column {_absent(key, columns)}")
         numbers = itertools.count(1)
         for rows in table.iter_batches(_PARQUET_ROWS, columns=list(keys), use_threads=False):
             for values in zip(*(rows[key].to_pylist() for key in keys), strict=True):
-                yield next(numbers), tuple(map(_decoded, values))
+                if corpus.structured:
+                    fields = zip(keys, map(_without_nulls, values), strict=True)
+                    yield next(numbers), json.dumps(dict(fields), default=str)
+                else:
+                    yield next(numbers), tuple(map(_decoded, values))
     except arrow.ArrowException as error:
         raise UsageError(f"cannot read {path} as Parquet: {error}") from error
 
@@ -217,7 +266,14 @@ def _decoded(value: Any) -> Any:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
-def _parse(line: str, keys: Sequence[str]) -> tuple[Any, ...]:
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every struct the keys of all its column's, with nulls for those it lacked."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else _decoded(value)
+
+
+def _parse(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line, strict=False)  # Raw tabs inside strings are unambiguous.
     except (ValueError, RecursionError) as error:
@@ -230,17 +286,14 @@ def _parse(line: str, keys: Sequence[str]) -> tuple[Any, ...]:
             f"JSON Lines has one whole object on each line, not {line[:60]!r}; `jq -c '.[]'` "
             "converts an array, and `jq -c .` indented objects"
         )
-    for key in keys:
-        if key not in record:
-            raise UsageError(f"there is no key {_absent(key, list(record))}")
-    return tuple(record[key] for key in keys)
+    return record
 
 
 def _absent(key: str, present: Sequence[str]) -> str:
     return f"{key!r}; choose among {list(present[:20])} with --json-keys"
 
 
-def _checked(key: str, value: Any) -> str:
+def checked_text(key: str, value: Any) -> str:
     if value is None:
         return ""
     if not isinstance(value, str):

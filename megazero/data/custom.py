@@ -4,18 +4,18 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megazero.data.reading import Fields
 from megazero.data.tokenizers import Tokenizer
 from megazero.errors import UsageError
 from megazero.pipeline.batch import OWN_KEYS
 from megazero.sharding.randomness import digest
 
 Split = Literal["train", "valid", "test"]
-Fields = dict[str, NDArray[Any]]
 _IGNORED_LABEL = -100  # As in PyTorch's cross-entropy.
 _GIVEN_KEYS = ("tokens", "labels", "loss_mask", "positions")
 _DECIDING_ITEMS = 32
@@ -50,6 +50,10 @@ class CustomDataset:
         if (ours := _layout(fields)) != (first := _layout(self.template)):
             raise self._error(index, f"has {ours}, and item 0 has {first}")
         return fields
+
+    @property
+    def tokens(self) -> int:
+        return len(self) * self._context.seq_length
 
     @property
     def fingerprint(self) -> str:
@@ -151,10 +155,21 @@ def _layout(fields: Fields) -> str:
     )
 
 
+class ReadySamples(Protocol):
+    """A dataset whose items are samples as they stand: a user's own, or packed chats."""
+
+    name: str
+    template: Fields  # The keys, shapes and types of every item.
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Fields: ...
+
+
 class CustomSamples:
     """`length` samples: epoch after epoch of the dataset, each shuffled anew if there is a seed."""
 
-    def __init__(self, dataset: CustomDataset, length: int, seed: int | None = None) -> None:
+    def __init__(self, dataset: ReadySamples, length: int, seed: int | None = None) -> None:
         self.dataset, self._length, self._seed = dataset, length, seed
         self._order = lru_cache(maxsize=2)(self._shuffled)
 

@@ -5,13 +5,15 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +23,9 @@ from megazero.data.reading import Integers
 from megazero.data.tokenizers import Tokenizer, load_tokenizer
 from megazero.distributed.orphans import end_with_parent
 from megazero.errors import RunError, UsageError
+
+Result = TypeVar("Result")
+Task = Callable[[Tokenizer, Batch], Result]
 
 _BATCHES_WORTH_WORKERS = 4  # Fewer are done before a process could start.
 
@@ -36,15 +41,27 @@ class Encoded:
 def encode_corpus(
     corpus: Corpus, tokenizer: Tokenizer, *, append_eod: bool, workers: int
 ) -> Generator[Encoded, None, None]:
-    """Empty documents are left out. At most two batches per worker are in memory."""
+    """Empty documents are left out."""
     ending = _ending(tokenizer) if append_eod else []
-    rest = read_batches(corpus)
+    encode = functools.partial(_encode, ending=ending, skip_bad=corpus.skip_bad_lines)
+    yield from map_batches(encode, read_batches(corpus), tokenizer, workers)
+
+
+def available_cores() -> int:
+    # Under a scheduler, the cores that this job may use are fewer than the machine's.
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def map_batches(
+    task: Task[Result], rest: Iterator[Batch], tokenizer: Tokenizer, workers: int
+) -> Generator[Result, None, None]:
+    """At most two batches per worker are in memory."""
     first = list(itertools.islice(rest, _BATCHES_WORTH_WORKERS))
     batches = itertools.chain(first, rest)
     if workers == 1 or len(first) < _BATCHES_WORTH_WORKERS:
-        yield from (_encode(tokenizer, batch, ending, corpus.skip_bad_lines) for batch in batches)
+        yield from (task(tokenizer, batch) for batch in batches)
     else:
-        yield from _on_workers(workers, tokenizer, batches, ending, corpus.skip_bad_lines)
+        yield from _on_workers(workers, tokenizer, batches, task)
 
 
 def _ending(tokenizer: Tokenizer) -> list[int]:
@@ -79,17 +96,17 @@ def _encode(tokenizer: Tokenizer, batch: Batch, ending: list[int], skip_bad: boo
 
 
 def _on_workers(
-    workers: int, tokenizer: Tokenizer, batches: Iterator[Batch], ending: list[int], skip_bad: bool
-) -> Iterator[Encoded]:
+    workers: int, tokenizer: Tokenizer, batches: Iterator[Batch], task: Task[Result]
+) -> Iterator[Result]:
     with TemporaryDirectory(prefix="megazero-") as name:
         folder = Path(name)
         saved = tokenizer.save(folder)  # So that workers never go to the Hub themselves.
         # Spawned, because the caller may have threads, which do not survive a fork.
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-        pending: deque[Future[Encoded]] = deque()
+        pending: deque[Future[Result]] = deque()
         try:
             for batch in batches:
-                pending.append(pool.submit(_work, saved, folder, batch, ending, skip_bad))
+                pending.append(pool.submit(_work, saved, folder, batch, task))
                 if len(pending) >= 2 * workers:
                     yield pending.popleft().result()
             while pending:
@@ -111,7 +128,5 @@ def _start_worker() -> None:
 _load_once = functools.cache(load_tokenizer)
 
 
-def _work(
-    saved: TokenizerConfig, folder: Path, batch: Batch, ending: list[int], skip_bad: bool
-) -> Encoded:
-    return _encode(_load_once(saved, folder), batch, ending, skip_bad)
+def _work(saved: TokenizerConfig, folder: Path, batch: Batch, task: Task[Result]) -> Result:
+    return task(_load_once(saved, folder), batch)

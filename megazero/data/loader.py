@@ -7,9 +7,11 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from megazero.config.data import DataConfig
-from megazero.data.custom import CustomSamples, Fields
+from megazero.data.custom import CustomSamples
+from megazero.data.reading import Fields
 from megazero.data.samples import Samples
 from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch
@@ -66,7 +68,11 @@ def _micro_batch(
     if config.eod_mask_loss:
         loss_mask[tokens == eod] = 0
     starts = np.zeros_like(positions)
-    if config.reset_position_ids or config.reset_attention_mask:
+    chats = config.chats and isinstance(samples, CustomSamples)
+    if chats:  # An end token may stand inside a chat.
+        fields["positions"][len(filled) :] = positions[0]
+        starts = positions - fields["positions"]
+    elif config.reset_position_ids or config.reset_attention_mask:
         starts[:, 1:] = np.maximum.accumulate((tokens[:, :-1] == eod) * positions[:, 1:], axis=1)
     positions = fields.pop(
         "positions", positions - starts if config.reset_position_ids else positions
@@ -80,8 +86,14 @@ def _micro_batch(
         document_starts=(
             torch.from_numpy(starts.astype(np.int32)) if config.reset_attention_mask else None
         ),
+        scored=torch.from_numpy(_scored(loss_mask)) if chats else None,
         extras={key: torch.from_numpy(values) for key, values in fields.items()},
     )
+
+
+def _scored(loss_mask: NDArray[np.float32]) -> NDArray[np.intp]:
+    """Never empty, as the kernels need a row. One without a loss changes nothing."""
+    return np.flatnonzero(loss_mask) if loss_mask.any() else np.zeros(1, np.intp)
 
 
 def _packed_rows(samples: Samples, numbers: range, rows: int, seq_length: int) -> Fields:

@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 from megazero.errors import UsageError
 
 Integers = NDArray[np.integer[Any]]
+Fields = dict[str, NDArray[Any]]  # One sample's tokens, labels, loss_mask and so on.
 
 _BLOCK = 4096  # Bytes under one checksum: a page, so that checking a value reads no other page.
 _CHUNK = 2**20  # Bytes read at a time in a long read.

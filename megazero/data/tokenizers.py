@@ -1,8 +1,10 @@
 """One interface over the tokenizer libraries."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +20,8 @@ _GPT2_END = "<|endoftext|>"
 _USUAL_ENDS = (_GPT2_END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _HUGGING_FACE_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 CHAT_TEMPLATE = "chat_template.jinja"
+# A noncharacter. Inside a special token's text, it has `encode_rendered` read that as plain text.
+TEXT_MARK = "\ufdd0"
 
 
 class Tokenizer(Protocol):
@@ -46,7 +50,7 @@ def load_tokenizer(config: TokenizerConfig, folder: Path | None = None) -> Token
         return _SentencePiece(located(config.model))
     if config.kind == "gpt2-bpe":
         return _Gpt2(located(config.vocab_file), located(config.merge_file))
-    return _HuggingFace(_find_tokenizer_json(located(config.model), str(config.model)))
+    return HuggingFaceTokenizer(_find_tokenizer_json(located(config.model), str(config.model)))
 
 
 class _Null:
@@ -133,7 +137,7 @@ class _Gpt2(_Backed):
         return TokenizerConfig("gpt2-bpe", vocab_file="vocab.json", merge_file="merges.txt")
 
 
-class _HuggingFace(_Backed):
+class HuggingFaceTokenizer(_Backed):
     def __init__(self, path: Path) -> None:
         with _reading(path, "a Hugging Face tokenizer.json (--tokenizer-model)"):
             text = path.read_text("utf-8-sig")
@@ -143,7 +147,8 @@ class _HuggingFace(_Backed):
             settings = _json_beside(path, name) | settings
         end = _end_token(backend, settings, _json_beside(path, "config.json"))
         super().__init__(backend, end)
-        saved = json.dumps(settings | {"eos_token": end}, indent=2)
+        self._settings = settings | {"eos_token": end}
+        saved = json.dumps(self._settings, indent=2)
         self._files = {"tokenizer.json": text.encode(), "tokenizer_config.json": saved.encode()}
         if (template := path.with_name(CHAT_TEMPLATE)).is_file():
             with _reading(template, "a chat template"):
@@ -152,6 +157,56 @@ class _HuggingFace(_Backed):
     def save(self, folder: Path) -> TokenizerConfig:
         _write(folder, self._files)
         return TokenizerConfig("huggingface", model="tokenizer.json")
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(x for _, x in sorted(self._files.items()))).hexdigest()
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Most tokenizers have one, "default"."""
+        stated = self._settings.get("chat_template") or []
+        if CHAT_TEMPLATE in self._files:
+            stated = self._files[CHAT_TEMPLATE].decode("utf-8-sig", "replace")
+        if isinstance(stated, str):
+            return {"default": stated}
+        return {entry["name"]: entry["template"] for entry in stated}
+
+    def replace_chat_template(self, text: str) -> None:
+        self._settings.pop("chat_template", None)
+        self._files["tokenizer_config.json"] = json.dumps(self._settings, indent=2).encode()
+        self._files[CHAT_TEMPLATE] = text.encode()
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as bos_token, which a chat template may use."""
+        stated = ((name, x) for name, x in self._settings.items() if name.endswith("_token"))
+        texts = ((name, x.get("content") if isinstance(x, dict) else x) for name, x in stated)
+        return {name: text for name, text in texts if isinstance(text, str)}
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        added = self._chat_backend.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.special}
+
+    def encode_rendered(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and offsets for a chat template's text. No special token is added."""
+        encoding = self._chat_backend.encode(text)
+        return encoding.ids, encoding.offsets
+
+    @cached_property
+    def _chat_backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.post_processor = None  # It would add a second BOS, and trim spaces off offsets.
+        # Special tokens are found before the text is normalised, and so the mark hides them.
+        unmark = tokenizers.normalizers.Replace(TEXT_MARK, "")
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([unmark, *own])
+        # As in transformers, the tokens that the settings name are special ones.
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        named = (x for x in self.named_tokens.values() if backend.token_to_id(x) is not None)
+        backend.add_special_tokens([token for token in named if token not in added])
+        return backend
 
 
 def _end_token(backend: Any, settings: dict[str, Any], model: dict[str, Any]) -> str | None:

@@ -77,7 +77,7 @@ def dry_run(config: RunConfig, rank: int) -> DryRun:
         trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))
         state = trainer.engine.state
         state.fill(lambda part: None)
-        for unit in state.units:
+        for unit in (unit for unit in state.units if unit.trainable):
             trainer.optimizer.add_state(unit)
             unit.gradients.clear()  # The first use allocates them.
         state_bytes, seconds = gpu.current, time.perf_counter() - started

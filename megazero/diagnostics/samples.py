@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.run import RunConfig
-from megazero.data.custom import CustomSamples, CustomSources
+from megazero.data.chat.dataset import PackedChats
+from megazero.data.custom import CustomSamples
 from megazero.data.indexed import IndexedDocuments
 from megazero.data.indexer import Indexer
 from megazero.data.mix import Mix, by_key
 from megazero.data.mixed_samples import MixedSamples
 from megazero.data.samples import Excerpt
-from megazero.data.sources import Source
+from megazero.data.sources import Source, Sources
 from megazero.errors import UsageError
 from megazero.training.data_history import DataHistory, continued, continued_custom, stored_history
 from megazero.training.data_loaders import open_data
@@ -27,6 +30,7 @@ class Sample(NamedTuple):
     dataset: str
     documents: list[Excerpt]
     tokens: list[int]
+    trained: list[bool] | None = None  # For each token of packed chats.
 
 
 def find_samples(job: Job, iteration: int) -> tuple[Iterator[Sample], list[str]]:
@@ -40,7 +44,7 @@ def find_samples(job: Job, iteration: int) -> tuple[Iterator[Sample], list[str]]
         config = resumed_config(config, progress)
     if iteration > (last := max(config.training.iterations, progress.iteration)):
         raise UsageError(f"--iteration {iteration} is past the run's last, which is {last}")
-    if isinstance(sources, CustomSources):
+    if not isinstance(sources, Sources):
         numbers = _numbers(continued_custom(record, config, progress), iteration)
         assert sources.train is not None
         own = CustomSamples(sources.train, numbers.stop, config.training.seed)
@@ -72,7 +76,14 @@ def _numbers(history: DataHistory, iteration: int) -> range:
 
 
 def _custom_sample(samples: CustomSamples, number: int) -> Sample:
-    """Its item stands in for a document."""
+    """Its item stands in for a document, and so does each of its chats."""
+    if isinstance(packed := samples.dataset, PackedChats):
+        chats = list(packed.contents(samples.locate(number)))
+        excerpts = [Excerpt(chat, 0, len(own.ids)) for chat, own in chats]
+        ids, trained = (
+            np.concatenate(x).tolist() for x in zip(*(own for _, own in chats), strict=True)
+        )
+        return Sample(number, packed.name, excerpts, ids, trained)
     tokens = samples[number]["tokens"].tolist()
     item = Excerpt(samples.locate(number), 0, len(tokens))
     return Sample(number, samples.dataset.name, [item], tokens)

@@ -11,6 +11,9 @@ from megazero.config.axes import describe_sizes
 from megazero.config.environment import variables_in_effect
 from megazero.config.gpus import Gpu, find_gpu
 from megazero.config.layout import LayoutConfig
+from megazero.config.lora import is_adapter
+from megazero.config.model import ModelConfig
+from megazero.config.run import RunConfig
 from megazero.config.units import in_units
 from megazero.data.mixed_samples import DatasetUse
 from megazero.models.cost import flops_per_token
@@ -37,15 +40,18 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     in_blocks = (spec.shape for spec in specs if spec.name.startswith("layers."))
     matrices = sum(math.prod(shape) for shape in in_blocks if len(shape) > 1)
     flops = flops_per_token(model, config.data.seq_length, matrices)
+    adapters = sum(math.prod(spec.shape) for spec in specs if is_adapter(spec.name))
     ranks = topology.world.all_gather_object(_state_bytes(trainer))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     rows = {
         "layout": f"{config.layout.world_size} x {name}: {_layout(config.layout)}",
         "parameters": (
-            f"{parameters:,} in {model.num_layers} layers of width {model.hidden_size}, "
+            f"{parameters - adapters:,} in {model.num_layers} layers of width {model.hidden_size}, "
             f"{config.precision.dtype}"
         ),
+        **({"LoRA": _lora(model, adapters)} if adapters else {}),
         "batch": _batch(trainer),
+        **({"learning rate": _rate(config)} if config.data.chats else {}),
         **{f"dataset {number}": _dataset(use) for number, use in enumerate(datasets, 1)},
         "memory": _memory(max(ranks, key=lambda held: sum(held.values()) - held.get(_HOST, 0))),
         "kernels": _kernels(trainer.kernel_choice.names),
@@ -54,15 +60,30 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
         rows["kernels"] += ", compiled"
     if config.training.skip_train:
         del rows["memory"]  # It counts gradients and optimizer state.
+        rows.pop("learning rate", None)
     if device.type == "cuda" and (variables := variables_in_effect()):
         rows["environment"] = variables
     return Summary(parameters, flops, name, find_gpu(name), rows)
 
 
+def _lora(model: ModelConfig, parameters: int) -> str:
+    return (
+        f"{parameters:,} parameters on {' '.join(model.lora_targets)}, rank {model.lora_rank}, "
+        f"alpha {model.lora_alpha:g}, dropout {model.lora_dropout:g}; the rest is frozen"
+    )
+
+
+def _rate(config: RunConfig) -> str:
+    rate = config.learning_rate
+    steps = math.ceil(rate.warmup_samples / config.training.batch.final_size)
+    warmup = f"{steps:,} steps of warm-up" if steps else "no warm-up"
+    return f"{rate.peak:g}, {warmup}, {rate.style}; weight decay {config.optimizer.weight_decay:g}"
+
+
 def _batch(trainer: Trainer) -> str:
     config, progress = trainer.config, trainer.progress
     training = config.training
-    first, last = training.batch.size_at(progress.consumed_samples), training.batch.final_size
+    first, last = training.batch.full_size_at(progress.consumed_samples), training.batch.final_size
     return (
         f"{first if first == last else f'{first} to {last}'} samples of "
         f"{config.data.seq_length} tokens, {config.layout.micro_batch_size} per micro-batch"

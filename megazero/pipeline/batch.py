@@ -23,6 +23,8 @@ class MicroBatch(Mapping[str, Tensor]):
     seeds: Tensor  # int32 [batch]: a hash of the run's seed and the sample's number in the run
     document_starts: Tensor | None = None  # int32 [batch, seq]: the first key that a query sees
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [batch, ...] each
+    # int64 [count]: all tokens with a loss are among these, and the output layer skips the others.
+    scored: Tensor | None = None
 
     @property
     def token_indices(self) -> Tensor:
@@ -59,4 +61,5 @@ class MicroBatch(Mapping[str, Tensor]):
             **{name: move(getattr(self, name)) for name in _FIXED},
             document_starts=None if starts is None else move_documents(starts),
             extras={name: move(tensor) for name, tensor in self.extras.items()},
+            scored=None if self.scored is None else move(self.scored),
         )

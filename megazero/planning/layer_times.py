@@ -55,7 +55,7 @@ class LayerTimes:
         options = shares.layout.overlap_rounds
         if shares.cpu or shares.config.runtime.deterministic:
             options = options[:1]
-        linears = [(x, self._matmuls(x.matrix, shares.tokens)) for x in block.linears]
+        linears = [(x, self._matmuls(x.matrix, shares.tokens, x.adapted)) for x in block.linears]
         compute = self._block_compute(block.number, [passes for _, passes in linears])
         calls = shares.extra(block.number).calls
         return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
@@ -100,7 +100,7 @@ class LayerTimes:
             + _ZERO_CALLS * (2 - shares.weights_persistent - shares.gradients_persistent)
         )
         hiding = 0.0  # The weight gradient of the row-parallel linear that follows.
-        for (matrix, column_parallel), own in reversed(linears) if layout.tensor > 1 else ():
+        for (matrix, column_parallel, _), own in reversed(linears) if layout.tensor > 1 else ():
             if not column_parallel:
                 forward += self._reduction(matrix, own.forward, rounds)
                 backward += self._cut(matrix, own.backward, rounds) if sequence else 0
@@ -160,13 +160,17 @@ class LayerTimes:
         seconds += self._traced_seconds(shares.extra(shares.config.model.num_layers))
         return self._beside(seconds, 2 * self._exchange())
 
-    def _matmuls(self, matrix: Matrix, tokens: int) -> Passes:
+    def _matmuls(self, matrix: Matrix, tokens: int, adapted: bool = False) -> Passes:
         """A linear layer's three. That of the weights adds to an fp32 gradient."""
         outputs, inputs = matrix
         element, weights = self._shares.element, outputs * inputs
         common = 2 * tokens * weights / (self._cluster.teraflops * 1e12)
         common += self._moving(tokens * (outputs + inputs) * element)
         reading = common + self._moving(weights * element)
+        if rank := self._shares.config.model.lora_rank:
+            # No gradient for the weight. An adapter's thin matmuls are bound by memory traffic.
+            thin = self._moving(tokens * (2 * outputs + inputs + 2 * rank) * element) * adapted
+            return Passes(reading + thin, reading + 2 * thin)
         passes = 4 if self._cluster.cpu else 2  # On the CPU it goes by way of a temporary.
         return Passes(reading, reading, common + self._moving(passes * 4 * weights))
 

@@ -9,6 +9,7 @@ from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.flags import LAYOUT
 from megazero.config.layout import LayoutConfig
 from megazero.config.parse import gather_settings, resolve_run
+from megazero.config.resolve_data import reads_chats
 from megazero.config.resolve_layout import resolve_layout, resolve_world
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
@@ -58,6 +59,9 @@ def read_request(argv: Sequence[str], gpus: int) -> Request:
     settings.drop_ineffective()
     for name in ("compile", "dry_run"):
         settings.ignore(name, "on a plan")
+    if settings.attempt(reads_chats):  # They are not read: a plan is for full samples.
+        settings.drop("data", "sft", "epochs", "chat_template", "skip_bad_lines")
+        settings.settle({"reset_attention_mask": True, "reset_position_ids": True})
     stated = deepcopy(settings)
     settings.drop(
         "deepspeed_config", "nproc", "split", *_DATA, *(flag.name for flag in LAYOUT.flags)

@@ -46,6 +46,7 @@ Units = tuple[UnitSize, ...]
 class Linear(NamedTuple):
     matrix: Matrix
     column_parallel: bool
+    adapted: bool  # By LoRA.
 
 
 class Block(NamedTuple):
@@ -130,7 +131,8 @@ class Partitioner:
         def linears(layer: Layer) -> tuple[Linear, ...]:
             found = (x for x in layer.module.modules() if isinstance(x, ParallelLinear))
             return tuple(
-                Linear(tuple(x.sharded_params[0].param.shape), x.splits_output) for x in found
+                Linear(tuple(x.sharded_params[0].param.shape), x.splits_output, x.lora is not None)
+                for x in found
             )
 
         return Layers(

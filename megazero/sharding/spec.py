@@ -12,6 +12,11 @@ class Normal:
 
 
 @dataclass(frozen=True)
+class Uniform:
+    bound: float  # From -bound to bound.
+
+
+@dataclass(frozen=True)
 class Constant:
     value: float
 
@@ -44,7 +49,7 @@ class TPSlice:
 class ParamSpec:
     name: str  # The same in every layout.
     shape: tuple[int, ...]  # Logical: unsharded and unpadded.
-    init: Normal | Constant | None = None
+    init: Normal | Uniform | Constant | None = None
     split_dim: int | None = None  # None: every tensor-parallel rank holds all of it.
     segments: tuple[Segment, ...] = ()
     pad_to: int = 1  # Each rank's share of the split dimension is padded to a multiple of this.

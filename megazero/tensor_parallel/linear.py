@@ -61,21 +61,41 @@ class ColumnParallelLinear(_Linear):
         own = self.sharded_params[0].spec.tp_slices(group.rank, group.size)
         self.local_sizes = [tp_slice.length for tp_slice in own]  # Of each segment, on this rank.
 
-    def forward(self, x: Tensor, *, add_bias: bool = True, bias_gradient: bool = True) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        add_bias: bool = True,
+        bias_gradient: bool = True,
+        seeds: Tensor | None = None,
+    ) -> Tensor:
         """What is switched off is the caller's to do, fused with what follows."""
         bias: Tensor | None = self.bias if add_bias else None
         if bias is not None and not bias_gradient:
             bias = bias.detach()
-        return self.linear(x, self.weight, bias, x.shape[0] * self.parallel.token_slices)
+        return self.linear(x, self.weight, bias, x.shape[0] * self.parallel.token_slices, seeds)
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return gather_matmul(self.parallel, x, weight.T, bias, keep=False)[0]
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, seeds: Tensor | None
+    ) -> Tensor:
+        y, gathered = gather_matmul(self.parallel, x, weight.T, bias, keep=self.lora is not None)
+        return y if self.lora is None else self.lora.add_output(y, gathered, seeds)
 
-    def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
+    def matmul_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool, seeds: Tensor | None
+    ) -> Tensor:
         """Only this rank's tokens of x were kept, so the weight's gradient gathers them again."""
         parallel, sharded = self.parallel, self.sharded_params[0]
         if biased:
             self.sharded_params[1].add_gradient(grad.sum(0, dtype=torch.float32))
+        if self.lora is not None:
+            gathered, gathering = parallel.start_gather(x)
+            partial = matmul(grad, weight)
+            gathering.wait()
+            self.lora.add_gradients(partial, grad, gathered, seeds)
+            return parallel.reduce(partial)
+        if not self.weight.requires_grad:
+            return matmul_reduce(parallel, grad, weight)
         if sharded.deferred is not None:
             self._defer_wgrad(sharded.deferred, grad.detach(), x.detach())
             return matmul_reduce(parallel, grad, weight)
@@ -92,8 +112,6 @@ class ColumnParallelLinear(_Linear):
 
     def _defer_wgrad(self, deferred: DeferredGradients, grad: Tensor, x: Tensor) -> None:
         """The gather is put off too, to run beside the row-parallel linear's weight gradient."""
-        if not self.weight.requires_grad:
-            return
         started: list[tuple[Tensor, Work]] = []
 
         def write(target: Tensor, written: bool) -> None:
@@ -127,18 +145,33 @@ class RowParallelLinear(_Linear):
             ParamSpec("", (out_features,), Constant(0), partial_gradient=partial) if bias else None,
         )
 
-    def forward(self, x: Tensor, *, add_bias: bool = True, add_to: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        add_bias: bool = True,
+        add_to: Tensor | None = None,
+        seeds: Tensor | None = None,
+    ) -> Tensor:
         """On one rank and in eager mode, the result may be added to `add_to` in place."""
         if add_to is not None:
-            y = AccumulatingLinear.apply(add_to, x, self.weight, self)
+            y = AccumulatingLinear.apply(add_to, x, self.weight, self, seeds)
         else:
-            y = self.linear(x, self.weight, None, x.shape[0] // self.parallel.token_slices)
+            y = self.linear(x, self.weight, None, x.shape[0] // self.parallel.token_slices, seeds)
         return biases.add_bias(y, self.bias_operand()) if add_bias else y
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul_reduce(self.parallel, x, weight.T)
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, seeds: Tensor | None
+    ) -> Tensor:
+        if self.lora is None:
+            return matmul_reduce(self.parallel, x, weight.T)
+        return self.parallel.reduce(self.lora.add_output(matmul(x, weight.T), x, seeds))
 
-    def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
+    def matmul_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool, seeds: Tensor | None
+    ) -> Tensor:
         grad_x, gathered = gather_matmul(self.parallel, grad, weight)
+        if self.lora is not None:
+            self.lora.add_gradients(grad_x, gathered, x, seeds)
         accumulate_wgrad(self.sharded_params[0], gathered.T, x)
         return grad_x

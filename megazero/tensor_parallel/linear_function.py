@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megazero.kernels.matmul import accumulate_matmul
 from megazero.sharding.parameter import ShardedParam
+from megazero.tensor_parallel.lora import Adapter
 
 # An operator's arguments cannot be Python objects, so it looks the layer up by its id.
 _layers: weakref.WeakValueDictionary[int, "ParallelLinear"] = weakref.WeakValueDictionary()
@@ -23,25 +24,33 @@ class ParallelLinear(nn.Module):
     def __init__(self, sharded_params: list[ShardedParam]) -> None:
         super().__init__()
         self.sharded_params = sharded_params
+        self.lora: Adapter | None = None  # With one, the linear's own parameters are frozen.
         _layers[id(self)] = self
         # A tensor, as an int would be a constant of the graph and compile each layer anew.
         self._handle = torch.tensor(id(self), device="cpu")
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, seeds: Tensor | None
+    ) -> Tensor:
         raise NotImplementedError
 
-    def matmul_backward(self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool) -> Tensor:
+    def matmul_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool, seeds: Tensor | None
+    ) -> Tensor:
         """Return the gradient of x, and add those of the parameters to their `main_grad`."""
         raise NotImplementedError
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, seeds: Tensor | None
+    ) -> Tensor:
         """`matmul`, differentiably. `rows` is how many rows it gives.
 
-        A `bias` that is detached is added, and its gradient is left to the caller.
+        A `bias` that is detached is added, and its gradient is left to the caller. `seeds` are
+        for the adapter's dropout.
         """
         if torch.compiler.is_compiling():
-            return _compiled_linear(x, weight, bias, self._handle, rows)
-        return _EagerLinear.apply(x, weight, bias, self)
+            return _compiled_linear(x, weight, bias, self._handle, rows, seeds)
+        return _EagerLinear.apply(x, weight, bias, self, seeds)
 
 
 class _EagerLinear(torch.autograd.Function):
@@ -49,16 +58,22 @@ class _EagerLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ParallelLinear
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        layer: ParallelLinear,
+        seeds: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.layer, ctx.biased = layer, ctx.needs_input_grad[2]
-        return layer.matmul(x, weight, bias)
+        ctx.layer, ctx.biased, ctx.seeds = layer, ctx.needs_input_grad[2], seeds
+        return layer.matmul(x, weight, bias, seeds)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return ctx.layer.matmul_backward(grad, x, weight, ctx.biased), None, None, None
+        grad_x = ctx.layer.matmul_backward(grad, x, weight, ctx.biased, ctx.seeds)
+        return grad_x, None, None, None, None
 
 
 class AccumulatingLinear(torch.autograd.Function):
@@ -66,54 +81,62 @@ class AccumulatingLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, target: Tensor, x: Tensor, weight: Tensor, layer: ParallelLinear
+        ctx: Any,
+        target: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        layer: ParallelLinear,
+        seeds: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.mark_dirty(target)
-        ctx.layer = layer
-        return accumulate_matmul(target, x, weight.T)
+        ctx.layer, ctx.seeds = layer, seeds
+        accumulate_matmul(target, x, weight.T)
+        return target if layer.lora is None else layer.lora.add_output(target, x, seeds)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return grad, ctx.layer.matmul_backward(grad, x, weight, False), None, None
+        return grad, ctx.layer.matmul_backward(grad, x, weight, False, ctx.seeds), None, None, None
 
 
 @torch.library.custom_op("megazero::linear", mutates_args=())
 def _compiled_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int, seeds: Tensor | None
 ) -> Tensor:
-    return _layers[int(handle)].matmul(x, weight, bias)
+    return _layers[int(handle)].matmul(x, weight, bias, seeds)
 
 
 @torch.library.custom_op("megazero::linear_backward", mutates_args=())
 def _compiled_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool
+    grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, seeds: Tensor | None, biased: bool
 ) -> Tensor:
     layer = _layers[int(handle)]
     if layer.sharded_params[0].deferred is not None:
         grad, x = grad.clone(), x.clone()  # Compiled code reuses these as soon as we return.
-    return layer.matmul_backward(grad, x, weight, biased)
+    return layer.matmul_backward(grad, x, weight, biased, seeds)
 
 
 @_compiled_linear.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int) -> Tensor:
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int, seeds: Tensor | None
+) -> Tensor:
     return x.new_empty((rows, weight.shape[0]))
 
 
 @_compiled_backward.register_fake
-def _(grad: Tensor, x: Tensor, weight: Tensor, handle: Tensor, biased: bool) -> Tensor:
+def _(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, handle, _ = inputs
-    ctx.save_for_backward(x, weight, handle)
+    x, weight, bias, handle, _, seeds = inputs
+    ctx.save_for_backward(x, weight, handle, seeds)
     ctx.biased = bias is not None and bias.requires_grad
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _compiled_backward(grad, *ctx.saved_tensors, ctx.biased), None, None, None, None
+    return _compiled_backward(grad, *ctx.saved_tensors, ctx.biased), None, None, None, None, None
 
 
 _compiled_linear.register_autograd(_differentiate, setup_context=_save)

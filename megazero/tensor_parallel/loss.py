@@ -4,6 +4,8 @@ A chunk's logits are made, turned into their gradient in place, used and freed. 
 logits never exist, and nothing is computed twice.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -75,6 +77,29 @@ def fused_linear_cross_entropy(
             gathering.wait()
     total = (torch.cat(losses) * torch.cat(masks)).sum(dtype=torch.float64)
     return total, torch.cat(grads) if grads else None
+
+
+@torch.no_grad()
+def sparse_linear_cross_entropy(
+    scored: Tensor,
+    hidden: Tensor,
+    table: ShardedParam,
+    labels: Tensor,
+    mask: Tensor,
+    grad_scale: Tensor | None,
+    parallel: TensorParallel,
+    kernels: Kernels,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The same, with logits only for the tokens that `scored` lists. The others have no loss."""
+    # Sequence-parallel ranks would hold unequal shares of those, so each takes all of them.
+    whole, unsplit = parallel.gather(hidden), replace(parallel, sequence_parallel=False)
+    total, grad = fused_linear_cross_entropy(
+        whole[scored], table, labels[scored], mask[scored], grad_scale, unsplit, kernels, softcap
+    )
+    if grad is None:
+        return total, None
+    return total, parallel.own_tokens(torch.zeros_like(whole).index_copy_(0, scored, grad))
 
 
 def _in_chunks(per_token: Tensor, slices: int, size: int) -> list[Tensor]:

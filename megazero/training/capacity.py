@@ -81,7 +81,7 @@ def _shortfalls(config: RunConfig, ranks: int, memory: int) -> Iterator[str]:
 
 def _indexed_samples(config: RunConfig) -> Iterator[tuple[str, int]]:
     data, training = config.data, config.training
-    if data.custom:  # It has no index.
+    if data.custom or data.chats:  # They have no index of the whole run.
         return
     # Each dataset of a blend has its own index, which is cached before the next is built.
     blends = data.blend or data.train_blend, data.blend or data.valid_blend
@@ -102,7 +102,7 @@ def _state_bytes(config: RunConfig) -> int:
     element, shards = _element_bytes(config), zero.shard_size or layout.data
     copies = (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (element < 4)
     size = 0.0 if zero.offload_param else element / (shards if zero.stage == 3 else 1)
-    if not config.training.skip_train:
+    if not (config.training.skip_train or config.model.lora_rank):
         size += 4 / (shards if zero.stage >= 2 else 1)
         size += 0 if zero.offload_optimizer else 4 * copies / (shards if zero.stage else 1)
     rows = max(config.model.vocab_size, layout.vocab_multiple * layout.tensor)

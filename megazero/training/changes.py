@@ -69,6 +69,11 @@ def name_changes(
             free = rule == "free" or (weights_only and rule == "finetune")
             if field == "model_type":
                 remedy = "Give the run's own ModelSpec with --model, or none for a built-in model."
+            elif field.startswith("lora_") and not free:
+                remedy = (
+                    "Adapters go on only under their own --lora flags. To start afresh from these "
+                    "weights, export them as a whole model, and give that to --init-from-hf."
+                )
             elif not (free and may_change(field, config.model)):
                 remedy = "The model must stay as it is: its flags are in settings.json there."
         elif weights_only:
@@ -84,6 +89,8 @@ def name_changes(
     if refused:
         differences = "\n  ".join([f"the settings differ from those of {source}:", *refused])
         raise UsageError("\n".join([differences, *dict.fromkeys(refused.values())]))
+    if not weights_only and (config.data.chats or record["config"]["data"].get("chats")):
+        _require_same_epochs(metadata, record, source)
     compared = ["tokenizer"] if weights_only else _DIGESTS
     notices += [
         _DIGESTS[key] for key in compared if metadata.digests[key] != record["digests"][key]
@@ -95,6 +102,16 @@ def name_changes(
             "iteration; go back with --ckpt-step"
         )
     return notices
+
+
+def _require_same_epochs(metadata: RunMetadata, record: dict[str, Any], source: str) -> None:
+    """With other samples, or in another order, an epoch would repeat some chats and miss others."""
+    same = metadata.digests["training_data"] == record["digests"].get("training_data")
+    if not same or metadata.job.config.training.seed != record["config"]["training"]["seed"]:
+        raise UsageError(
+            f"the run in {source} cannot go on with other chats, --chat-template, --split, "
+            "--seq-length or --seed. To start a new one from its weights, add --finetune."
+        )
 
 
 def training_changes(metadata: RunMetadata, record: dict[str, Any], since: int) -> list[str]:
@@ -132,6 +149,7 @@ def _differences(job: Job, record: dict[str, Any]) -> Iterator[tuple[str, str, s
         for field, name in names.items():
             now, before = ours[section][field], theirs[section][field]
             unchanged = field in SCHEDULE_LENGTHS and same_lengths
+            unchanged |= field == "batch" and now["steps"] == before["steps"]
             unchanged |= section == "model" and field in job.left_to_import
             if now == before or unchanged or (constant and field == "decay_samples"):
                 continue
@@ -170,6 +188,8 @@ def _shown(value: Any) -> str:
             return f"{value:.12g}"
         case {"steps": [[_, size], *later]}:
             return f"{size}, growing to {later[-1][1]} at sample {later[-1][0]}" if later else size
+        case list():
+            return " ".join(map(str, value)) or "nothing"
         case dict():
             return f"({', '.join(f'{key} {_shown(inner)}' for key, inner in value.items())})"
     return str(value)

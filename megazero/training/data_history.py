@@ -64,8 +64,8 @@ def continued(
 def continued_custom(
     record: dict[str, Any] | None, config: RunConfig, progress: Progress
 ) -> DataHistory:
-    """A user's dataset needs no mix: the consumed samples say where it stands."""
-    was_custom = record and record["config"]["data"].get("custom")
+    """A user's dataset and chats need no mix: the consumed samples say where they stand."""
+    was_custom = record and any(map(record["config"]["data"].get, ("custom", "chats")))
     history = _parsed(record["data_history"]) if record and was_custom else DataHistory()
     return DataHistory((), _continued_batches(history, config, progress))
 
@@ -116,7 +116,7 @@ def _parsed(stored: dict[str, Any]) -> DataHistory:
 
 
 def _schedule(stored: dict[str, Any]) -> BatchSchedule:
-    return BatchSchedule(tuple(map(tuple, stored["steps"])))
+    return BatchSchedule(tuple(map(tuple, stored["steps"])), stored.get("epoch"))
 
 
 def _reconstructed(record: dict[str, Any], mix: Mix | None) -> DataHistory:

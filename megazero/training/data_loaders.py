@@ -1,16 +1,17 @@
 """A run's samples, as this rank's micro-batches."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megazero.config.run import RunConfig
 from megazero.data import held_out
+from megazero.data.chat.dataset import ChatFiles, ChatSources
 from megazero.data.custom import (
-    CustomDataset,
     CustomSamples,
     CustomSources,
     DatasetContext,
+    ReadySamples,
     open_custom,
 )
 from megazero.data.indexer import Indexer
@@ -23,6 +24,7 @@ from megazero.data.tokenizers import load_tokenizer
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
 from megazero.pipeline.batch import MicroBatch
+from megazero.training.chat_notices import describe_chats
 from megazero.training.data_history import (
     DataHistory,
     continued,
@@ -31,6 +33,8 @@ from megazero.training.data_history import (
     stored_history,
 )
 from megazero.training.progress import Progress
+
+AnySources = Sources | CustomSources | ChatSources
 
 _HEAVY_EPOCHS = 4  # Beyond this, repeated data is worth much less (Muennighoff et al., 2023).
 
@@ -43,7 +47,9 @@ class HeldOut(NamedTuple):
     size: int | None  # How many an evaluation reads. None: all.
 
 
-def open_data(config: RunConfig, eod: int | None) -> Sources | CustomSources:
+def open_data(config: RunConfig, eod: int | None) -> AnySources:
+    if config.data.chats:
+        return _open_chats(config)
     if config.plugins.dataset is None:
         return open_sources(config.data, config.model.vocab_size, eod)
     make, tokenizer = config.plugins.dataset.load(), load_tokenizer(config.tokenizer)
@@ -60,9 +66,15 @@ def open_data(config: RunConfig, eod: int | None) -> Sources | CustomSources:
     return sources
 
 
-def open_everywhere(
-    config: RunConfig, topology: Topology, eod: int | None
-) -> Sources | CustomSources:
+def _open_chats(config: RunConfig) -> ChatSources:
+    files = ChatFiles(config.data, config.tokenizer, trains=not config.training.skip_train)
+    sources = files.packed(config.data)
+    if sources.train and config.training.batch.epoch not in (None, len(sources.train)):
+        raise UsageError(f"{sources.train.name} has changed while the run started; start it again")
+    return sources
+
+
+def open_everywhere(config: RunConfig, topology: Topology, eod: int | None) -> AnySources:
     """Collective."""
     with topology.watchdog.busy("opening the datasets"):
         sources = open_data(config, eod)
@@ -83,7 +95,7 @@ class DataLoaders:
         config: RunConfig,
         topology: Topology,
         eod: int | None,
-        sources: Sources | CustomSources,
+        sources: AnySources,
         progress: Progress,
         record: dict[str, Any] | None = None,
     ) -> None:
@@ -94,8 +106,8 @@ class DataLoaders:
         self.train: MixedSamples | CustomSamples | None = None
         self.uses: list[DatasetUse] = []
         self._notices: list[str] = []
-        if isinstance(sources, CustomSources):
-            self._open_custom(sources, progress, record)
+        if not isinstance(sources, Sources):
+            self._open_ready(sources, progress, record)
             return
         self._indexer = indexer = Indexer(config.data, sources)
         self._notices = indexer.notices
@@ -115,7 +127,7 @@ class DataLoaders:
 
     @property
     def notices(self) -> list[str]:
-        uses = [] if self._config.data.mock else self.uses
+        uses = [] if self._config.data.mock or self._config.data.chats else self.uses
         repeated = [
             f"{use.name} will have been read {use.epochs:,.1f} times by the end of the run, and "
             f"more than {_HEAVY_EPOCHS} epochs risk overfitting; give it less weight, or add data"
@@ -144,29 +156,44 @@ class DataLoaders:
         starts = range(first, min(first + (data.size or len(samples)), len(samples)), size)
         return self._prefetch(self._load(samples, start, size, pad=True) for start in starts)
 
-    def _open_custom(
-        self, sources: CustomSources, progress: Progress, record: dict[str, Any] | None
+    def _open_ready(
+        self,
+        sources: CustomSources | ChatSources,
+        progress: Progress,
+        record: dict[str, Any] | None,
     ) -> None:
         config, training, size = self._config, self._config.training, self.evaluation_size
 
-        def held_out(dataset: CustomDataset | None, whole: bool) -> list[HeldOut]:
-            if dataset is None or not (whole or size):
-                return []
-            if whole or len(dataset) <= size:
-                name = dataset.name if whole else None
-                return [HeldOut(name, CustomSamples(dataset, len(dataset)), None)]
-            return [HeldOut(None, CustomSamples(dataset, sys.maxsize, training.seed), size)]
+        def held_out(datasets: Sequence[ReadySamples], whole: bool) -> list[HeldOut]:
+            sets = []
+            for dataset in datasets if whole or size else ():
+                name = dataset.name if whole or len(datasets) > 1 else None
+                if whole or len(dataset) <= size:
+                    sets.append(HeldOut(name, CustomSamples(dataset, len(dataset)), None))
+                else:
+                    endless = CustomSamples(dataset, sys.maxsize, training.seed)
+                    sets.append(HeldOut(name, endless, size))
+            return sets
 
-        self.valid = held_out(sources.valid, training.skip_train or training.full_validation)
-        self.test = held_out(sources.test, training.skip_train)
-        if training.eval_interval and not sources.valid:
-            self._notices.append('--eval-interval has no effect: the dataset has no "valid" split')
+        valid: Sequence[ReadySamples]
+        test: Sequence[ReadySamples]
+        if isinstance(sources, ChatSources):
+            valid, test = sources.valid, sources.test
+            tokenizer = load_tokenizer(config.tokenizer)
+            self._notices += describe_chats(sources, tokenizer, config.data.seq_length)
+        else:
+            valid, test = ([split] if split else [] for split in sources[1:])
+            if training.eval_interval and not valid:
+                self._notices.append(
+                    '--eval-interval has no effect: the dataset has no "valid" split'
+                )
+        self.valid = held_out(valid, training.skip_train or training.full_validation)
+        self.test = held_out(test, training.skip_train)
         if train := sources.train:
             self.history = continued_custom(record, config, progress)
             stop = samples_left(config, progress).stop
             self.train = CustomSamples(train, stop, training.seed)
-            tokens = len(train) * config.data.seq_length
-            self.uses = [DatasetUse(train.name, tokens, 1.0, stop / len(train))]
+            self.uses = [DatasetUse(train.name, train.tokens, 1.0, stop / len(train))]
 
     def _validation(self, sources: list[Source], progress: Progress) -> list[HeldOut]:
         training = self._config.training

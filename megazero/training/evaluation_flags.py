@@ -7,11 +7,13 @@ from typing import Any
 
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
-from megazero.config.parse import ParsedRun, gather_settings, resolve_run
+from megazero.config.parse import ParsedRun, gather_settings
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.settings import Settings
 from megazero.config.values import refusal
 from megazero.errors import UsageError
+from megazero.training.base_model import stored_base
+from megazero.training.chat_flags import resolve_with_data
 from megazero.training.run_metadata import (
     stored_model,
     stored_record,
@@ -21,6 +23,7 @@ from megazero.training.run_metadata import (
 from megazero.training.starting import refuse_missing, requested
 
 _DATASETS = ("mock_data", "data_path", "train_data_path", "valid_data_path", "test_data_path")
+_CHATS = ("data", "sft", "skip_bad_lines")
 _TOKENIZER = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 _TOKENIZER_TYPES = {
     "gpt2-bpe": "GPT2BPETokenizer",
@@ -42,7 +45,7 @@ def resolve_evaluation(argv: Sequence[str], given: Settings, world_size: int | N
     defaults = _UNUSED | (_flags_of(checkpoint, given) if checkpoint else {})
     settings = gather_settings(argv, defaults, given.objects)
     settings.stored_model = stored_model(checkpoint) if checkpoint else None
-    parsed = resolve_run(settings, world_size)
+    parsed = resolve_with_data(settings, world_size)
     config, notices = parsed.config, parsed.notices
     if config.checkpoint.save:
         notices += ("--save has no effect on an evaluation",)
@@ -75,13 +78,23 @@ def _with_sound_settings(folder: Path) -> Checkpoint:
 
 def _flags_of(checkpoint: Checkpoint, given: Settings) -> dict[str, Any]:
     stored = stored_settings(checkpoint)
-    has_data = any(map(given.given, (*_DATASETS, "dataset"))) or "dataset" in given.objects
+    has_data = any(map(given.given, (*_DATASETS, "dataset", "data"))) or "dataset" in given.objects
     if not has_data and stored_record(checkpoint)["config"]["data"].get("custom"):
         raise UsageError(f"{checkpoint.folder} was trained on a --dataset; give one to evaluate on")
-    names = _INHERITED if has_data else (*_INHERITED, *_DATASETS)
+    names: tuple[str, ...] = _INHERITED if has_data else (*_INHERITED, *_DATASETS)
+    if not any(map(given.given, ("dataset", "mock_data"))) and not _names_tokens(given):
+        names += _CHATS  # Data of the checkpoint's own kind.
     flags = {name: stored[name] for name in names if name in stored}
+    if base := stored_base(checkpoint):
+        flags["init_from_hf"] = base.name
     if not any(map(given.given, _TOKENIZER)):  # Its own copy: the original may have moved.
         own = stored_tokenizer_config(checkpoint)
         files = _TOKENIZER_TYPES[own.kind], own.model, own.vocab_file, own.merge_file
         flags |= {name: value for name, value in zip(_TOKENIZER, files, strict=True) if value}
     return flags
+
+
+def _names_tokens(given: Settings) -> bool:
+    """Whether a data path is a .bin/.idx dataset."""
+    paths = (path for name in _DATASETS[1:] for path in given[name] or ())
+    return "dataset" in given.objects or any(Path(f"{path}.idx").exists() for path in paths)

@@ -1,13 +1,15 @@
 """The configs and the tokenizer of an export, with all that the run's source model had."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from megazero.checkpoint.export_tokenizer import complete_tokenizer
 from megazero.checkpoint.reader import Checkpoint
 from megazero.config.files import read_mapping
-from megazero.data.tokenizers import Tokenizer
+from megazero.data.chat.template import ChatTemplate
+from megazero.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from megazero.models.registry import hf_from_model
 from megazero.models.spec import ModelSpec
 from megazero.training.hub_record import CONFIG, GENERATION_CONFIG, SOURCE_TOKENIZER
@@ -24,9 +26,23 @@ def exported_configs(
     source = sources.get("config.json")
     config = hf_from_model(stored_model(checkpoint), spec, source)
     if source is None or not _has_its_tokens(checkpoint, tokenizer):
-        return {"config.json": config | dict.fromkeys(_TOKEN_IDS, tokenizer.eod)}
-    # It may have become another family's, whose keys are written afresh.
-    return sources | {"config.json": {k: source[k] for k in _TOKEN_IDS if k in source} | config}
+        documents = {"config.json": config | dict.fromkeys(_TOKEN_IDS, tokenizer.eod)}
+    else:  # It may have become another family's, whose keys are written afresh.
+        ids = {key: source[key] for key in _TOKEN_IDS if key in source}
+        documents = sources | {"config.json": ids | config}
+    if stored_record(checkpoint)["config"]["data"].get("chats"):
+        # The template that it learnt may end a turn with a token that the source did not stop at.
+        generation = documents.get("generation_config.json", {})
+        ends = _ends_in([generation]) or _ends_in([documents["config.json"]])
+        if (end := end_of_turn(tokenizer)) not in (None, *ends):
+            documents["generation_config.json"] = generation | {"eos_token_id": [*ends, end]}
+    return documents
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """Of a tokenizer that has a chat template."""
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    return tokenizer.special_tokens.get(ChatTemplate(tokenizer).end_of_turn or "")
 
 
 def export_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> str | None:
@@ -37,6 +53,11 @@ def export_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path)
     for name in theirs:
         shutil.copyfile(checkpoint.verified_path(name), folder / Path(name).name)
     return None
+
+
+def source_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config.json of the model that the run started from."""
+    return _sources(checkpoint)["config.json"]
 
 
 def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int | None]:
@@ -51,7 +72,11 @@ def _sources(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
 
 
 def _source_ends(checkpoint: Checkpoint) -> list[int]:
-    stated = (source.get("eos_token_id") for source in _sources(checkpoint).values())
+    return _ends_in(_sources(checkpoint).values())
+
+
+def _ends_in(configs: Iterable[dict[str, Any]]) -> list[int]:
+    stated = (config.get("eos_token_id") for config in configs)
     lists = (ids if isinstance(ids, list) else [ids] for ids in stated)
     return [token for ids in lists for token in ids if isinstance(token, int)]
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from megazero.checkpoint.errors import on_first_rank
 from megazero.checkpoint.huggingface import HuggingFaceWeights
+from megazero.config.lora import is_adapter
 from megazero.config.resolve_model import source_config
 from megazero.config.run import RunConfig
 from megazero.distributed.topology import Topology
 from megazero.models.registry import family_of, model_from_hf
+from megazero.models.spec import ModelSpec
 from megazero.sharding.spec import ParamSpec
 
 _SHOWN = 8
 
 
-def open_weights(config: RunConfig) -> HuggingFaceWeights:
-    source, own = config.training.init_from_hf, config.plugins.spec
-    assert source is not None
+def open_weights(source: str, own: ModelSpec) -> HuggingFaceWeights:
     config_json = source_config(source)
     tied = model_from_hf(config_json, own).tied_embeddings
     family = own if own.hf_names else family_of(config_json, own)
@@ -24,10 +24,11 @@ def open_weights(config: RunConfig) -> HuggingFaceWeights:
 
 def must_untie(config: RunConfig, topology: Topology) -> bool:
     """Collective. It takes the weights to tell, so it is not known before the ranks start."""
-    if not (config.training.init_from_hf and config.model.tied_embeddings):
+    source, spec = config.training.init_from_hf, config.plugins.spec
+    if not (source and config.model.tied_embeddings):
         return False
-    activity = f"reading {config.training.init_from_hf}"
-    return on_first_rank(topology, activity, lambda: open_weights(config).has_own_head())
+    activity = f"reading {source}"
+    return on_first_rank(topology, activity, lambda: open_weights(source, spec).has_own_head())
 
 
 def mismatches(weights: HuggingFaceWeights, specs: Sequence[ParamSpec], source: str) -> list[str]:
@@ -35,7 +36,7 @@ def mismatches(weights: HuggingFaceWeights, specs: Sequence[ParamSpec], source: 
     notices = []
     if unread := weights.left_over(specs):
         notices.append(f"the model has no place for these tensors of {source}: {_some(unread)}")
-    if new := [spec.name for spec in specs if not weights.knows(spec)]:
+    if new := [s.name for s in specs if not (weights.knows(s) or is_adapter(s.name))]:
         notices.append(f"these parameters are not in {source}, and start afresh: {_some(new)}")
     return notices
 

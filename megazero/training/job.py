@@ -1,6 +1,6 @@
 """From a command line to a run that can start. All of it happens before any rank does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.hub import Pin
 from megazero.config.model import MODEL_SETTINGS
-from megazero.config.parse import gather_settings, resolve_run
+from megazero.config.parse import gather_settings
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
 from megazero.config.validation import check_layout
@@ -19,6 +19,7 @@ from megazero.data.sources import check_sources
 from megazero.data.tokenizers import load_tokenizer
 from megazero.errors import UsageError
 from megazero.models.registry import hf_from_model
+from megazero.training.chat_flags import resolve_with_data
 from megazero.training.hub_record import pin_from_checkpoint, used_pins
 
 _LOCAL_KINDS = ("FILE", "DIR", "NAME", "PREFIX")
@@ -56,17 +57,26 @@ class Job:
 
 
 def prepare_job(
-    argv: Sequence[str], world_size: int | None = None, objects: Mapping[str, object] | None = None
+    argv: Sequence[str],
+    world_size: int | None = None,
+    objects: Mapping[str, object] | None = None,
+    check: Callable[[Settings], None] | None = None,
 ) -> Job:
+    """`check` is a command's own. What it lacks is all that is reported of the flags' meaning."""
     ignored = unset_harmful_variables()
     settings = gather_settings(argv, {}, objects)
+    if check:
+        settings.attempt(check)
+        if settings.problems:
+            raise refusal(settings.problems)
     settings.attempt(_pin_resumed_models)
+    settings.attempt(_require_base)
     if settings.attempt(lambda own: own["skip_train"]):
         from megazero.training.evaluation_flags import resolve_evaluation  # It loads torch.
 
         parsed = resolve_evaluation(argv, settings, world_size)
     else:
-        parsed = resolve_run(settings, world_size)
+        parsed = resolve_with_data(settings, world_size)
     config = parsed.config
     check_sources(config.data)
     tokenizer = load_tokenizer(config.tokenizer)
@@ -107,6 +117,15 @@ def _export_notices(config: RunConfig) -> tuple[str, ...]:
     except UsageError as error:
         return (f"`megazero export` will refuse this model: {error}",)
     return ()
+
+
+def _require_base(settings: Settings) -> None:
+    trains = not (settings["skip_train"] or settings["dry_run"])
+    if trains and settings["lora_rank"] and not settings["init_from_hf"]:
+        settings.lack(
+            "--lora-rank needs --init-from-hf, the base that its checkpoints name; "
+            "`megazero export` makes one of a checkpoint"
+        )
 
 
 def _pin_resumed_models(settings: Settings) -> None:

@@ -28,15 +28,15 @@ class Progress:
     def advance(self, config: RunConfig, *, trained: bool) -> int:
         """Count one iteration. Returns its batch size."""
         batch, seq_length = config.training.batch, config.data.seq_length
-        size = batch.size_at(self.consumed_samples)
+        size, full = batch.size_at(self.consumed_samples), batch.full_size_at(self.consumed_samples)
         self.iteration += 1
         self.consumed_samples += size
         self.consumed_tokens += size * seq_length
         if trained:
             self.trained_samples += size
             self.trained_tokens += size * seq_length
-            self.trained_batches += size / batch.final_size
-            self.schedule_samples += size
+            self.trained_batches += full / batch.final_size
+            self.schedule_samples += full  # An epoch's short last step counts in full.
         return size
 
 

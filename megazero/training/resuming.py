@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from megazero.checkpoint import series
-from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank
+from megazero.checkpoint.errors import DamagedCheckpoint, on_first_rank, together
 from megazero.checkpoint.reader import Checkpoint, load_state, open_checkpoint
 from megazero.config.model import MODEL_SETTINGS
 from megazero.config.run import RunConfig
-from megazero.data.custom import CustomSources
-from megazero.data.sources import Sources
 from megazero.distributed.topology import Topology
+from megazero.training.base_model import base_record
 from megazero.training.buffers import load_everywhere
 from megazero.training.changes import name_changes, training_changes
 from megazero.training.data_history import samples_left
-from megazero.training.data_loaders import DataLoaders, open_everywhere
+from megazero.training.data_loaders import AnySources, DataLoaders, open_everywhere
 from megazero.training.hub_record import hub_files
 from megazero.training.importing import must_untie
 from megazero.training.job import Job
@@ -71,6 +70,10 @@ def start_run(job: Job, topology: Topology) -> Run:
         )
     with topology.watchdog.busy("reading the model's config"):
         metadata.hub_files = hub_files(config, checkpoint)
+    if config.model.lora_rank:
+        metadata.base = together(
+            topology, "reading the base", lambda: base_record(config, checkpoint)
+        )
     if checkpoint is None or weights_only:
         return _new_run(metadata, sources, topology, start, checkpoint, notices)
     return _resumed_run(metadata, sources, topology, start, checkpoint, notices, optimizer)
@@ -101,7 +104,7 @@ def _open(start: Start, topology: Topology, notices: list[str], *, optimizer: bo
 
 def _new_run(
     metadata: RunMetadata,
-    sources: Sources | CustomSources,
+    sources: AnySources,
     topology: Topology,
     start: Start,
     checkpoint: Checkpoint | None,
@@ -126,7 +129,7 @@ def _new_run(
 
 def _resumed_run(
     metadata: RunMetadata,
-    sources: Sources | CustomSources,
+    sources: AnySources,
     topology: Topology,
     start: Start,
     checkpoint: Checkpoint,
@@ -159,8 +162,12 @@ def _resumed_run(
 
 
 def _load(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
+    if adapters_only := bool(trainer.config.model.lora_rank):
+        with trainer.topology.watchdog.busy("reading the base's weights"):
+            trainer.initialize_weights()
     trainer.model.initial_values.clear()
-    load_state(checkpoint, trainer.engine.state, trainer.optimizer.state_of if optimizer else None)
+    rules = trainer.optimizer.state_of if optimizer else None
+    load_state(checkpoint, trainer.engine.state, rules, strict=not adapters_only)
     load_everywhere(trainer.engine.buffers(), checkpoint, trainer.topology)
 
 

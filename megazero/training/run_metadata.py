@@ -15,12 +15,12 @@ from megazero.config.model import ModelConfig
 from megazero.config.plugins import Plugin
 from megazero.config.rope import RopeScaling
 from megazero.config.run import Plugins, RunConfig
-from megazero.data.custom import CustomSources
-from megazero.data.sources import Sources
+from megazero.data.chat.template import chat_tokenizer
 from megazero.data.tokenizers import CHAT_TEMPLATE, Tokenizer, load_tokenizer
 from megazero.errors import UsageError
 from megazero.models.spec import ModelSpec
 from megazero.training.data_history import DataHistory
+from megazero.training.data_loaders import AnySources
 from megazero.training.hub_record import hub_metadata
 from megazero.training.job import Job
 from megazero.training.progress import Progress
@@ -35,9 +35,10 @@ _SETTINGS = "settings.json"
 class RunMetadata:
     """This run's side of it."""
 
-    def __init__(self, job: Job, sources: Sources | CustomSources) -> None:
+    def __init__(self, job: Job, sources: AnySources) -> None:
         self.job, self._sources = job, sources
         self.hub_files: dict[str, bytes] = {}
+        self.base: dict[str, Any] | None = None  # With LoRA: see base_model.py.
 
     def metadata(
         self, trainer: Trainer, history: DataHistory, origin: dict[str, Any] | None
@@ -54,6 +55,7 @@ class RunMetadata:
             "digests": self.digests,
             "data_history": asdict(history),
             "origin": origin,
+            "base": self.base,
         }
 
     def files(self) -> dict[str, bytes]:
@@ -73,8 +75,10 @@ class RunMetadata:
 
     @cached_property
     def _tokenizer(self) -> tuple[TokenizerConfig, dict[str, bytes]]:
+        given, chats = self.job.config.tokenizer, self.job.config.data.chats
+        tokenizer = chat_tokenizer(given, chats.template) if chats else load_tokenizer(given)
         with tempfile.TemporaryDirectory() as folder:
-            config = load_tokenizer(self.job.config.tokenizer).save(Path(folder))
+            config = tokenizer.save(Path(folder))
             files = {f"{_TOKENIZER}/{p.name}": p.read_bytes() for p in Path(folder).iterdir()}
         return config, files
 

@@ -52,11 +52,15 @@ class Saver:
         run, folder, iteration = self._run, self._folder, self._trainer.progress.iteration
         if folder is None or iteration == self._saved:
             return
-        contents = Contents(run.trainer.engine.state)
+        state = run.trainer.engine.state
+        frozen = (spec.name for unit in state.units if not unit.trainable for spec in unit.specs)
+        contents = Contents(
+            state, leave_out={*frozen} if run.trainer.config.model.lora_rank else ()
+        )
         buffers = gather_buffers(run.trainer.engine.buffers(), run.trainer.topology)
         if self._first:
             metadata = run.metadata.metadata(run.trainer, run.loaders.history, run.start.origin)
-            contents = Contents(contents.state, metadata, buffers, run.metadata.files())
+            contents = Contents(state, metadata, buffers, run.metadata.files(), contents.leave_out)
         self._pending = Save(
             contents,
             series.folder_of(folder.root, iteration),

@@ -140,7 +140,7 @@ class Trainer:
     def initialize_weights(self) -> list[str]:
         """Collective. Gives notices."""
         source, notices = self.config.training.init_from_hf, []
-        weights = open_weights(self.config) if source else None
+        weights = open_weights(source, self.config.plugins.spec) if source else None
         if source and weights:
             notices = mismatches(weights, self.parameter_specs(), source)
 
