@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from megazero.errors import UsageError
+from megazero.kernels.documents import document_lengths
 from megazero.kernels.dropout import dropped
 from megazero.kernels.interface import AttentionOptions
 from megazero.sharding.randomness import derive
@@ -23,6 +24,8 @@ FEWEST_ROWS = 64
 # stays linear. Shorter ones are faster without that.
 LONGEST_WHOLE_MASK = 1024
 MASK_ROWS = 512
+# On a CPU, documents of this length on average each get a call of their own, and need no mask.
+_WORTH_A_CALL = 32
 
 
 def checked(options: AttentionOptions, length: int) -> AttentionOptions:
@@ -42,6 +45,11 @@ def checked(options: AttentionOptions, length: int) -> AttentionOptions:
 def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     length = query.shape[1]
     options = checked(options, length)
+    if lengths := _long_documents(query, options):
+        documents = zip(*(x.flatten(0, 1).split(lengths) for x in (query, key, value)), strict=True)
+        alone = options._replace(document_starts=None)
+        results = [attention(q[None], k[None], v[None], alone)[0] for q, k, v in documents]
+        return torch.cat(results).view(query.shape)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if options.dropout or options.softcap:
         return _unfused(query, key, value, options)
@@ -49,6 +57,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptio
         return _causal(query, key, value, options.scale).transpose(1, 2)
     rows = _block_rows(length) if options.window else length
     return _by_blocks(_masked, rows, query, key, value, options)
+
+
+def _long_documents(query: Tensor, options: AttentionOptions) -> list[int]:
+    """Their lengths, where attending to each apart is faster. A mask spares a CPU no work."""
+    starts = options.document_starts
+    # Dropout's masks go by a token's place in its sample, and a compiled graph has fixed shapes.
+    if starts is None or not query.is_cpu or options.dropout or torch.compiler.is_compiling():
+        return []
+    lengths = document_lengths(starts)
+    return lengths if starts.numel() >= _WORTH_A_CALL * len(lengths) else []
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

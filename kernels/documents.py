@@ -65,6 +65,13 @@ def window_starts(starts: Tensor, window: int) -> Tensor:
     return torch.maximum(starts, _positions(starts) - (window - 1))
 
 
+@once_per_micro_batch
+def document_lengths(starts: Tensor) -> list[int]:
+    """Of all samples' documents, end to end."""
+    host = _known_about(starts).get("host", starts).cpu().numpy()
+    return np.diff(np.flatnonzero(host == np.arange(host.shape[1])), append=host.size).tolist()
+
+
 class DocumentGroup(NamedTuple):
     """Consecutive documents, as one call of a variable-length kernel takes them."""
 
@@ -76,8 +83,7 @@ class DocumentGroup(NamedTuple):
 @once_per_micro_batch
 def document_groups(starts: Tensor) -> list[DocumentGroup]:
     """The host needs the sizes and the device the boundaries, so each works out its own."""
-    host = _known_about(starts).get("host", starts).cpu().numpy()
-    edges = np.append(np.flatnonzero(host == np.arange(host.shape[1])), host.size)
+    edges = np.cumsum([0, *document_lengths(starts)])
     begun = (starts == _positions(starts)).flatten().cumsum(0)
     numbers = torch.arange(1, len(edges) + 1, device=starts.device)
     cu_seqlens = torch.searchsorted(begun, numbers, out_int32=True)

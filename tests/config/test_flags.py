@@ -20,6 +20,8 @@ YARN = "--position-embedding-type yarn --rotary-scaling-factor 4"
 WORKSHOP = "tests.models.workshop"
 FULL = "--recompute-granularity full"
 WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 5"
+CHATS = "--init-from-hf model --data a"
+LORA = "--init-from-hf model --lora-rank 4"
 BPE = "--vocab-file v --merge-file m"
 
 # The flag with a value, the field that it decides, that field's value, and flags that it needs.
@@ -84,6 +86,15 @@ EFFECTS = [
     (f"--model {WORKSHOP}:spec", "model.model_type", "workshop"),
     ("--model-options dropout=0.5", "model.options", {"dropout": 0.5}, f"--model {WORKSHOP}:spec"),
     (f"--dataset {WORKSHOP}:dataset", "data.custom", True),
+    ("--data a 'b c'", "data.chats.train", ("a", "b c"), CHATS),
+    ("--sft", "data.reset_attention_mask", True, "--config real.json --init-from-hf model"),
+    ("--epochs 2", "training.budget.epochs", 2, CHATS),
+    ("--chat-template '{{ $HOME }} '", "data.chats.template", "{{ $HOME }} ", CHATS),
+    ("--skip-bad-lines", "data.chats.skip_bad_lines", True, CHATS),
+    ("--lora-rank 4", "model.lora_alpha", 4),
+    ("--lora-alpha 16", "model.lora_alpha", 16, LORA),
+    ("--lora-dropout 0.1", "model.lora_dropout", 0.1, LORA),
+    ("--lora-targets c_proj", "model.lora_matrices", ("attention.out", "mlp.down"), LORA),
     ("--hf-config model", "model.hidden_size", 768),
     ("--init-from-hf model", "model.hidden_size", 768),
     ("--init-method-std 0.1", "model.init_std", 0.1),

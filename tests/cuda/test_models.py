@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import transformers
 
 from tests.cuda.checks import SANITIZED, assert_sound
 from tests.cuda.test_pretrain import DOCUMENTS, TORCH, TRITON, kernels, pretrain
+from tests.finetune.support import make_chats, make_tokenizer, write_chats
 from tests.models import workshop
 
 
@@ -28,3 +30,22 @@ def test_a_users_layers_losses_buffers_and_data_add_no_sync_and_no_race(tmp_path
     flags = f"{workshop.FLAGS} {steps} {layout} {rest} {TORCH} --recompute-granularity full"
     # The buffers' copies are compared once, after the first step.
     assert_sound(pretrain(flags, ranks=4, environment=SANITIZED), cards=4, warm_up=1)
+
+
+@pytest.mark.parametrize(
+    "flags", [TORCH, f"{TRITON} --lora-rank 8 --lora-dropout 0.1 --pipeline-schedule zero-bubble"]
+)
+def test_chats_and_lora_add_no_sync_and_no_race(tmp_path, flags):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 101}
+    config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    write_chats(tmp_path / "chats.jsonl", make_chats(60))
+    flags += (
+        f" --init-from-hf {tmp_path} --data {tmp_path}/chats.jsonl --data-cache-path {tmp_path}"
+    )
+    flags += " --global-batch-size 4 --train-iters 4 --bf16 --zero-stage 3 --tp 2 --pp 2"
+    run = pretrain(
+        f"{flags} --sequence-parallel --save {tmp_path}/out", ranks=4, environment=SANITIZED
+    )
+    assert_sound(run, cards=4)

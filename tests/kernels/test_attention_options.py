@@ -159,3 +159,10 @@ def test_triton_does_less_work_in_a_narrower_window(monkeypatch):
 
     # Of 8 x 8 tiles: the triangle, three diagonals, and one.
     assert [tiles(window) for window in (None, 65, 1)] == [36, 21, 8]
+
+
+@pytest.mark.parametrize("changes", [{}, {"window": 21, "scale": 0.3}, {"softcap": 2.0}], ids=str)
+def test_long_documents_that_are_attended_to_apart_match_the_definition(changes):
+    options = AttentionOptions(starts_of([1, 70, 29], [100]), **changes)
+    inputs = projections(2, 100, 4, 2, 16, torch.float32)
+    assert_matches(attention.attention, oracle.attention, *inputs, options)

@@ -31,14 +31,14 @@ FAMILIES = {
 }
 
 
-def tiny_model(style, *, tied=True, layers=7, kv_heads=6):
+def tiny_model(style, *, tied=True, layers=7, kv_heads=6, positions=LENGTH + 3):
     import transformers  # Not at the top: the ranks import this module, and it takes seconds.
 
     torch.manual_seed(0)
     shared = {"vocab_size": VOCABULARY, "tie_word_embeddings": tied}
     shared |= {"bos_token_id": None, "eos_token_id": None}
     if style == "gpt2":
-        sizes = {"n_layer": layers, "n_embd": 24, "n_head": 12, "n_positions": LENGTH + 3}
+        sizes = {"n_layer": layers, "n_embd": 24, "n_head": 12, "n_positions": positions}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **shared))
     elif style != "llama":
         kind, own = FAMILIES[style]
@@ -122,7 +122,7 @@ def masked_loss(model, tokens, mask):
     return (losses * mask.flatten()).sum() / mask.sum()
 
 
-def train_plainly(model, optimizer="adam", steps=2, clip=1.0, loss_of=None):
+def train_plainly(model, optimizer="adam", steps=2, clip=1.0, loss_of=None, named=in_our_names):
     """With the settings of the harness's command line."""
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
@@ -136,7 +136,7 @@ def train_plainly(model, optimizer="adam", steps=2, clip=1.0, loss_of=None):
     for step in range(steps):
         loss = loss_of(step) if loss_of else masked_loss(model, *global_batch(step))
         loss.backward()
-        gradients = in_our_names(model, lambda parameter: parameter.grad)
+        gradients = named(model, lambda parameter: parameter.grad)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         update.step()
         update.zero_grad()

@@ -1,5 +1,6 @@
 """A tokenizer's chat template, rendered in Jinja's sandbox with what transformers offers it."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -122,6 +123,7 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+@functools.cache
 def _compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
