@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from megazero import __version__
 from megazero.errors import RunError, UsageError
-from megazero.log import prefixed
+from megazero.log import escape_unencodable_output, prefixed
 
 # Name -> (module with a `main(argv)`, summary). Imported on use, so that help is instant.
 _COMMANDS = {
@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(command: Callable[[], int]) -> int:
     """The command's exit status."""
+    escape_unencodable_output()
     try:
         return command()
     except (UsageError, RunError) as error:

@@ -1,5 +1,6 @@
 """Notices, through the logger "megazero". A program may give that logger handlers of its own."""
 
+import io
 import logging
 import sys
 
@@ -7,6 +8,12 @@ import sys
 def prefixed(text: object) -> str:
     """For output that must not depend on how logging is set up: errors, and a run's own log."""
     return f"megazero: {text}"
+
+
+def escape_unencodable_output() -> None:
+    """A user's text may have characters that the locale lacks, which must not end the command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class _Handler(logging.Handler):

@@ -54,7 +54,9 @@ def json_values(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
 def csv_rows(text: TextIO, header: str, limit: int) -> Iterator[tuple[int, str | UsageError]]:
     """`header` is a copy of the first line, which shows the separator."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
-    reader = csv.reader(text, delimiter=max(",;\t", key=header.count), strict=True)
+    delimiter = max(",;\t", key=header.count)
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     line = 1
     try:
@@ -64,7 +66,8 @@ def csv_rows(text: TextIO, header: str, limit: int) -> Iterator[tuple[int, str |
             elif not names:
                 names = cells
             elif len(cells) < len(names) or any(cells[len(names) :]):
-                yield line, UsageError(f"it has {len(cells)} cells, and the header {len(names)}")
+                counts = f"it has {len(cells)} cells, and the header {len(names)}"
+                yield line, UsageError(f"{counts}: {repr(names)[:100]}")
             else:
                 yield line, json.dumps(dict(zip(names, cells, strict=False)))
             line = reader.line_num + 1

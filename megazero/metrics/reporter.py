@@ -12,7 +12,7 @@ from typing import Self
 from megazero.config.launchers import output_is_relayed
 from megazero.data.mixed_samples import DatasetUse
 from megazero.errors import UsageError
-from megazero.log import logger
+from megazero.log import escape_unencodable_output, logger
 from megazero.metrics.metrics_file import MetricsFile
 from megazero.metrics.profiler import Profiler
 from megazero.metrics.sinks import Iteration, LogLines, Sink
@@ -125,6 +125,7 @@ class Reporter:
         """Returns notices. The metrics file is opened only once nothing else can be refused."""
         config, done = self._trainer.config, self._trainer.progress.iteration
         logging, notices = config.logging, []
+        escape_unencodable_output()
         live = sys.stdout is not None and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
         self._screen = (
             Terminal(config, done) if live and not output_is_relayed() else LogLines(config)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import sys
 
@@ -11,7 +12,10 @@ import safetensors.torch
 import torch
 import transformers
 
+from megazero import cli
 from megazero.checkpoint.reader import Checkpoint
+from megazero.diagnostics.dry_run import dry_run
+from megazero.training.job import prepare_job
 from tests.finetune.support import CHATS, TEMPLATE, answer_loss, make_chats, write_chats
 from tests.models.commands import _commands, lines_of, run
 from tests.ranks import run_ranks
@@ -128,6 +132,20 @@ def test_it_learns_another_template_and_chats_in_it_as_transformers_does(folder,
     assert tokenizer.decode(ids).endswith("<turn>a=no<end>")
 
 
+def in_ascii(folder, command):
+    os.chdir(folder)
+    sys.stdout = io.TextIOWrapper(output := io.BytesIO(), "ascii", write_through=True)
+    return cli.main(command.split()), output.getvalue()
+
+
+def test_a_character_that_the_locale_lacks_is_shown_escaped(folder):
+    tokenizer = folder / "llama/tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"~"', '"\\u00e9"'))
+    (folder / "chats.jsonl").write_text('{"prompt": "q", "completion": "\\u00e9"}')
+    ((status, output),) = run_ranks(1, in_ascii, folder, TUNE)
+    assert status == 0 and rb"[[\xe9<end>]]" in output
+
+
 def test_verify_plan_samples_and_a_dry_run_know_chats_and_lora(folder):
     flags = f"{DATA} --init-from-hf llama {LORA} --lora-dropout 0.1 --tp 2 --sequence-parallel"
     assert "computes what one process does" in run(folder, f"verify {flags} --save .", ranks=2)
@@ -141,9 +159,6 @@ def test_verify_plan_samples_and_a_dry_run_know_chats_and_lora(folder):
 
 
 def test_with_lora_in_bf16_an_8b_model_takes_under_two_and_a_half_bytes_a_parameter(folder):
-    from megazero.diagnostics.dry_run import dry_run
-    from megazero.training.job import prepare_job
-
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes))
     flags = f"--hf-config {folder} --mock-data --seq-length 64 --micro-batch-size 1 --bf16"

@@ -47,7 +47,8 @@ def json_lines(rows):
 
 
 def as_csv(rows, delimiter=","):
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+    quoting = csv.QUOTE_ALL if delimiter == "|" else csv.QUOTE_MINIMAL
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
     writer.writerow(rows[0])
     writer.writerows([x if isinstance(x, str) else json.dumps(x) for x in r.values()] for r in rows)
     return text.getvalue()
@@ -66,6 +67,7 @@ CONTAINERS = {
     "objects.json": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows).encode(),
     "a.csv": lambda rows: as_csv(rows).encode("utf-8-sig"),
     "excel.csv.gz": lambda rows: gzip.compress(as_csv(rows, ";").encode()),
+    "spaced.csv": lambda rows: as_csv(rows, "|").replace("|", ", ").encode(),
     "a.tsv": lambda rows: as_csv(rows, "\t").encode(),
     "a.parquet": as_parquet,
 }
@@ -126,7 +128,7 @@ USER = {"role": "user", "content": "q"}
         (
             "a.jsonl",
             '{"prompt": "q", "completion": " "}',
-            "line 1: its answer (message 2) is empty",
+            "line 1: its message 2 (assistant) is empty",
         ),
         ("a.jsonl", '{"prompt": "q", "completion": NaN}', "line 1: a message's content must be"),
         ("a.jsonl", '{"prompt": "q", "chosen": "a"}', "line 1: it is a preference pair"),

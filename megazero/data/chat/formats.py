@@ -40,9 +40,10 @@ def parse_chat(record: Mapping[str, Any]) -> Chat:
     answers = [n for n, x in enumerate(messages) if n and weights[n] and x["role"] == "assistant"]
     if not answers:
         raise UsageError("it has no assistant's answer to train on")
-    for number in answers:
-        if not (messages[number]["content"].strip() or "tool_calls" in messages[number]):
-            raise UsageError(f"its answer (message {number + 1}) is empty")
+    for number, message in enumerate(messages[: answers[-1] + 1]):
+        needs_text = number in answers or message["role"] == "user"
+        if needs_text and not (message["content"].strip() or "tool_calls" in message):
+            raise UsageError(f"its message {number + 1} ({message['role']}) is empty")
     variables = _decoded(fields.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
     if tools := _decoded(fields.get("tools", []), list, "tools"):
         variables["tools"] = [_decoded(tool, dict, "each of the tools") for tool in tools]
@@ -81,8 +82,6 @@ def _messages(fields: Mapping[str, Any], keys: list[str]) -> list[Message]:
     if ask == "instruction":
         parts = (_text(fields[key], key) for key in ("instruction", "input") if key in fields)
         prompt = "\n\n".join(filter(str.strip, parts))
-    if not prompt:
-        raise UsageError(f"its {ask} is empty")
     earlier = []
     for pair in _decoded(fields.get("history", []), list, "history"):
         if not (isinstance(pair, list) and len(pair) == 2):

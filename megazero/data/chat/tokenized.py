@@ -79,7 +79,7 @@ def _encode(tokenizer: Tokenizer, batch: Batch, *, prepacked: bool, skip_bad: bo
         except (UsageError, RecursionError) as problem:
             located = batch.located(record, problem)
             if not skip_bad:
-                raise UsageError(f"{located}\n--skip-bad-lines leaves out such chats.") from None
+                raise UsageError(f"{located} (--skip-bad-lines leaves it out)") from None
             encoded.problems.append(str(located))
     return encoded
 
