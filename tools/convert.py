@@ -83,6 +83,7 @@ def _export_adapters(checkpoint: "Checkpoint", flags: argparse.Namespace) -> Non
     from megazero.models.generation import Generator
     from megazero.training.base_model import stored_base
     from megazero.training.exporting import export_tokenizer, source_config
+    from megazero.training.importing import open_weights
     from megazero.training.run_metadata import stored_model, stored_spec, stored_tokenizer
 
     model, spec = stored_model(checkpoint), stored_spec(checkpoint, flags.model)
@@ -94,6 +95,8 @@ def _export_adapters(checkpoint: "Checkpoint", flags: argparse.Namespace) -> Non
             "the run changed its base's rotary positions, which PEFT's folder cannot say; "
             "add --merge-lora"
         )
+    if flags.base:
+        base.check(flags.base, open_weights(flags.base, spec), checkpoint)
     dtype = getattr(torch, flags.dtype)
     specs = Generator(model.without_lora(), dtype, torch.device("meta"), spec).specs
     name, revision = (flags.base, None) if flags.base else (base.name, base.revision)

@@ -46,7 +46,12 @@ def main(argv: Sequence[str]) -> int:
 def _require_chats_and_weights(settings: Settings) -> None:
     if not (settings["data"] or settings["sft"]):
         settings.lack("--data is required: one or more files of chats")
-    if not any(settings[name] for name in ("init_from_hf", "load", "pretrained_checkpoint")):
-        settings.lack("--init-from-hf is required: the model to fine-tune")
+    described = settings["num_layers"] or settings["hf_config"] or settings["skip_train"]
+    loads = settings["load"] or settings["pretrained_checkpoint"]
+    if not (settings["init_from_hf"] or (loads and described)):
+        settings.lack(
+            "--init-from-hf is required, also beside --load: the model to fine-tune. "
+            "`megazero export` makes one of a checkpoint"
+        )
     if not (settings["save"] or settings["dry_run"] or settings["skip_train"]):
         settings.notices.append("there is no --save, so the fine-tuned model will not be kept")

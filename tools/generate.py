@@ -90,6 +90,7 @@ def _chat(checkpoint: "Checkpoint", tokenizer: "Tokenizer", flags: argparse.Name
 
     if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_templates):
         raise UsageError(f"--chat needs a chat template, and {checkpoint.folder} has none")
+    tokenizer.follow_transformers()
     template = ChatTemplate(tokenizer)
     continuation = _load(checkpoint, tokenizer, flags, end_of_turn(tokenizer))
     messages = [] if flags.system is None else [{"role": "system", "content": flags.system}]

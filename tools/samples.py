@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     add("--json", action="store_true", help="one line of JSON a sample, with its tokens")
     own, flags = parser.parse_known_args(argv)
 
-    from megazero.data.tokenizers import load_tokenizer
+    from megazero.data.chat.template import run_tokenizer
     from megazero.diagnostics.samples import find_samples
     from megazero.training.chat_notices import marked
     from megazero.training.job import prepare_job
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
     samples, notices = find_samples(job, own.iteration)
     for notice in notices:
         logger.warning(notice)
-    tokenizer = load_tokenizer(job.config.tokenizer)
+    tokenizer = run_tokenizer(job.config)
     try:
         for sample in samples:
             text = tokenizer.decode([t for t in sample.tokens if t < tokenizer.vocab_size])

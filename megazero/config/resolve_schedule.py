@@ -21,7 +21,7 @@ _UNITS: dict[str, Any] = {"iters": "iterations", "samples": "samples", "tokens":
 
 
 def resolve_batch(settings: Settings, data_size: int) -> BatchSchedule:
-    epoch = settings.epoch or _UNREAD_EPOCH if reads_chats(settings) else None
+    epoch = (settings.epoch or _UNREAD_EPOCH) if reads_chats(settings) else None
     return replace(_batch_sizes(settings, data_size), epoch=epoch)
 
 
@@ -184,6 +184,12 @@ def resolve_lengths(
         "lr_warmup_tokens",
         whole=decay,
     )
+    if (
+        training.batch.epoch
+        and settings["lr_warmup_fraction"]
+        and warmup < training.batch.final_size
+    ):
+        warmup = 0.0  # In a short run on chats, it would do nothing but waste the first step.
     wsd = samples_of("lr_wsd_decay_iters", "lr_wsd_decay_samples")
     if rates.style == "WSD" and not wsd:
         settings.lack("--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples")

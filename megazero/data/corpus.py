@@ -116,7 +116,7 @@ def _grouped(
         values = content if isinstance(content, tuple) else (content,)
         size = sum(len(value) for value in values if isinstance(value, str))
         if size > corpus.max_document_size:
-            advice = "split it" + ", or raise --max-document-size" * (not corpus.structured)
+            advice = "split it" if corpus.structured else "split it, or raise --max-document-size"
             content = UsageError(
                 f"the document is over the limit of {corpus.max_document_size} characters; {advice}"
             )

@@ -45,8 +45,8 @@ def json_values(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
             if depth:
                 raise Unreadable(line, "the array has no end: the file is truncated") from None
             return
-        except RecursionError:
-            raise Unreadable(line, "this is nested too deeply to be a record") from None
+        except (ValueError, RecursionError) as error:  # Python's limits on digits and depth.
+            raise Unreadable(line, f"this cannot be read as JSON ({error})") from None
         yield line, buffer[start:end]
         start, line = end, line + buffer.count("\n", start, end)
 

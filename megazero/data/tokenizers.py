@@ -147,7 +147,7 @@ class HuggingFaceTokenizer(_Backed):
             settings = _json_beside(path, name) | settings
         end = _end_token(backend, settings, _json_beside(path, "config.json"))
         super().__init__(backend, end)
-        self._settings = settings | {"eos_token": end}
+        self._settings: dict[str, Any] = settings | {"eos_token": end}
         saved = json.dumps(self._settings, indent=2)
         self._files = {"tokenizer.json": text.encode(), "tokenizer_config.json": saved.encode()}
         if (template := path.with_name(CHAT_TEMPLATE)).is_file():
@@ -177,6 +177,28 @@ class HuggingFaceTokenizer(_Backed):
         self._files["tokenizer_config.json"] = json.dumps(self._settings, indent=2).encode()
         self._files[CHAT_TEMPLATE] = text.encode()
 
+    def follow_transformers(self) -> None:
+        """Make the two changes to tokenizer.json that transformers makes as it loads one.
+
+        They decide the tokens around a chat's special ones. The saved files then have them too.
+        """
+        backend, settings, before = self._backend, self._settings, self._backend.to_str()
+        steps = (json.loads(before)["normalizer"] or {}).get("normalizers", ())
+        llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if llama and any(step["type"] == "Prepend" for step in steps):
+            # That would put a space after every special token.
+            scheme = "always" if settings.get("legacy") else "first"
+            scheme = "never" if settings.get("add_prefix_space") is False else scheme
+            backend.normalizer = tokenizers.normalizers.Sequence([])
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("\u2581", scheme, False)
+        listed = settings.get("added_tokens_decoder") or {}
+        for number in sorted(listed, key=int):
+            if backend.token_to_id(listed[number]["content"]) is None:
+                backend.add_tokens([tokenizers.AddedToken(**listed[number])])
+        if (after := backend.to_str()) != before:
+            self._files["tokenizer.json"] = after.encode()
+            self.vocab_size = max(backend.get_vocab().values()) + 1
+
     @property
     def named_tokens(self) -> dict[str, str]:
         """Such as bos_token, which a chat template may use."""
@@ -184,10 +206,10 @@ class HuggingFaceTokenizer(_Backed):
         texts = ((name, x.get("content") if isinstance(x, dict) else x) for name, x in stated)
         return {name: text for name, text in texts if isinstance(text, str)}
 
-    @property
-    def special_tokens(self) -> dict[str, int]:
+    def added_tokens(self, *, special: bool = False) -> dict[str, int]:
+        """Those that are found whole in any text; with `special`, only the control tokens."""
         added = self._chat_backend.get_added_tokens_decoder().items()
-        return {token.content: number for number, token in added if token.special}
+        return {token.content: number for number, token in added if token.special or not special}
 
     def encode_rendered(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids and offsets for a chat template's text. No special token is added."""
@@ -196,14 +218,17 @@ class HuggingFaceTokenizer(_Backed):
 
     @cached_property
     def _chat_backend(self) -> Any:
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.post_processor = None  # It would add a second BOS, and trim spaces off offsets.
+        described = json.loads(self._backend.to_str())
+        described["post_processor"] = None  # It would add a second BOS, and trim offsets.
         # Special tokens are found before the text is normalised, and so the mark hides them.
+        for token in described["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(described))
         unmark = tokenizers.normalizers.Replace(TEXT_MARK, "")
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = tokenizers.normalizers.Sequence([unmark, *own])
         # As in transformers, the tokens that the settings name are special ones.
-        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        added = {token["content"] for token in described["added_tokens"]}
         named = (x for x in self.named_tokens.values() if backend.token_to_id(x) is not None)
         backend.add_special_tokens([token for token in named if token not in added])
         return backend

@@ -23,6 +23,11 @@ def describe_chats(sources: ChatSources, tokenizer: Tokenizer, seq_length: int) 
                 f"they make {more:,} more sequences than chats: a chat is cut where the template "
                 "rewrites an earlier turn and, with --sft, at each system turn"
             )
+    elif count := sum(part.chats for part in (*sources.valid, *sources.test)):
+        notices.append(
+            f"evaluating {count:,} chats: those that --split holds out of --data, or all of "
+            "--valid-data-path"
+        )
     if shown := train or next(iter(sources.valid), None):
         example = marked(*shown.first(), tokenizer, shorten=True)
         notices.append(f"only the tokens in [[ ]] have a loss: {example}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from megazero.config.run import RunConfig
 from megazero.data import held_out
 from megazero.data.chat.dataset import ChatFiles, ChatSources
+from megazero.data.chat.template import run_tokenizer
 from megazero.data.custom import (
     CustomSamples,
     CustomSources,
@@ -179,8 +180,7 @@ class DataLoaders:
         test: Sequence[ReadySamples]
         if isinstance(sources, ChatSources):
             valid, test = sources.valid, sources.test
-            tokenizer = load_tokenizer(config.tokenizer)
-            self._notices += describe_chats(sources, tokenizer, config.data.seq_length)
+            self._notices += describe_chats(sources, run_tokenizer(config), config.data.seq_length)
         else:
             valid, test = ([split] if split else [] for split in sources[1:])
             if training.eval_interval and not valid:

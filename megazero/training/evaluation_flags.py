@@ -85,7 +85,12 @@ def _flags_of(checkpoint: Checkpoint, given: Settings) -> dict[str, Any]:
     if not any(map(given.given, ("dataset", "mock_data"))) and not _names_tokens(given):
         names += _CHATS  # Data of the checkpoint's own kind.
     flags = {name: stored[name] for name in names if name in stored}
-    if base := stored_base(checkpoint):
+    if (base := stored_base(checkpoint)) and not given["init_from_hf"]:
+        if not (base.revision or Path(base.name).is_dir()):
+            raise UsageError(
+                f"{checkpoint.folder} holds adapters, and their base is no longer at {base.name}; "
+                "give its place with --init-from-hf"
+            )
         flags["init_from_hf"] = base.name
     if not any(map(given.given, _TOKENIZER)):  # Its own copy: the original may have moved.
         own = stored_tokenizer_config(checkpoint)

@@ -42,7 +42,7 @@ def exported_configs(
 def end_of_turn(tokenizer: Tokenizer) -> int | None:
     """Of a tokenizer that has a chat template."""
     assert isinstance(tokenizer, HuggingFaceTokenizer)
-    return tokenizer.special_tokens.get(ChatTemplate(tokenizer).end_of_turn or "")
+    return tokenizer.added_tokens().get(ChatTemplate(tokenizer).end_of_turn or "")
 
 
 def export_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> str | None:

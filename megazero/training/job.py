@@ -15,8 +15,8 @@ from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
 from megazero.config.validation import check_layout
 from megazero.config.values import refusal
+from megazero.data.chat.template import run_tokenizer
 from megazero.data.sources import check_sources
-from megazero.data.tokenizers import load_tokenizer
 from megazero.errors import UsageError
 from megazero.models.registry import hf_from_model
 from megazero.training.chat_flags import resolve_with_data
@@ -79,7 +79,7 @@ def prepare_job(
         parsed = resolve_with_data(settings, world_size)
     config = parsed.config
     check_sources(config.data)
-    tokenizer = load_tokenizer(config.tokenizer)
+    tokenizer = run_tokenizer(config)
     model = replace(config.model, vocab_size=config.model.vocab_size or tokenizer.vocab_size)
     if model.vocab_size < tokenizer.vocab_size:
         raise UsageError(

@@ -91,6 +91,8 @@ class _Loop:
         except Unhealthy:
             self._saver.finish()  # A save in the background holds an earlier state.
             raise
+        if self._trainer.progress.iteration and not self._trainer.progress.trained_samples:
+            self._reporter.notice("every step so far was skipped, so the weights have not changed")
         self._saver.save()
         if stopped := stopped or self._evaluate_at_end():
             self._reporter.notice(stopped)

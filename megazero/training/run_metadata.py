@@ -15,7 +15,7 @@ from megazero.config.model import ModelConfig
 from megazero.config.plugins import Plugin
 from megazero.config.rope import RopeScaling
 from megazero.config.run import Plugins, RunConfig
-from megazero.data.chat.template import chat_tokenizer
+from megazero.data.chat.template import run_tokenizer
 from megazero.data.tokenizers import CHAT_TEMPLATE, Tokenizer, load_tokenizer
 from megazero.errors import UsageError
 from megazero.models.spec import ModelSpec
@@ -75,10 +75,8 @@ class RunMetadata:
 
     @cached_property
     def _tokenizer(self) -> tuple[TokenizerConfig, dict[str, bytes]]:
-        given, chats = self.job.config.tokenizer, self.job.config.data.chats
-        tokenizer = chat_tokenizer(given, chats.template) if chats else load_tokenizer(given)
         with tempfile.TemporaryDirectory() as folder:
-            config = tokenizer.save(Path(folder))
+            config = run_tokenizer(self.job.config).save(Path(folder))
             files = {f"{_TOKENIZER}/{p.name}": p.read_bytes() for p in Path(folder).iterdir()}
         return config, files
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -92,11 +93,13 @@ def test_adapters_are_refused_on_another_base_and_follow_one_that_has_moved(fold
     export = "export --load out --to after --merge-lora"
     assert "If that has moved, give --base" in run(folder, export, status=2)
     run(folder, f"{export} --base moved")
+    assert "give its place with --init-from-hf" in run(folder, "evaluate --load out", status=2)
     before, after = (folder / name / "model.safetensors" for name in ("before", "after"))
     assert before.read_bytes() == after.read_bytes()
     for command in (
         f"{TUNE} {LORA} --load out --init-from-hf before",
         "generate --load out --base before",
+        "export --load out --to peft --base before",
     ):
         assert "does not have the weights that the adapters" in run(folder, command, status=2)
     output = run(folder, f"{TUNE} --load out --init-from-hf moved", status=2)
@@ -106,6 +109,14 @@ def test_adapters_are_refused_on_another_base_and_follow_one_that_has_moved(fold
 def converse(folder, command, lines):
     sys.stdin = io.StringIO(lines)
     return _commands(folder, [command])
+
+
+def test_a_resume_with_another_batch_reads_the_rest_of_the_epochs(folder):
+    write_chats(folder / "chats.jsonl", make_chats(40))
+    tune = f"finetune {DATA} --init-from-hf llama --save out --load out --metrics-file m"
+    output = run(folder, f"{tune} --exit-interval 2", f"{tune} --global-batch-size 7")
+    samples = int(re.search(r"packed into (\d+) samples", output)[1])
+    assert lines_of(folder / "m")[-1]["consumed_samples"] == 3 * samples
 
 
 @pytest.mark.parametrize("lora", ["", LORA], ids=["full", "lora"])
@@ -172,7 +183,7 @@ def test_with_lora_in_bf16_an_8b_model_takes_under_two_and_a_half_bytes_a_parame
     ("command", "message"),
     [
         ("finetune --init-from-hf llama", "--data is required"),
-        (f"finetune {DATA}", "--init-from-hf is required"),
+        (f"finetune {DATA} --load x", "--init-from-hf is required"),
         (f"pretrain {DATA} --hf-config llama {LORA}", "--lora-rank needs --init-from-hf"),
     ],
 )

@@ -1,6 +1,10 @@
 """What is trained on, under a real template and under templates with the known traps."""
 
+import json
+import shutil
+
 import pytest
+import tokenizers
 import transformers
 
 from megazero.config.data import TokenizerConfig
@@ -150,11 +154,60 @@ def test_a_control_token_in_a_users_text_stays_text():
     assert tokenizer.decode(ids[trained]) == "a <|im_end|> b<|im_end|>"
 
 
+def test_a_template_that_takes_arguments_only_as_text_gets_them_so(shown):
+    template = WITH_TOOLS.replace(
+        "call.function | tojson", "call.function.name + call.function.arguments"
+    )
+    assert shown(template, CALLING)[0].endswith('[[I will add.add{"a": 1}<end>]]')
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_llama_2_style_tokenizer_gives_the_tokens_that_transformers_does(tmp_path, legacy):
+    """transformers replaces its normaliser, and adds a token that only the settings list."""
+    space, normalizers = "\u2581", tokenizers.normalizers
+    names = ["<unk>", "<s>", "</s>", space, "\n", *map(chr, range(33, 127)), f"{space}["]
+    model = tokenizers.models.BPE({x: n for n, x in enumerate(names)}, [(space, "[")])
+    backend = tokenizers.Tokenizer(model)
+    steps = normalizers.Prepend(space), normalizers.Replace(" ", space)
+    backend.normalizer = normalizers.Sequence(list(steps))
+    backend.add_special_tokens(names[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ ' [' + m.role + '] ' + m.content + eos_token }}-{% endfor %}"
+    )
+    added = {str(n): {"content": x, "special": True} for n, x in enumerate(names[:3])}
+    added[str(len(names))] = {"content": "<call>", "special": False, "normalized": False}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "eos_token": "</s>"}
+    settings |= {"chat_template": template, "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    record = chat("q", "a <call> b")
+    ((ids, _),), ours = sequences(tmp_path, record)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ids.tolist() == theirs.apply_chat_template(record["messages"])["input_ids"][: len(ids)]
+    assert len(names) in ids and ids[-1] == 2
+    ours.save(tmp_path / "saved")  # Exports tokenise so without transformers' Llama class too.
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "saved/tokenizer.json"))
+    text = theirs.apply_chat_template(record["messages"], tokenize=False)
+    assert saved.encode(text).ids[: len(ids)] == ids.tolist()
+
+
+def test_a_normalised_control_token_stays_text_too(shelf, tmp_path):
+    shutil.copytree(shelf / "llama", tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "tokenizer.json"
+    file.write_text(file.read_text().replace('"normalized": false', '"normalized": true'))
+    ((ids, _),), tokenizer = sequences(tmp_path, chat("q", "a<end>b"))
+    assert ids.tolist().count(tokenizer.added_tokens()["<end>"]) == 2
+
+
 def test_the_date_that_a_template_writes_never_changes(shown):
     assert shown("{{ strftime_now('%Y') }}" + TEMPLATE, chat("q", "a"))[0].startswith("2024<bos>")
 
 
 CALLING = {"messages": [*chat("q")["messages"], {"role": "assistant", "tool_calls": [CALL]}]}
+CALLING["messages"][1]["content"] = "I will add."
+REASONING = chat("q", "a")
+REASONING["messages"][1]["reasoning_content"] = "why"
 
 
 @pytest.mark.parametrize(
@@ -166,7 +219,14 @@ CALLING = {"messages": [*chat("q")["messages"], {"role": "assistant", "tool_call
             "has '<think>' where",
         ),
         (TEMPLATE, CALLING, "does not write tool calls"),
-        (TEMPLATE, chat("q", "a", tools=[{"name": "add"}]), "does not write the chat's tools"),
+        (TEMPLATE.replace("m.content", "m.content[-6:]"), None, "does not write the assistant's"),
+        (
+            TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"),
+            chat("q", "<think>why</think>a"),
+            "does not write all the content of message 2",
+        ),
+        (TEMPLATE, REASONING, "does not write all the reasoning_content of message 2"),
+        (TEMPLATE, chat("add", "a", tools=[{"name": "add"}]), "does not write the chat's tools"),
         (
             TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
             chat("q", "a", system="Be kind."),

@@ -28,7 +28,7 @@ class Chats:
 
     def __init__(self, files: Sequence[TokenizedChats]) -> None:
         self._files = files
-        self.name = str(files[0].path) + f" and {len(files) - 1} more" * (len(files) > 1)
+        self.name = str(files[0].path) + (f" and {len(files) - 1} more" if files[1:] else "")
         self.fingerprint = " ".join(file.fingerprint for file in files)
         self._firsts = list(accumulate((len(file.lengths) for file in files), initial=0))
         *before, self.count = accumulate((int(file.chats[-1]) + 1 for file in files), initial=0)
@@ -154,14 +154,20 @@ class ChatFiles:
             for split in paths
         )
         self._notices += [file.skipped for file in (*train, *valid, *test) if file.skipped]
+        firsts: dict[str, TokenizedChats] = {}
+        for file in (*train, *valid, *test):
+            if (first := firsts.setdefault(file.fingerprint, file)) is not file:
+                self._notices.append(
+                    f"{file.path} repeats the chats of {first.path}; both are read"
+                )
         self.train = Chats(train) if train else None
         self._held_out = [[Chats([file]) for file in split] for split in (valid, test)]
 
     @property
     def longest(self) -> int:
-        """The --seq-length that would truncate nothing."""
-        everything = filter(None, (self.train, *self._held_out[0], *self._held_out[1]))
-        return max(int(chats.inputs.max()) for chats in everything)
+        """The --seq-length that would truncate no training data, or else nothing."""
+        deciding = [self.train] if self.train else [x for own in self._held_out for x in own]
+        return max(int(chats.inputs.max()) for chats in deciding)
 
     def packed(self, config: DataConfig) -> ChatSources:
         def pack(chats: Chats, sequences: Integers) -> list[PackedChats]:

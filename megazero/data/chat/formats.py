@@ -1,6 +1,7 @@
 """A record in any of the usual formats, as the messages that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ Message = dict[str, Any]
 
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))
-_OTHERS = ("input", "system", "history", "tools", "chat_template_kwargs", "chosen")
+_OTHERS = ("input", "system", "history", "tools", "chat_template_kwargs", "chosen", "label")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # All that is read of a record.
-KEYS = (*_LISTS, *_PAIRS[0], *_PAIRS[1], *_OTHERS)
+KEYS = (*_LISTS, *_PAIRS[0], *_PAIRS[1], *_OTHERS, *_MEDIA)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -30,11 +33,16 @@ class Chat(NamedTuple):
 
 def parse_chat(record: Mapping[str, Any]) -> Chat:
     """Raises UsageError, without the place."""
-    # A table that holds several formats has empty cells for the others' keys.
-    fields = {key.strip().lower(): x for key, x in record.items() if x is not None and x != ""}
+    # A table that holds several formats has empty cells for the others' keys, or NaN.
+    fields = {k.strip().lower(): x for k, x in record.items() if x not in (None, "") and x == x}
+    _refuse_other_tasks(fields)
     messages = _messages(fields, list(record))
-    if (system := fields.get("system")) and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": system}))
+    if "system" in fields:
+        system = _message({"role": "system", "content": fields["system"]})
+        if messages[0]["role"] != "system":
+            messages.insert(0, system)
+        elif messages[0]["content"] != system["content"]:
+            raise UsageError("its key `system` differs from its system message; keep one")
     weights = [message.pop("weight", 1) for message in messages]
     # A greeting that opens a chat answers nothing, and templates have no prompt for it.
     answers = [n for n, x in enumerate(messages) if n and weights[n] and x["role"] == "assistant"]
@@ -44,9 +52,9 @@ def parse_chat(record: Mapping[str, Any]) -> Chat:
         needs_text = number in answers or message["role"] == "user"
         if needs_text and not (message["content"].strip() or "tool_calls" in message):
             raise UsageError(f"its message {number + 1} ({message['role']}) is empty")
-    variables = _decoded(fields.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
-    if tools := _decoded(fields.get("tools", []), list, "tools"):
-        variables["tools"] = [_decoded(tool, dict, "each of the tools") for tool in tools]
+    variables = _from_json(fields.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
+    if tools := _from_json(variables.pop("tools", None) or fields.get("tools", []), list, "tools"):
+        variables["tools"] = [_from_json(tool, dict, "each of the tools") for tool in tools]
     chat = Chat(messages[: answers[-1] + 1], answers, variables)
     checked_text("the chat", json.dumps(chat, ensure_ascii=False))
     return chat
@@ -62,13 +70,20 @@ def conversations(chat: Chat) -> list[Chat]:
     return found
 
 
-def _messages(fields: Mapping[str, Any], keys: list[str]) -> list[Message]:
-    if key := next(filter(fields.__contains__, _LISTS), None):
-        if listed := _decoded(fields[key], list, key):
-            return list(map(_message, listed))
-        raise UsageError(f"its {key} are empty")
+def _refuse_other_tasks(fields: Mapping[str, Any]) -> None:
+    if media := [key for key in _MEDIA if fields.get(key) not in (None, [], "[]")]:
+        raise UsageError(f"it has {media[0]}, and only text can be trained on")
     if "chosen" in fields and "completion" not in fields:
         raise UsageError("it is a preference pair; to train on `chosen`, rename that `completion`")
+    if "completion" in fields and str(fields.get("label")).lower() == "false":
+        raise UsageError("its label is false, which marks an answer that must not be learnt")
+
+
+def _messages(fields: Mapping[str, Any], keys: list[str]) -> list[Message]:
+    if key := next(filter(fields.__contains__, _LISTS), None):
+        if listed := _from_json(fields[key], list, key):
+            return list(map(_message, listed))
+        raise UsageError(f"its {key} are empty")
     given = [key.strip().lower() for key in keys]
     for ask, answer in _PAIRS:
         if ask in given and answer in given:
@@ -79,11 +94,11 @@ def _messages(fields: Mapping[str, Any], keys: list[str]) -> list[Message]:
             "completion, or instruction and output"
         )
     prompt = fields.get(ask, "")
-    if ask == "instruction":
-        parts = (_text(fields[key], key) for key in ("instruction", "input") if key in fields)
+    if "input" in fields:
+        parts = (_text(fields[key], key) for key in (ask, "input") if key in fields)
         prompt = "\n\n".join(filter(str.strip, parts))
     earlier = []
-    for pair in _decoded(fields.get("history", []), list, "history"):
+    for pair in _from_json(fields.get("history", []), list, "history"):
         if not (isinstance(pair, list) and len(pair) == 2):
             raise UsageError("its history must be a list of [question, answer] pairs")
         earlier += _turns(pair[0], "user") + _turns(pair[1], "assistant")
@@ -93,6 +108,8 @@ def _messages(fields: Mapping[str, Any], keys: list[str]) -> list[Message]:
 
 def _turns(value: Any, role: str) -> list[Message]:
     """A prompt or a completion is text, or messages."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        value = _from_json(value, list, "a prompt or a completion that holds messages")
     listed = value if isinstance(value, list) else [{"role": role, "content": value}]
     return list(map(_message, listed))
 
@@ -117,7 +134,7 @@ def _message(given: Any) -> Message:
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     message |= {"role": role, "content": _text(content, "a message's content")}
-    if calls := calls and _decoded(calls, list | dict, "tool_calls"):
+    if calls := calls and _from_json(calls, list | dict, "tool_calls"):
         message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
     return message
 
@@ -132,7 +149,7 @@ def _is_parts(content: Any) -> bool:
 def _text(value: Any, name: str) -> str:
     if _is_parts(value):
         return "".join(part["text"] for part in value)
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+    if type(value) in (int, float) and value == value:
         return str(value)  # Spreadsheets and dataframes store the answer 42 as a number.
     if not isinstance(value, str):
         raise UsageError(f"{name} must be text, not {repr(value)[:60]}")
@@ -144,12 +161,12 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UsageError(f"a tool call must name its function, and one is {repr(call)[:60]}")
-    arguments = _decoded(function.get("arguments") or {}, dict, "a tool call's arguments")
+    arguments = _from_json(function.get("arguments") or {}, dict, "a tool call's arguments")
     named = {"name": function["name"], "arguments": arguments}
     return {"type": "function", **{k: x for k, x in call.items() if k == "id"}, "function": named}
 
 
-def _decoded(value: Any, kind: Any, name: str) -> Any:
+def _from_json(value: Any, kind: Any, name: str) -> Any:
     """A table's cell holds a list or an object as JSON."""
     try:
         decoded = json.loads(value, strict=False) if isinstance(value, str) else value

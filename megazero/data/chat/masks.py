@@ -9,18 +9,21 @@ reasoning. That answer then gets a sequence of its own, which ends with it. So e
 trained once, after the very text that would prompt it.
 """
 
+import re
 from collections.abc import Iterator
 from os.path import commonprefix
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megazero.data.chat.formats import Chat
+from megazero.data.chat.formats import Chat, Message
 from megazero.data.chat.template import PROBE, ChatTemplate
 from megazero.data.tokenizers import HuggingFaceTokenizer
 from megazero.errors import UsageError
 
+# A template may move these, or add them, and still write all of an answer.
+_WITHOUT_MEANING = re.compile(r"\s+|</?think>")
 _ADVICE = "give a --chat-template that does"
 
 
@@ -62,26 +65,39 @@ def _through_answer(chat: Chat, number: int, template: ChatTemplate) -> tuple[st
             f"prompt, which has {prompt[same:][:40]!r} where the chat has {text[same:][:40]!r}; "
             + _ADVICE
         )
-    for call in chat.messages[number].get("tool_calls", ()):
-        if call["function"]["name"] not in text[len(prompt) :]:
-            raise UsageError(f"the chat template does not write tool calls; {_ADVICE}")
+    written = _WITHOUT_MEANING.sub("", text[len(prompt) :])
+    for key in ("content", "reasoning_content", "thinking"):
+        if _WITHOUT_MEANING.sub("", str(chat.messages[number].get(key, ""))) not in written:
+            raise UsageError(
+                f"the chat template does not write all the {key} of message {number + 1}, which "
+                f"is an answer; {_ADVICE}"
+            )
     return text.removesuffix(template.after_turn), len(prompt)
 
 
 def _require_all_written(chat: Chat, text: str, template: ChatTemplate) -> None:
     """Many templates pass over what they do not know, and the model would learn to make it up."""
+
+    def require(what: str, messages: list[Message], **variables: Any) -> None:
+        if PROBE not in template.render(messages, chat.variables | variables):
+            raise UsageError(f"the chat template does not write {what}; {_ADVICE}")
+
     for number, message in enumerate(chat.messages):
+        before, after = chat.messages[:number], chat.messages[number + 1 :]
         if message["content"].strip() not in text:  # It may only be quoted, or shortened.
-            probed = [*chat.messages[:number], message | {"content": PROBE}]
-            if PROBE not in template.render(probed + chat.messages[number + 1 :], chat.variables):
-                raise UsageError(
-                    f"the chat template does not write the text of message {number + 1} "
-                    f"({message['role']}); {_ADVICE}"
-                )
-    functions = (tool.get("function", tool) for tool in chat.variables.get("tools") or ())
-    names = [str(x["name"]) for x in functions if isinstance(x, dict) and "name" in x]
-    if names and not any(name in text for name in names):
-        raise UsageError(f"the chat template does not write the chat's tools; {_ADVICE}")
+            what = f"the text of message {number + 1} ({message['role']})"
+            require(what, [*before, message | {"content": PROBE}, *after])
+        if calls := message.get("tool_calls"):  # Some write only the first.
+            require("tool calls", [*before, message | {"tool_calls": _last_renamed(calls)}])
+    if tools := chat.variables.get("tools"):
+        require("the chat's tools", chat.messages, tools=_last_renamed(tools))
+
+
+def _last_renamed(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    *others, last = functions
+    if isinstance(last.get("function"), dict):
+        return [*others, last | {"function": last["function"] | {"name": PROBE}}]
+    return [*others, last | {"name": PROBE}]
 
 
 def _tokenized(text: str, answers: list[range], tokenizer: HuggingFaceTokenizer) -> MaskedTokens:

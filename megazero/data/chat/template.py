@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,8 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megazero.config.data import TokenizerConfig
 from megazero.config.files import read_text
+from megazero.config.run import RunConfig
 from megazero.data.chat.formats import Message
-from megazero.data.tokenizers import TEXT_MARK, HuggingFaceTokenizer, load_tokenizer
+from megazero.data.tokenizers import TEXT_MARK, HuggingFaceTokenizer, Tokenizer, load_tokenizer
 from megazero.errors import UsageError
 
 PROBE = "Xq7probe"  # Text that no template writes of its own.
@@ -27,11 +28,18 @@ _TODAY = datetime(2024, 7, 26)
 _JINJA = re.compile(r"\{[{%]")
 
 
+def run_tokenizer(config: RunConfig) -> Tokenizer:
+    if config.data.chats is None:
+        return load_tokenizer(config.tokenizer)
+    return chat_tokenizer(config.tokenizer, config.data.chats.template)
+
+
 def chat_tokenizer(config: TokenizerConfig, template: str | None) -> HuggingFaceTokenizer:
     """`template` is --chat-template's value. The tokenizer's saved files then hold that one."""
     tokenizer = load_tokenizer(config)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise UsageError(f"chats need a Hugging Face tokenizer, and this one is {config.kind}")
+    tokenizer.follow_transformers()
     if template is not None:
         tokenizer.replace_chat_template(_named_template(template))
     return tokenizer
@@ -70,13 +78,13 @@ class ChatTemplate:
         _, written, ending = text.partition(PROBE)
         if not written:
             raise UsageError("the chat template does not write the assistant's answers")
-        specials = sorted(tokenizer.special_tokens, key=len, reverse=True)
-        end = _any_of(specials).search(ending)
+        end = _any_of(filter(str.strip, tokenizer.added_tokens())).search(ending)
         self.end_of_turn = end[0] if end else None
         # What follows that token belongs to no answer: most often a line break.
         self.after_turn = ending[end.end() :] if end else ""
-        ends = self._tokens.get("bos_token"), self._tokens.get("eos_token")
-        self._control = _any_of([token for token in specials if token in text or token in ends])
+        ends = (self._tokens.get(name, "") for name in ("bos_token", "eos_token"))
+        own = " ".join([text, *ends, *tokenizer.chat_templates.values()])
+        self._control = _any_of(x for x in tokenizer.added_tokens(special=True) if x in own)
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, prompt: bool = False
@@ -84,10 +92,14 @@ class ChatTemplate:
         """With `prompt`, it ends where the assistant's next answer begins."""
         name = "tool_use" if "tools" in variables and "tool_use" in self._templates else "default"
         given = {"tools": None, "documents": None, **self._tokens, **variables}
+        render = functools.partial(
+            self._templates[name].render, given, add_generation_prompt=prompt
+        )
         try:
-            return self._templates[name].render(
-                given, messages=messages, add_generation_prompt=prompt
-            )
+            try:
+                return render(messages=messages)
+            except TypeError:  # Some templates take tool calls only in OpenAI's form.
+                return render(messages=list(map(_in_openais_form, messages)))
         except Exception as error:  # A template is a program, and can raise anything.
             raise UsageError(f"the chat template fails: {error}") from None
 
@@ -105,8 +117,18 @@ class ChatTemplate:
         return value
 
 
-def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+def _in_openais_form(message: Message) -> Message:
+    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    calls = list(map(encoded, message.get("tool_calls", ())))
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class _Generation(Extension):

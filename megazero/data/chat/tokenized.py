@@ -117,9 +117,11 @@ def _build(path: Path, tokenizer: HuggingFaceTokenizer, prepacked: bool, skip_ba
             f"cannot keep the tokens of {path} in {tempfile.gettempdir()} ({error.strerror}); "
             "set TMPDIR to a folder with more room"
         ) from None
-    skipped = f"skipped {bad:,} of {count + bad:,} chats; the first is {first_problem}" * bool(bad)
+    skipped = (
+        f"skipped {bad:,} of {count + bad:,} chats; the first is {first_problem}" if bad else ""
+    )
     if not count:
-        raise UsageError(f"{path} has no chats to read" + f": {skipped}" * bool(bad))
+        raise UsageError(f"{path} has no chats to read" + (f": {skipped}" if bad else ""))
     digest.update(lengths.tobytes() + numbers.tobytes())
     about = f"{digest.hexdigest()[:32]} {skipped}".encode(errors="backslashreplace")
     columns = (np.asarray(column, np.int32) for column in (lengths, first_trained, numbers))
