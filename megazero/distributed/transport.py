@@ -123,7 +123,10 @@ class ExchangeTransport(Transport):
 
     def reduce_scatter(self, shard: Tensor, full: Tensor) -> Work:
         slices = full.view(self.size, -1)
-        received = [torch.empty_like(shard) for _ in self._peers()]
+        # The first slice arrives where the sum goes, unless that holds this rank's own.
+        in_place = shard.data_ptr() == slices[self.rank].data_ptr()
+        received = [] if in_place else [shard]
+        received += [torch.empty_like(shard) for _ in self._peers()[len(received) :]]
         transfers = [self.receive(*pair) for pair in zip(received, self._peers(), strict=True)]
         transfers += [self.send(slices[peer], peer) for peer in self._peers()]
 
