@@ -6,7 +6,13 @@ from torch import Tensor, nn
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
 from megazero.engine.weights import buffers_of
-from megazero.engine.wrap_policy import sharded_parameters, spec_of, training_dtype, wrap_layers
+from megazero.engine.wrap_policy import (
+    bucket_size,
+    sharded_parameters,
+    spec_of,
+    training_dtype,
+    wrap_layers,
+)
 from megazero.errors import UsageError
 from megazero.zero.checksum import checksum
 from megazero.zero.dynamic.construction import Shards
@@ -27,7 +33,7 @@ def flatten_model(
     layer's units are made, so the model is never held twice.
     """
     layers, names = wrap_layers(model, config), sharded_parameters(model)
-    placement = Placement.of(config.zero, topology)
+    placement, capacity = Placement.of(config.zero, topology), bucket_size(model, config)
     owners: dict[FlatParamGroup, nn.Module | None] = {}
     copies: dict[str, int] = {}
     for layer in layers:
@@ -42,7 +48,7 @@ def flatten_model(
             placement,
             dtype=training_dtype(config),
             persistent=layer.owner is None,
-            bucket_size=config.bucket_size,
+            bucket_size=capacity,
         )
         for unit in units[name]:
             if with_masters and unit.trainable:

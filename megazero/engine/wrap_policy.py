@@ -12,6 +12,7 @@ from megazero.sharding.spec import ParamSpec, Segment
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_AMPLE_BUCKET = 2**23  # Elements. Beside this many, a collective's fixed cost no longer shows.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,19 @@ def training_dtype(config: EngineConfig) -> torch.dtype | None:
     return None if wanted == "float32" else getattr(torch, wanted)
 
 
+def bucket_size(model: nn.Module, config: EngineConfig) -> int:
+    """`reduce_bucket_size`, but a small one is raised towards the model's largest parameter.
+
+    That parameter is a unit in any case. transformers' "auto" is the width squared, which would
+    give every matrix of a small model collectives of its own.
+    """
+    largest = max((param.numel() for param in model.parameters()), default=0)
+    return max(config.bucket_size, min(largest, _AMPLE_BUCKET))
+
+
 def wrap_layers(model: nn.Module, config: EngineConfig) -> list[WrappedLayer]:
     """A layer is a block, or whatever module outside the blocks fits a bucket."""
-    left = sharded_parameters(model)
+    left, capacity = sharded_parameters(model), bucket_size(model, config)
     for param, name in left.items():
         if param.is_complex() or (training_dtype(config) or param.dtype) not in _DTYPES:
             raise UsageError(
@@ -73,7 +84,7 @@ def wrap_layers(model: nn.Module, config: EngineConfig) -> list[WrappedLayer]:
         has_blocks = any(isinstance(inner, _CONTAINERS) for inner in module.modules())
         # The model itself is divided, or nothing would be sharded during its forward.
         indivisible = module is not model and (not has_blocks or (is_block and not is_container))
-        if indivisible and size <= config.bucket_size:
+        if indivisible and size <= capacity:
             yield from wrap(module.parameters(), module)
             return
         yield from wrap(module.parameters(recurse=False), module)
