@@ -16,6 +16,7 @@ from megazero.config.deepspeed.parse import EngineConfig
 from megazero.distributed.topology import Topology
 from megazero.engine.flatten import flatten_model
 from megazero.engine.watched import Calling, WatchedForward
+from megazero.engine.wgrad import fuse_wgrad
 from megazero.engine.wrap_policy import sharded_parameters
 from megazero.errors import RunError, UsageError
 from megazero.sharding.parameter import ShardedParam
@@ -32,6 +33,12 @@ _COPY_TOLERANCE = 1e-2
 def model_of(param: Tensor) -> "ShardedModel | None":
     manager = manager_of(param)
     return cast(ShardedModel, manager.owner) if isinstance(manager, ParamCoordinator) else None
+
+
+def _open_main_grad(param: Tensor, has_read: bool) -> ShardedParam | None:
+    """It looks the model up, as the module may have gone to another engine since."""
+    model = model_of(param)
+    return None if model is None else model.open_main_grad(param, has_read)
 
 
 class ShardedModel:
@@ -83,6 +90,10 @@ class ShardedModel:
         for unit in self.state.units:
             for sharded in unit.sharded_params:
                 self._watch_gradient(unit, sharded)
+        # Below stage 2 a buffer holds earlier micro-batches, so the sums' order would change.
+        if self.trains and config.zero.stage >= 2:
+            for inner in module.modules():
+                fuse_wgrad(inner, _open_main_grad)
         self._watch_calls(owners)
         # Around the module's own hooks too, which may read its parameters.
         self.forward = WatchedForward(module.__call__, self._forwarding, inner=False)
@@ -125,6 +136,18 @@ class ShardedModel:
         # stage 3 the wait costs nothing: the next all-gather queues behind that reduction anyway.
         if self.state.placement.config.stage == 3:
             self.state.reductions.free_buffers()
+
+    def open_main_grad(self, param: Tensor, has_read: bool) -> ShardedParam | None:
+        """For a write that bypasses `param.grad`. None where a gradient is not simply added."""
+        in_backward = self._pass is not ModelPass.NONE and torch._C._is_fwd_grad_enabled()
+        if not in_backward or param not in self._trained:
+            return None
+        unit, index = self.coordinator.places[param]
+        if has_read and len(unit.sharded_params) == 1:  # So a head is never beside its gradient.
+            self.coordinator.has_read(unit)
+        unit.gradients.open()
+        self._used.add(unit.sharded_params[index])
+        return unit.sharded_params[index]
 
     def finish_gradients(self, fence: Fence, *, check_copies: bool = False) -> set[ShardedParam]:
         """Leave the step's gradient in the shards. Returns the parameters that any rank used."""

@@ -59,6 +59,9 @@ class ParamCoordinator:
         # One that is finished leaves a None, so that a tied head does not stay for all of backward.
         self._recent: list[FlatParamGroup | None] = []
         self._in_backward = False
+        # Calls of `has_read` in this backward, and the most in any.
+        self._reads: Counter[FlatParamGroup] = Counter()
+        self._most_reads: Counter[FlatParamGroup] = Counter()
         self._gathered_contexts = 0
         self._versions = {param: param._version for param in self.places}
 
@@ -96,7 +99,15 @@ class ParamCoordinator:
                 yield
         finally:
             self._in_backward = False
+            self._most_reads |= self._reads
+            self._reads.clear()
             self._trim_recent(0)
+
+    def has_read(self, unit: FlatParamGroup) -> None:
+        """Backward has used the whole unit. If that was the last time before, it goes at once."""
+        self._reads[unit] += 1
+        if self._reads[unit] == max(1, self._most_reads[unit]):
+            self._forget(unit)
 
     def finished_with(self, unit: FlatParamGroup) -> None:
         """Backward has made all of the unit's gradients."""
@@ -105,9 +116,7 @@ class ParamCoordinator:
             for hold in [hold for hold in self._frames[0] if hold[0] is unit]:
                 self._frames[0].remove(hold)
                 self._drop_hold(hold)
-        if unit in self._recent:
-            self._recent[self._recent.index(unit)] = None
-            self._release_if_idle(unit)
+        self._forget(unit)
 
     def demand(self, param: nn.Parameter, operands: Sequence[object]) -> None:
         unit, index = self.places[param]
@@ -271,6 +280,11 @@ class ParamCoordinator:
             self._recent.remove(unit)
         self._recent.append(unit)
         self._trim_recent(_RECENT)
+
+    def _forget(self, unit: FlatParamGroup) -> None:
+        if unit in self._recent:
+            self._recent[self._recent.index(unit)] = None
+            self._release_if_idle(unit)
 
     def _trim_recent(self, keep: int) -> None:
         while len(self._recent) > keep:
