@@ -1,6 +1,5 @@
 """The engine that `initialize` returns, with DeepSpeed's calls."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,31 +12,28 @@ from torch.utils._pytree import tree_map_only
 
 from megazero.config.deepspeed.parse import EngineConfig
 from megazero.config.optimization import LossScaleConfig
-from megazero.config.run import TrainingConfig
 from megazero.distributed.topology import Topology
 from megazero.engine import saving
-from megazero.engine.optimizers import disable_own_step, groups_by_parameter, is_adamw
-from megazero.engine.settings import EngineSettings
+from megazero.engine.optimizers import disable_own_step, groups_by_parameter
 from megazero.engine.sharded_model import ShardedModel
+from megazero.engine.update import EngineUpdate
 from megazero.engine.weights import gather_state_dict
-from megazero.errors import RunError, UsageError
+from megazero.errors import UsageError
 from megazero.kernels.selection.choice import choose_kernels
 from megazero.kernels.selection.workload import Workload
-from megazero.log import logger
 from megazero.optim.loss_scaler import LossScaler
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW
 from megazero.optim.torch_rule import TorchRule
 from megazero.zero.dynamic.voted_order import Fence
 
-_COPY_CHECK_INTERVAL = 100  # Steps.
 # For calls of DeepSpeed's engine that this one lacks.
 _INSTEAD = dict.fromkeys(
     ("train_batch", "eval_batch"), "call the engine, backward and step; pipelines are pretraining's"
 )
 
 
-class Engine(EngineSettings, nn.Module):
+class Engine(EngineUpdate, nn.Module):
     """Call it, `backward` and `step` on every micro-batch. Other attributes are `module`'s."""
 
     def __init__(
@@ -81,11 +77,11 @@ class Engine(EngineSettings, nn.Module):
         self._scaler = LossScaler(config.precision.loss_scale or for_autocast)
         self._syncing = True  # False inside no_sync().
         self._applied = False
-        self._said: set[str] = set()
+        self._said = set()
         self._accumulated = 0  # Micro-batches since the last update.
         self._boundary: bool | None = None
-        self._grad_norm: float | None = None
-        self._updated: set[Tensor] = set()  # Those that had a gradient in the last update.
+        self._grad_norm = None
+        self._updated = set()
         self._bad_steps = 0
         topology.watchdog.step = 1
         if optimizer is not None and self._torch_rule is not None:
@@ -285,24 +281,6 @@ class Engine(EngineSettings, nn.Module):
             )
         return self._model.full_gradients()
 
-    def get_global_grad_norm(self) -> float | None:
-        """Of the last update, before clipping. None before the first."""
-        return self._grad_norm
-
-    def get_grad_norms(self) -> dict[str, float]:
-        """The same for each parameter that had a gradient, by name. All ranks call it."""
-        self._model.coordinator.meet(Fence.GRAD_NORMS)
-        norms = self._sharded.grad_norms()
-        names = (name for name, param in self.module.named_parameters() if param in self._updated)
-        return {name: norms.get(name, 0.0) for name in names}
-
-    def get_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self._needed_optimizer("get_lr").param_groups]
-
-    @property
-    def loss_scale(self) -> float:
-        return self._scaler.scale
-
     def save_checkpoint(
         self,
         save_dir: str | os.PathLike[str],
@@ -350,92 +328,10 @@ class Engine(EngineSettings, nn.Module):
     def _checkpoints(self) -> saving.Checkpoints:
         return saving.Checkpoints(self, self._model, self._scaler, self._torch_rule, self._log)
 
-    @property
-    def _model(self) -> ShardedModel:
-        if self._shards.retired:
-            raise UsageError("this engine was destroyed, and another has its model; use that one")
-        return self._shards
-
     def _zeroing(self) -> AbstractContextManager[None]:
         self._shards.zero_grad()
         self._report_zeroing()
         return nullcontext()
-
-    def _report_zeroing(self) -> None:
-        if self._shards.zeroed_in_vain:
-            self._log_once(
-                "zero_grad() leaves the gradients that backward has added, and step() will apply "
-                "them; to drop them, call engine.discard_gradients() on all ranks"
-            )
-
-    def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
-        assert self._torch_rule is not None
-        model = self._model
-        model.coordinator.check_not_gathered("step")
-        model.check_parameters()
-        due = self.global_steps % _COPY_CHECK_INTERVAL == 0
-        used = model.finish_gradients(Fence.STEP, check_copies=due)
-        self._report_zeroing()  # Another rank may have called it.
-        if not used:
-            self._log(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
-        model.keep_all_edits()
-        groups = groups_by_parameter(optimizer)
-        self._sharded.rule = self._adamw if is_adamw(optimizer) else self._torch_rule
-        result = self._sharded.step(
-            lambda sharded: groups.get(sharded.param) if sharded in used else None,
-            self._scaler.scale,
-        )
-        model.clear_gradients()
-        for unit in model.state.units:  # The caller may read the parameters next.
-            unit.parameters.wait()
-
-        self._grad_norm, self._updated = result.grad_norm, {sharded.param for sharded in used}
-        self.global_steps += 1
-        self.global_samples += self.train_batch_size()
-        self.topology.watchdog.step = self.global_steps + 1
-        self._applied = not result.skipped
-        if result.skipped:
-            self._report_skip()
-        else:
-            if self._sharded.rule is self._torch_rule:
-                self._torch_rule.advance(self._updated)
-            self._bad_steps = 0
-            if self.lr_scheduler is not None:
-                self.lr_scheduler.step(**lr_kwargs)
-        self._scaler.update(result.skipped)
-        self._show_loss_scale(overflow=result.skipped)
-        if (interval := self._config.steps_per_print) and self.global_steps % interval == 0:
-            self._log(
-                f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}, "
-                f"grad_norm={result.grad_norm:.6g}"
-            )
-
-    def _show_loss_scale(self, *, overflow: bool) -> None:
-        """Where scripts read it under DeepSpeed."""
-        if self.optimizer is not None:
-            scale = self._scaler.scale
-            vars(self.optimizer).update(overflow=overflow, cur_scale=scale, loss_scale=scale)
-
-    def _report_skip(self) -> None:
-        self.skipped_steps += 1
-        skipped = f"step {self.global_steps} was skipped"
-        if self._scaler.can_fall:
-            self._log(f"{skipped}: the gradient overflowed at a loss scale of {self.loss_scale:g}")
-            return
-        self._log(f"{skipped}: its gradient is not finite")
-        self._bad_steps += 1
-        if self._bad_steps >= TrainingConfig.max_skipped_steps:
-            bad = [name for name, norm in self.get_grad_norms().items() if not math.isfinite(norm)]
-            # Backward spreads it from the last one towards the first.
-            cause = f"the gradient of {bad[-1]} is not finite" if bad else "the norm overflowed"
-            raise RunError(f"stopped after {self._bad_steps} skipped steps in a row: {cause}")
-
-    def _needed_optimizer(self, call: str) -> Optimizer:
-        if self.optimizer is None:
-            raise UsageError(
-                f"{call} needs an optimizer; pass one, or put one in the configuration"
-            )
-        return self.optimizer
 
     def _refuse_if_destroyed(self, call: str) -> None:
         if self._model.destroyed:
@@ -443,15 +339,6 @@ class Engine(EngineSettings, nn.Module):
                 f"{call} needs the optimizer's state, which destroy() has freed; give "
                 "engine.module to initialize for a new engine"
             )
-
-    def _log(self, text: str) -> None:
-        if self.global_rank == 0:
-            logger.warning(text)
-
-    def _log_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._log(text)
 
 
 def _autocast_dtype(config: EngineConfig, device: torch.device) -> torch.dtype | None:
