@@ -126,4 +126,6 @@ _INSTEAD = (
 
 def advice_for(name: str) -> str:
     matching = (advice for parts, advice in _INSTEAD if any(p in name.lower() for p in parts))
-    return next(matching, "docs/deepspeed.md lists what it has; for the rest, use PyTorch's calls")
+    return next(
+        matching, "docs/deepspeed-scripts.md lists what it has; for the rest, use PyTorch's calls"
+    )

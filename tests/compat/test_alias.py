@@ -64,7 +64,7 @@ def _missing_names():
         ("from deepspeed.comm import all_gather_coalesced", "use torch.distributed"),
         ("deepspeed.init_inference", "generate with the model itself"),
         ("deepspeed.get_accelerator().create_op_builder", "use torch.cuda"),
-        ("deepspeed.unheard_of", "docs/deepspeed.md"),
+        ("deepspeed.unheard_of", "docs/deepspeed-scripts.md"),
     ):
         with pytest.raises((ImportError, AttributeError), match=advice):
             exec(statement, {"deepspeed": deepspeed})
