@@ -1,6 +1,7 @@
 """Causal attention in PyTorch: its fused kernels, unless there is dropout or a soft cap."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from megazero.errors import UsageError
+from megazero.kernels.attention_past import attend_to_past, can_attend_to_past
 from megazero.kernels.documents import document_lengths
 from megazero.kernels.dropout import dropped
 from megazero.kernels.interface import AttentionOptions
@@ -29,8 +31,8 @@ _WORTH_A_CALL = 32
 
 
 def checked(options: AttentionOptions, length: int) -> AttentionOptions:
-    """Without a window that covers the whole sequence. Every backend starts with this."""
-    starts, dropout, seeds, window, scale, softcap = options
+    """Without a window that covers all `length` keys. Every backend starts with this."""
+    _, dropout, seeds, window, scale, softcap, _ = options
     for name, number in ("window", window), ("scale", scale), ("softcap", softcap):
         # The libraries read 0 or -1 as none, each in its own way.
         if number is not None and not number > 0:
@@ -39,39 +41,53 @@ def checked(options: AttentionOptions, length: int) -> AttentionOptions:
         raise UsageError(f"attention's dropout of {dropout} needs seeds")
     if window is None or window < length:
         return options
-    return AttentionOptions(starts, dropout, seeds, None, scale, softcap)
+    return AttentionOptions(*options[:3], None, *options[4:])
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     length = query.shape[1]
-    options = checked(options, length)
+    options = checked(options, key.shape[1])
     if lengths := _long_documents(query, options):
-        documents = zip(*(x.flatten(0, 1).split(lengths) for x in (query, key, value)), strict=True)
-        alone = options._replace(document_starts=None)
-        results = [attention(q[None], k[None], v[None], alone)[0] for q, k, v in documents]
-        return torch.cat(results).view(query.shape)
+        return _by_documents(query, key, value, options, lengths)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if options.dropout or options.softcap:
         return _unfused(query, key, value, options)
     if options.document_starts is None and options.window is None:
-        return _causal(query, key, value, options.scale).transpose(1, 2)
+        if length == key.shape[2]:
+            return _causal(query, key, value, options.scale).transpose(1, 2)
+        if can_attend_to_past(query, key, value):
+            return attend_to_past(query, key, value, options.scale).transpose(1, 2)
     rows = _block_rows(length) if options.window else length
     return _by_blocks(_masked, rows, query, key, value, options)
 
 
-def _long_documents(query: Tensor, options: AttentionOptions) -> list[int]:
+def _long_documents(query: Tensor, options: AttentionOptions) -> list[list[int]]:
     """Their lengths, where attending to each apart is faster. A mask spares a CPU no work."""
     starts = options.document_starts
     # Dropout's masks go by a token's place in its sample, and a compiled graph has fixed shapes.
     if starts is None or not query.is_cpu or options.dropout or torch.compiler.is_compiling():
         return []
     lengths = document_lengths(starts)
-    return lengths if starts.numel() >= _WORTH_A_CALL * len(lengths) else []
+    return lengths if starts.numel() >= _WORTH_A_CALL * sum(map(len, lengths)) else []
+
+
+def _by_documents(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, lengths: list[list[int]]
+) -> Tensor:
+    alone, past = options._replace(document_starts=None), key.shape[1] - query.shape[1]
+    results = []
+    for queries, keys, values, own in zip(query, key, value, lengths, strict=True):
+        counts = [min(n, max(0, stop - past)) for n, stop in zip(own, accumulate(own), strict=True)]
+        documents = zip(queries.split(counts), keys.split(own), values.split(own), strict=True)
+        results += [
+            attention(q[None], k[None], v[None], alone)[0] for q, k, v in documents if len(q)
+        ]
+    return torch.cat(results).view(query.shape)
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """The same with cuDNN first in line, where PyTorch does not put it on every card."""
-    options = checked(options, query.shape[1])
+    options = checked(options, key.shape[1])
     if options.document_starts is not None or options.window:
         return attention(query, key, value, options)  # It would build a plan for each block's mask.
     order = [
@@ -122,16 +138,16 @@ def _by_blocks(
 
     A block gets the keys from its first query's window to its last query, and where those stop.
     """
-    length, window = query.shape[2], options.window
-    recompute = length > LONGEST_WHOLE_MASK and (
-        options.document_starts is not None or window is not None or options.softcap is not None
-    )
+    length, window, past = query.shape[2], options.window, key.shape[2] - query.shape[2]
+    masks = options.document_starts is not None or window is not None or not options.dropout
+    recompute = key.shape[2] > LONGEST_WHOLE_MASK and (masks or options.softcap is not None)
     if recompute:
         rows = min(rows, MASK_ROWS)
     blocks = []
     for index, block in enumerate(query.split(rows, dim=2) if length > rows else [query]):
-        stop = index * rows + block.shape[2]
-        seen = slice(max(0, index * rows - window + 1) if window else 0, stop)
+        first = past + index * rows
+        stop = first + block.shape[2]
+        seen = slice(max(0, first - window + 1) if window else 0, stop)
         arguments = block, key[:, :, seen], value[:, :, seen], stop, options, *rest
         if recompute:
             out = checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -176,11 +192,14 @@ def _unfused(query: Tensor, key: Tensor, value: Tensor, options: AttentionOption
     row_keys = None
     if options.dropout:
         assert options.seeds is not None
-        row_keys = derive(options.seeds.unsqueeze(-1), torch.arange(length, device=query.device))
+        places = options.first_key + torch.arange(key.shape[2], device=query.device)
+        row_keys = derive(options.seeds.unsqueeze(-1), places)
     # Scores rounded to 16 bits would lose most of a softmax's accuracy.
     wide = torch.promote_types(query.dtype, torch.float32)
-    query, key = query.to(wide) * (options.scale or size**-0.5), key.to(wide).contiguous()
-    arguments = query, key, value.contiguous(), options, row_keys
+    query = query.to(wide) * (options.scale or size**-0.5)
+    if length == key.shape[2]:  # A copy of other ranks' keys would be kept for backward.
+        key, value = key.to(wide).contiguous(), value.contiguous()
+    arguments = query, key, value, options, row_keys
     out = _by_blocks(_unfused_block, _block_rows(length), *arguments).contiguous()
     return out / (1 - options.dropout) if options.dropout else out
 
@@ -195,12 +214,13 @@ def _unfused_block(
 ) -> Tensor:
     (batch, heads, rows, size), (_, kv_heads, columns, _) = query.shape, key.shape
     # A group's heads are stacked as rows, so that keys and values are not repeated.
-    scores = query.reshape(batch, kv_heads, -1, size) @ key.mT
+    scores = query.reshape(batch, kv_heads, -1, size) @ key.to(query.dtype).mT
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     hidden = torch.where(_visible(query, key, stop, options), 0, -torch.inf)
     weights = (scores.view(batch, heads, rows, columns) + hidden).softmax(-1).to(value.dtype)
     if row_keys is not None:
-        gone = dropped(row_keys[:, :, stop - rows : stop], columns, options.dropout, stop - columns)
+        first = options.first_key + stop - columns
+        gone = dropped(row_keys[:, :, stop - rows : stop], columns, options.dropout, first)
         weights = torch.where(gone, 0, weights)
     return (weights.view(batch, kv_heads, -1, columns) @ value).view(query.shape)

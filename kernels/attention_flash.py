@@ -8,7 +8,7 @@ its own autograd function. None of them has our dropout, and PyTorch's has no so
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -17,13 +17,16 @@ import torch
 from torch import Tensor
 
 from megazero.kernels import attention as plain
-from megazero.kernels.attention_layout import aligned, gradient_buffer
+from megazero.kernels.attention_layout import aligned, gradient_buffer, gradients
 from megazero.kernels.documents import DocumentGroup, document_groups
 from megazero.kernels.interface import AttentionOptions
 from megazero.kernels.opaque import opaque
 
 # What each package compiles. FlashAttention 4 also installs a `flash_attn`, which has neither.
 EXTENSIONS = {"flash-attn-2": "flash_attn_2_cuda", "flash-attn-3": "flash_attn_3._C"}
+
+
+Gradients = Sequence[Tensor]  # dQ, dK and dV.
 
 
 class Scores(NamedTuple):
@@ -43,9 +46,9 @@ class Library(Protocol):
         """From query, key and value: the output, and each query's log-sum-exp."""
 
     def backward(
-        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+        self, *saved: Tensor, into: Gradients, documents: DocumentGroup | None, scores: Scores
     ) -> None:
-        """From the output's gradient, the inputs and the outputs: dQ, dK and dV side by side."""
+        """From the output's gradient, the inputs and the outputs."""
 
 
 def _window(window: int | None) -> dict[str, Any]:
@@ -55,45 +58,34 @@ def _window(window: int | None) -> dict[str, Any]:
 
 
 def _lengths(documents: DocumentGroup | None) -> dict[str, Any]:
-    if documents is None:
-        return {}
-    _, edges, most = documents
-    return {
-        "cu_seqlens_q": edges,
-        "cu_seqlens_k": edges,
-        "max_seqlen_q": most,
-        "max_seqlen_k": most,
-    }
-
-
-def _three(packed: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
-    return list(packed.split_with_sizes([query.shape[-2], key.shape[-2], key.shape[-2]], -2))
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    return {name: getattr(documents, name) for name in names} if documents else {}
 
 
 class _PyTorch:
     """The two operators behind torch.nn.attention.varlen, whose own arguments vary by release."""
 
-    def _settings(self, query: Tensor, documents: DocumentGroup | None) -> tuple[Any, ...]:
-        lengths = _lengths(documents).values() or (None, None, query.shape[1], query.shape[1])
+    def _settings(self, query: Tensor, key: Tensor, documents: DocumentGroup | None) -> Any:
+        lengths = _lengths(documents).values() or (None, None, query.shape[1], key.shape[1])
         return *lengths, 0.0, True  # No dropout, and causal.
 
     def forward(
         self, *inputs: Tensor, documents: DocumentGroup | None, scores: Scores
     ) -> tuple[Tensor, Tensor]:
-        settings = self._settings(inputs[0], documents)
+        settings = self._settings(inputs[0], inputs[1], documents)
         return torch.ops.aten._flash_attention_forward(
             *inputs, *settings, False, scale=scores.scale, **_window(scores.window)
         )[:2]
 
     def backward(
-        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+        self, *saved: Tensor, into: Gradients, documents: DocumentGroup | None, scores: Scores
     ) -> None:
-        unused = into.new_empty(2, dtype=torch.uint64)  # The state of its dropout.
-        settings = self._settings(saved[0], documents)
+        unused = into[0].new_empty(2, dtype=torch.uint64)  # The state of its dropout.
+        settings = self._settings(saved[1], saved[2], documents)
         grads = torch.ops.aten._flash_attention_backward(
             *saved, *settings, unused, unused, scale=scores.scale, **_window(scores.window)
         )
-        torch.cat(grads, -2, out=into)
+        torch._foreach_copy_(list(into), list(grads))
 
 
 class _FlashAttn2:
@@ -123,11 +115,11 @@ class _FlashAttn2:
         return call(*inputs, **settings, return_softmax=False)[:2]
 
     def backward(
-        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+        self, *saved: Tensor, into: Gradients, documents: DocumentGroup | None, scores: Scores
     ) -> None:
-        module, grads = self._module, _three(into, *saved[1:3])
+        module = self._module
         call = module._flash_attn_varlen_backward if documents else module._flash_attn_backward
-        call(*saved, *grads, **self._settings(saved[0], documents, scores), deterministic=False)
+        call(*saved, *into, **self._settings(saved[0], documents, scores), deterministic=False)
 
 
 class _FlashAttn3:
@@ -152,9 +144,9 @@ class _FlashAttn3:
         return self._forward(*inputs, **self._settings(documents, scores), num_splits=1)[:2]
 
     def backward(
-        self, *saved: Tensor, into: Tensor, documents: DocumentGroup | None, scores: Scores
+        self, *saved: Tensor, into: Gradients, documents: DocumentGroup | None, scores: Scores
     ) -> None:
-        self._backward(*saved, *_three(into, *saved[1:3]), **self._settings(documents, scores))
+        self._backward(*saved, *into, **self._settings(documents, scores))
 
 
 def is_installed(name: str) -> bool:
@@ -196,10 +188,10 @@ def _forward(
     if starts is None:
         out, log_sums = forward(*inputs, documents=None, scores=scores)
     else:
-        inputs = [x.flatten(0, 1) for x in inputs]
+        q, k, v = (x.flatten(0, 1) for x in inputs)
         parts = [
-            forward(*(x[group.tokens] for x in inputs), documents=group, scores=scores)
-            for group in document_groups(starts)
+            forward(q[own.queries], k[own.keys], v[own.keys], documents=own, scores=scores)
+            for own in document_groups(starts, key.shape[1] - query.shape[1])
         ]
         out, log_sums = parts[0]
         if len(parts) > 1:
@@ -227,13 +219,17 @@ def _backward(
     )
     backward, scores = library(name).backward, Scores(window, scale, softcap)
     if starts is None:
-        backward(*saved, log_sums, into=packed, documents=None, scores=scores)
+        backward(
+            *saved, log_sums, into=gradients(packed, query, key), documents=None, scores=scores
+        )
         return packed
-    by_token = [x.flatten(0, 1) for x in (*saved, packed)]
-    for group in document_groups(starts):
-        *own, into = (x[group.tokens] for x in by_token)
-        own.append(log_sums[:, group.tokens].contiguous())
-        backward(*own, into=into, documents=group, scores=scores)
+    if past := key.shape[1] - query.shape[1]:
+        packed.zero_()  # No call covers the documents that end before the first query.
+    g, q, k, v, o, dq, dk, dv = (x.flatten(0, 1) for x in (*saved, *gradients(packed, query, key)))
+    for group in document_groups(starts, past):
+        rows, keys = group.queries, group.keys
+        own = g[rows], q[rows], k[keys], v[keys], o[rows], log_sums[:, rows].contiguous()
+        backward(*own, into=(dq[rows], dk[keys], dv[keys]), documents=group, scores=scores)
     return packed
 
 
@@ -256,14 +252,14 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, starts, out, log_sums = ctx.saved_tensors
         packed = _backward(query, key, value, starts, out, log_sums, grad, *ctx.settings)
-        return *_three(packed, query, key), None, None
+        return *gradients(packed, query, key), None, None
 
 
 def attention(
     name: str, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """With the library of that name. It takes 16 bits, and heads of a multiple of 8 up to 256."""
-    starts, dropout, _, window, scale, softcap = plain.checked(options, query.shape[1])
+    starts, dropout, _, window, scale, softcap, _ = plain.checked(options, key.shape[1])
     if dropout or (softcap and name == "varlen"):
         return plain.attention(query, key, value, options)
     return _Attention.apply(query, key, value, starts, (name, window, scale, softcap))

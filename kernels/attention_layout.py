@@ -1,5 +1,6 @@
 """How fused attention kernels want their [batch, seq, heads, size] tensors laid out in memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,26 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def gradient_buffer(query: Tensor, key: Tensor, *_: Any) -> Tensor:
-    """dQ, dK and dV side by side, as the projection that made the three wants them."""
+    """For dQ, dK and dV: side by side, as the projection that made the three wants them.
+
+    If there are more keys than queries, dK and dV follow dQ instead.
+    """
     batch, length, heads, size = query.shape
+    if length != key.shape[1]:
+        return query.new_empty(query.numel() + 2 * key.numel())
     return query.new_empty((batch, length, heads + 2 * key.shape[2], size))
+
+
+def gradient_parts(buffer: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """dQ, and dK beside dV."""
+    if buffer.dim() > 1:
+        return buffer[:, :, : query.shape[2]], buffer[:, :, query.shape[2] :]
+    first, rest = buffer[: query.numel()], buffer[query.numel() :]
+    return first.view(query.shape), rest.view(*key.shape[:2], -1, key.shape[3])
+
+
+def gradients(buffer: Tensor, query: Tensor, key: Tensor) -> Sequence[Tensor]:
+    if buffer.dim() > 1:
+        return buffer.split_with_sizes([query.shape[2], key.shape[2], key.shape[2]], 2)
+    grad_query, both = gradient_parts(buffer, query, key)
+    return [grad_query, *both.chunk(2, 2)]

@@ -6,6 +6,8 @@ of its rows see whole, with no mask. The second covers the edges on both sides o
 diagonal, a document's or a window's boundary, and the end of the sequence. Steps that no row sees
 are skipped.
 
+There are `length` queries and `past` more keys, so query i stands at the place of key past + i.
+
 Tensors arrive as (pointer, batch stride, position stride, head stride). An input may instead be a
 descriptor of [batch, heads, positions, channels]: the chip's copy engine (TMA) then fetches its
 tiles and pads their edges, so no registers hold their addresses. Scores are in base 2.
@@ -125,6 +127,7 @@ def _query_block(
     starts: tl.tensor,
     window: tl.tensor,
     length: tl.tensor,
+    past: tl.tensor,
     heads: tl.tensor,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -133,19 +136,20 @@ def _query_block(
     blocks = tl.cdiv(length, ROWS)
     lane, block = assignment(blocks)
     first = (blocks - 1 - block) * ROWS
-    stop = tl.minimum(first + ROWS, length)
+    place, stop = past + first, past + tl.minimum(first + ROWS, length)
+    diagonal = place // STEP * STEP
     if starts is None:
         low = first * 0
         whole_low = low
     else:
-        starts += lane // heads * length
-        low = tl.load(starts + first) // STEP * STEP
-        whole_low = tl.minimum(tl.cdiv(tl.load(starts + stop - 1), STEP) * STEP, first)
+        starts += lane // heads * (past + length)
+        low = tl.load(starts + place) // STEP * STEP
+        whole_low = tl.minimum(tl.cdiv(tl.load(starts + stop - 1), STEP) * STEP, diagonal)
     if window is not None:
-        low = tl.maximum(low, tl.maximum(first - window + 1, 0) // STEP * STEP)
+        low = tl.maximum(low, tl.maximum(place - window + 1, 0) // STEP * STEP)
         latest = tl.cdiv(tl.maximum(stop - window, 0), STEP) * STEP
-        whole_low = tl.maximum(whole_low, tl.minimum(latest, first))
-    return lane, first, (low, whole_low, first, stop)
+        whole_low = tl.maximum(whole_low, tl.minimum(latest, diagonal))
+    return lane, first, (low, whole_low, diagonal, stop)
 
 
 @triton.jit
@@ -198,17 +202,18 @@ def attend(
     STEP: tl.constexpr,
 ) -> None:
     """Also writes each query's log-sum-exp and dropout key, for the backward."""
-    length, heads, scale, threshold, kept = numbers
-    lane, first, bounds = _query_block(starts, window, length, heads, ROWS, STEP)
+    length, past, first_key, heads, scale, threshold, kept = numbers
+    lane, first, bounds = _query_block(starts, window, length, past, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    place, key_count = past + row, past + length
     if starts is not None:
-        starts = tl.load(starts + sample * length + row, row < length, other=0)
+        starts = tl.load(starts + sample * key_count + place, row < length, other=0)
     if window is not None:
-        starts = row - window + 1 if starts is None else tl.maximum(starts, row - window + 1)
+        starts = place - window + 1 if starts is None else tl.maximum(starts, place - window + 1)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     if seeds is not None:
-        row_key = mix(tl.load(seeds + lane) + mix(row + 1))
+        row_key = mix(tl.load(seeds + lane) + mix(first_key + place + 1))
         tl.store(row_keys + lane * length + row, row_key, row < length)
     # Finite, as a row may see nothing of a step, and -inf less -inf is NaN.
     peak = tl.full((ROWS,), -1e38, tl.float32)
@@ -219,18 +224,18 @@ def attend(
         for index in range(begin, end, STEP):
             at = _step(index, bounds, EDGE)
             column = at + tl.arange(0, STEP)
-            k = _load(keys, at, length, STEP, SIZE, WIDTH, EDGE)
+            k = _load(keys, at, key_count, STEP, SIZE, WIDTH, EDGE)
             scores, factor = _scores(q, k, scale, softcap)
             if EDGE:
-                scores = _hide(scores, column, starts, row)
+                scores = _hide(scores, column, starts, place)
             higher = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights = tl.exp2(scores * factor - higher[:, None])
             fade = tl.exp2(peak - higher)
             peak, total = higher, total * fade + tl.sum(weights, 1)
             if seeds is not None:
-                gone = dropped(row_key[:, None], column[None, :], threshold)
+                gone = dropped(row_key[:, None], first_key + column[None, :], threshold)
                 weights = tl.where(gone, 0.0, weights)
-            v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
+            v = _load(values, at, key_count, STEP, SIZE, WIDTH, EDGE)
             mixed = _product(weights, v, mixed * fade[:, None])
     tl.store(log_sums + lane * length + row, peak + tl.log2(total), row < length)
     _store(_head(out, sample, head), first, length, mixed * (1 / (total * kept))[:, None], SIZE)
@@ -258,13 +263,14 @@ def query_gradient(
     STEP: tl.constexpr,
 ) -> None:
     """Also writes `offsets`: what the softmax takes off each weight's gradient in a row."""
-    length, heads, scale, threshold, kept = numbers
-    lane, first, bounds = _query_block(starts, window, length, heads, ROWS, STEP)
+    length, past, first_key, heads, scale, threshold, kept = numbers
+    lane, first, bounds = _query_block(starts, window, length, past, heads, ROWS, STEP)
     sample, head, row = lane // heads, lane % heads, first + tl.arange(0, ROWS)
+    place, key_count = past + row, past + length
     if starts is not None:
-        starts = tl.load(starts + sample * length + row, row < length, other=0)
+        starts = tl.load(starts + sample * key_count + place, row < length, other=0)
     if window is not None:
-        starts = row - window + 1 if starts is None else tl.maximum(starts, row - window + 1)
+        starts = place - window + 1 if starts is None else tl.maximum(starts, place - window + 1)
     keys, values = _head(key, sample, head // GROUP), _head(value, sample, head // GROUP)
     q = _load(_head(query, sample, head), first, length, ROWS, SIZE, WIDTH, True)
     g = _load(_head(grad_out, sample, head), first, length, ROWS, SIZE, WIDTH, True)
@@ -281,18 +287,18 @@ def query_gradient(
         for index in range(begin, end, STEP):
             at = _step(index, bounds, EDGE)
             column = at + tl.arange(0, STEP)
-            k = _load(keys, at, length, STEP, SIZE, WIDTH, EDGE)
-            v = _load(values, at, length, STEP, SIZE, WIDTH, EDGE)
+            k = _load(keys, at, key_count, STEP, SIZE, WIDTH, EDGE)
+            v = _load(values, at, key_count, STEP, SIZE, WIDTH, EDGE)
             scores, factor = _scores(q, k, scale, softcap)
             slope = 1 - scores * scores  # Of the soft cap, if there is one.
             if EDGE:
-                scores = _hide(scores, column, starts, row)
+                scores = _hide(scores, column, starts, place)
             weights = tl.exp2(scores * factor - log_sum[:, None])
             if softcap is not None:
                 weights *= slope
             grad_weights = _product(g, tl.trans(v))
             if row_keys is not None:
-                gone = dropped(row_key[:, None], column[None, :], threshold)
+                gone = dropped(row_key[:, None], first_key + column[None, :], threshold)
                 grad_weights = tl.where(gone, 0.0, grad_weights)
             grad_q = _product(weights * (grad_weights - offset[:, None]), k, grad_q)
     _store(_head(grad_query, sample, head), first, length, grad_q * (scale / kept), SIZE)
@@ -321,26 +327,31 @@ def key_value_gradients(
     STEP: tl.constexpr,
 ) -> None:
     """Rows are keys here, and sum over FOLD query heads. Queries from `stops` on miss a key."""
-    length, heads, scale, threshold, kept = numbers
-    lane, block = assignment(tl.cdiv(length, ROWS))
+    length, past, first_key, heads, scale, threshold, kept = numbers
+    key_count = past + length
+    lane, block = assignment(tl.cdiv(key_count, ROWS))
     first_lane, first = lane * FOLD, block * ROWS
     sample, head, row = first_lane // heads, first_lane % heads, first + tl.arange(0, ROWS)
     if stops is None:
         newest = None
-        first_stop = first * 0 + length
+        first_stop = first * 0 + key_count
         last_stop = first_stop
     else:
-        stops += sample * length
-        newest = tl.load(stops + row, row < length, other=0) - 1
+        stops += sample * key_count
+        newest = tl.load(stops + row, row < key_count, other=0) - 1
         first_stop = tl.load(stops + first)
-        last_stop = tl.load(stops + tl.minimum(first + ROWS, length) - 1)
+        last_stop = tl.load(stops + tl.minimum(first + ROWS, key_count) - 1)
     if window is not None:
         newest = row + window - 1 if stops is None else tl.minimum(newest, row + window - 1)
         first_stop = tl.minimum(first_stop, first + window)
         last_stop = tl.minimum(last_stop, first + ROWS - 1 + window)
-    bounds = first, first + ROWS, tl.maximum(first_stop // STEP * STEP, first + ROWS), last_stop
-    k = _load(_head(key, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
-    v = _load(_head(value, sample, head // GROUP), first, length, ROWS, SIZE, WIDTH, True)
+    # The walk counts queries, and not their places.
+    low = tl.maximum(first - past, 0) // STEP * STEP
+    whole_low = tl.cdiv(tl.maximum(first + ROWS - past, 0), STEP) * STEP
+    whole_high = tl.maximum(tl.maximum(first_stop - past, 0) // STEP * STEP, whole_low)
+    bounds = low, whole_low, whole_high, tl.maximum(last_stop - past, low)
+    k = _load(_head(key, sample, head // GROUP), first, key_count, ROWS, SIZE, WIDTH, True)
+    v = _load(_head(value, sample, head // GROUP), first, key_count, ROWS, SIZE, WIDTH, True)
     grad_k = tl.zeros((ROWS, WIDTH), tl.float32)
     grad_v = tl.zeros((ROWS, WIDTH), tl.float32)
     for EDGE in tl.static_range(2):
@@ -360,12 +371,12 @@ def key_value_gradients(
             scores, factor = _scores(k, q, scale, softcap)
             slope = 1 - scores * scores  # Of the soft cap, if there is one.
             if EDGE:
-                scores = _hide(scores, column, row, newest)
+                scores = _hide(scores, past + column, row, newest)
             weights = tl.exp2(scores * factor - log_sum[None, :])
             survivors = weights
             if row_keys is not None:
                 row_key = _per_query(row_keys + base, column, length, EDGE)
-                gone = dropped(row_key[None, :], row[:, None], threshold)
+                gone = dropped(row_key[None, :], first_key + row[:, None], threshold)
                 survivors = tl.where(gone, 0.0, weights)
             if softcap is not None:
                 weights *= slope
@@ -374,5 +385,5 @@ def key_value_gradients(
             if row_keys is not None:
                 grad_weights = tl.where(gone, 0.0, grad_weights)
             grad_k = _product(weights * (grad_weights - offset[None, :]), q, grad_k)
-    _store(_head(grad_key, sample, head // FOLD), first, length, grad_k * (scale / kept), SIZE)
-    _store(_head(grad_value, sample, head // FOLD), first, length, grad_v * (1 / kept), SIZE)
+    _store(_head(grad_key, sample, head // FOLD), first, key_count, grad_k * (scale / kept), SIZE)
+    _store(_head(grad_value, sample, head // FOLD), first, key_count, grad_v * (1 / kept), SIZE)

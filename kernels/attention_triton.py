@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from megazero.errors import UsageError
 from megazero.kernels import attention_tiles
 from megazero.kernels.attention import checked
-from megazero.kernels.attention_layout import aligned, gradient_buffer
+from megazero.kernels.attention_layout import aligned, gradient_buffer, gradient_parts, gradients
 from megazero.kernels.attention_programs import attend, key_value_gradients, query_gradient
 from megazero.kernels.documents import document_stops
 from megazero.kernels.dropout import drop_threshold
@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
     """All that follows from the shapes, so that a launch need not work it out again."""
 
     # The last arguments of each kernel: its numbers, the window and the soft cap.
-    scalars: tuple[tuple[int, int, float, int, float], int | None, float | None]
+    scalars: tuple[tuple[int, int, int, int, float, int, float], int | None, float | None]
     attend: _Launch
     query_gradient: _Launch
     key_value_gradients: _Launch
@@ -51,7 +51,7 @@ class _Plan(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _plan(
     shape: torch.Size,
-    kv_heads: int,
+    key_shape: torch.Size,
     dtype: torch.dtype,
     chip: attention_tiles.Chip,
     documents: bool,
@@ -59,28 +59,30 @@ def _plan(
     window: int | None,
     scale: float | None,
     softcap: float | None,
+    first_key: int,
     tma: bool,
 ) -> _Plan:
-    batch, length, heads, size = shape
+    (batch, length, heads, size), (_, keys, kv_heads, _) = shape, key_shape
     if size > LARGEST_HEAD:
         raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
     group, width = heads // kv_heads, max(16, next_power_of_2(size))
     masks = documents or dropout > 0 or window is not None or softcap is not None
     tiles = attention_tiles.tiles_for(chip, width, dtype, masks, tma)
 
-    def blocks(tile: attention_tiles.Tile) -> int:
-        return batch * heads * ceil_div(length, tile.ROWS)
+    def blocks(tile: attention_tiles.Tile, positions: int) -> int:
+        return batch * heads * ceil_div(positions, tile.ROWS)
 
     def prepare(kernel: Any, tile: attention_tiles.Tile, *owned: str, **options: int) -> _Launch:
         """A program has ROWS positions of the `owned` tensors, and walks over the others."""
         options |= {"GROUP": group, "SIZE": size, "WIDTH": width} | tile._asdict()
         rows = [tile.ROWS if name in owned else tile.STEP for name in kernel.arg_names]
-        programs = blocks(tile) // options.get("FOLD", 1)
+        programs = blocks(tile, keys if "key" in owned else length) // options.get("FOLD", 1)
         return _Launch(kernel, programs, options, [[1, 1, n, width] for n in rows] if tma else None)
 
-    most = min(group, max(1, blocks(tiles.key_value_gradients) // ENOUGH_PROGRAMS))
+    most = min(group, max(1, blocks(tiles.key_value_gradients, keys) // ENOUGH_PROGRAMS))
     fold = max(n for n in range(1, most + 1) if group % n == 0)
-    numbers = length, heads, float(scale or size**-0.5), drop_threshold(dropout), 1.0 - dropout
+    sizes = length, keys - length, first_key, heads
+    numbers = *sizes, float(scale or size**-0.5), drop_threshold(dropout), 1.0 - dropout
     return _Plan(
         (numbers, window, softcap and float(softcap)),
         prepare(attend, tiles.attend, "query"),
@@ -92,7 +94,7 @@ def _plan(
 
 def _plan_for(query: Tensor, key: Tensor, starts: Tensor | None, *settings: Any) -> _Plan:
     chip = attention_tiles.chip_of(query.device)
-    return _plan(query.shape, key.shape[2], query.dtype, chip, starts is not None, *settings)
+    return _plan(query.shape, key.shape, query.dtype, chip, starts is not None, *settings)
 
 
 def _descriptor(x: Tensor, tile: list[int]) -> TensorDescriptor:
@@ -123,9 +125,10 @@ def _forward(
     window: int | None,
     scale: float | None,
     softcap: float | None,
+    first_key: int,
     tma: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, tma)
+    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, first_key, tma)
     out, log_sums, row_keys = _forward_buffers(query, key, value, starts, seeds)
     masks = *dense(starts, seeds), None if seeds is None else row_keys
     plan.attend((query, key, value), (out,), log_sums, *masks, *plan.scalars)
@@ -146,18 +149,20 @@ def _backward(
     window: int | None,
     scale: float | None,
     softcap: float | None,
+    first_key: int,
     tma: bool,
 ) -> Tensor:
-    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, tma)
+    plan = _plan_for(query, key, starts, dropout, window, scale, softcap, first_key, tma)
     packed = gradient_buffer(query, key)
-    (batch, length, kv_heads, size), heads = key.shape, query.shape[2]
-    parts = grad_keys_values = packed[:, :, heads:]
+    batch, length, kv_heads, size = key.shape
+    grad_query, grad_keys_values = gradient_parts(packed, query, key)
+    parts = grad_keys_values
     if plan.shares > 1:
         shape = batch, length, 2 * kv_heads * plan.shares, size
         parts = key.new_empty(shape, dtype=torch.float32)
     inputs, per_query = (query, key, value, grad), (log_sums, torch.empty_like(log_sums))
     shared = row_keys, *plan.scalars
-    plan.query_gradient((*inputs, out), (packed,), *per_query, *dense(starts), *shared)
+    plan.query_gradient((*inputs, out), (grad_query,), *per_query, *dense(starts), *shared)
     stops = None if starts is None else document_stops(starts)
     plan.key_value_gradients(inputs, parts.chunk(2, 2), *per_query, stops, *shared)
     if plan.shares > 1:
@@ -174,25 +179,25 @@ class _Attention(torch.autograd.Function):
         value: Tensor,
         starts: Tensor | None,
         seeds: Tensor | None,
-        settings: tuple[float, int | None, float | None, float | None, bool],
+        settings: tuple[float, int | None, float | None, float | None, int, bool],
     ) -> Tensor:
         out, log_sums, row_keys = _forward(query, key, value, starts, seeds, *settings)
         keys = None if seeds is None else row_keys
         ctx.save_for_backward(query, key, value, starts, out, log_sums, keys)
-        ctx.settings, ctx.heads = settings, (query.shape[2], key.shape[2], key.shape[2])
+        ctx.settings = settings
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, starts, out, log_sums, row_keys = ctx.saved_tensors
         packed = _backward(query, key, value, starts, out, log_sums, row_keys, grad, *ctx.settings)
-        return *packed.split_with_sizes(ctx.heads, 2), None, None, None
+        return *gradients(packed, query, key), None, None, None
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, tma: bool = False
 ) -> Tensor:
     """`tma` needs sm_90 or later, and heads of a multiple of 16 bytes."""
-    starts, dropout, seeds, window, scale, softcap = checked(options, query.shape[1])
-    settings = dropout, window, scale, softcap, tma
+    starts, dropout, seeds, window, scale, softcap, first_key = checked(options, key.shape[1])
+    settings = dropout, window, scale, softcap, first_key, tma
     return _Attention.apply(query, key, value, starts, seeds if dropout else None, settings)

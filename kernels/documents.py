@@ -1,6 +1,7 @@
 """What attention kernels derive from `document_starts`, once for all layers of a micro-batch."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -66,32 +67,62 @@ def window_starts(starts: Tensor, window: int) -> Tensor:
 
 
 @once_per_micro_batch
-def document_lengths(starts: Tensor) -> list[int]:
-    """Of all samples' documents, end to end."""
+def starts_within(starts: Tensor, keys: range) -> Tensor:
+    """Those of a range of positions, counted from its first."""
+
+    def cut(whole: Tensor) -> Tensor:
+        return (whole[:, keys.start : keys.stop] - keys.start).clamp_(min=0)
+
+    own = cut(starts)
+    if (host := _known_about(starts).get("host")) is not None:
+        _known_about(own)["host"] = cut(host)
+    return own
+
+
+@once_per_micro_batch
+def document_lengths(starts: Tensor) -> list[list[int]]:
+    """Of each sample's documents."""
     host = _known_about(starts).get("host", starts).cpu().numpy()
-    return np.diff(np.flatnonzero(host == np.arange(host.shape[1])), append=host.size).tolist()
+    firsts = (np.flatnonzero(row == np.arange(len(row))) for row in host)
+    return [np.diff(own, append=host.shape[1]).tolist() for own in firsts]
 
 
 class DocumentGroup(NamedTuple):
     """Consecutive documents, as one call of a variable-length kernel takes them."""
 
-    tokens: slice  # Of all samples, end to end.
-    cu_seqlens: Tensor  # int32 [documents + 1]: where each starts within the group, and the end.
-    max_seqlen: int
+    queries: slice  # Of all samples, end to end.
+    keys: slice
+    # int32 [documents + 1]: where each starts within the group, and the end.
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 @once_per_micro_batch
-def document_groups(starts: Tensor) -> list[DocumentGroup]:
-    """The host needs the sizes and the device the boundaries, so each works out its own."""
-    edges = np.cumsum([0, *document_lengths(starts)])
+def document_groups(starts: Tensor, past: int = 0) -> list[DocumentGroup]:
+    """Of the documents that have a query. Each sample's first `past` positions have none.
+
+    The host needs the sizes and the device the boundaries, so each works out its own.
+    """
+    lengths, width = document_lengths(starts), starts.shape[1]
+    edges = np.cumsum([0, *itertools.chain(*lengths)])
     begun = (starts == _positions(starts)).flatten().cumsum(0)
     numbers = torch.arange(1, len(edges) + 1, device=starts.device)
-    cu_seqlens = torch.searchsorted(begun, numbers, out_int32=True)
+    on_device = torch.searchsorted(begun, numbers, out_int32=True)
+    # Runs of keys that are all queries. Where samples have a past, no call can span two.
+    runs = [(end - width + past, end) for end in range(width, starts.numel() + 1, width)]
     groups = []
-    for index in range(0, len(edges) - 1, MOST_DOCUMENTS):
-        own = slice(index, index + MOST_DOCUMENTS + 1)
-        first, stop = int(edges[own][0]), int(edges[own][-1])
-        # At a length of 1, FlashAttention takes a path for decoding that has another layout.
-        longest = max(2, int(np.diff(edges[own]).max()))
-        groups.append(DocumentGroup(slice(first, stop), cu_seqlens[own] - first, longest))
+    for sample, (begin, end) in enumerate(runs if past else [(0, starts.numel())]):
+        low, high = np.searchsorted(edges, [begin, end - 1], side="right")
+        for index in range(low - 1, high, MOST_DOCUMENTS):
+            own = slice(index, min(index + MOST_DOCUMENTS, high) + 1)
+            keys, queries = edges[own], np.maximum(edges[own], begin)
+            cu_keys = on_device[own] - int(keys[0])
+            cu_queries = (on_device[own] - int(queries[0])).clamp_(min=0) if past else cu_keys
+            # At a length of 1, FlashAttention takes a path for decoding that has another layout.
+            most_q, most_k = (max(2, int(np.diff(x).max())) for x in (queries, keys))
+            rows = queries - (sample + 1) * past
+            own_q, own_k = (slice(int(x[0]), int(x[-1])) for x in (rows, keys))
+            groups.append(DocumentGroup(own_q, own_k, cu_queries, cu_keys, most_q, most_k))
     return groups

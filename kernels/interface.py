@@ -15,7 +15,7 @@ from torch import Tensor
 class AttentionOptions(NamedTuple):
     """Which keys a query sees, and how they are weighted. The defaults are causal attention."""
 
-    # int32 [batch, seq]. Query i sees no key before its start, which is i or the start before it.
+    # int32 [batch, keys]. The token at i sees no key before its start: i, or the start before it.
     document_starts: Tensor | None = None
     dropout: float = 0.0
     # int32 [batch, heads]. Whether a probability is dropped depends only on its head's seed and on
@@ -25,6 +25,7 @@ class AttentionOptions(NamedTuple):
     scale: float | None = None  # Of the scores. None is 1 / sqrt(head size).
     # A scaled score s becomes softcap * tanh(s / softcap), before the mask.
     softcap: float | None = None
+    first_key: int = 0  # Its position in the sample, for dropout. The starts count from it.
 
 
 class Attention(Protocol):
@@ -33,9 +34,10 @@ class Attention(Protocol):
     ) -> Tensor:
         """Causal attention. Returns the shape of `query`.
 
-        query: [batch, seq, heads, size]; key, value: [batch, seq, kv heads, size]. Any of them may
-        be a view whose last stride is 1. A backend hands options that it cannot compute to the
-        PyTorch implementation.
+        query: [batch, queries, heads, size]; key, value: [batch, keys, kv heads, size]. Any of them
+        may be a view whose last stride is 1. The queries are those of the last tokens: with context
+        parallelism, `past` = keys - queries come before them. A backend hands options that it
+        cannot compute to the PyTorch implementation.
         """
 
 

@@ -1,8 +1,10 @@
 """Self-attention, split over the tensor-parallel ranks by heads."""
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megazero.context_parallel import all_gather, all_to_all
 from megazero.errors import UsageError
 from megazero.kernels.interface import AttentionOptions
 from megazero.models.context import BuildContext, ForwardContext
@@ -29,7 +31,8 @@ class DotProductAttention(nn.Module):
 
     query is [batch, seq, heads, size], and key and value may have fewer heads. The result is
     [batch * seq, heads * size]. An option that is left out is the config's for that layer,
-    and a `window` or a `softcap` of 0 is none.
+    and a `window` or a `softcap` of 0 is none. With context parallelism, seq counts this rank's
+    tokens, and this is the one place where they meet the other ranks'.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class DotProductAttention(nn.Module):
         super().__init__()
         config = build.config
         self.kernels, self.recompute = build.kernels, build.recompute_attention
+        self.context_parallel = build.context_parallel
         self.dropout, self.scale = config.attention_dropout, scale or config.attention_scale
         self.window = config.window_of(layer) if window is None else window or None
         self.softcap = config.attention_softcap if softcap is None else softcap or None
@@ -55,16 +59,29 @@ class DotProductAttention(nn.Module):
                 f"--attention-dropout has masks for {seeds.shape[1]} heads per rank, and a layer "
                 f"attends with {heads}; use --num-attention-heads heads, or no dropout"
             )
-        starts, dropout = context.batch.document_starts, 0.0 if seeds is None else self.dropout
+        shared = self.context_parallel.group.size > 1 and context.other_attention is None
+        starts = context.batch.whole_starts if shared else context.batch.document_starts
+        dropout = 0.0 if seeds is None else self.dropout
         options = AttentionOptions(starts, dropout, seeds, self.window, self.scale, self.softcap)
-        attend = context.cached_attention or self.kernels.attention
+        attend = self._across_ranks if shared else context.other_attention or self._on_this_rank
+        return attend(query, key, value, options).reshape(batch * length, -1)
+
+    def _on_this_rank(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        attend, inputs = self.kernels.attention, (query, key, value, options)
         if self.recompute:
-            attended = checkpoint(
-                attend, query, key, value, options, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            attended = attend(query, key, value, options)
-        return attended.reshape(batch * length, -1)
+            return checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return attend(*inputs)
+
+    def _across_ranks(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        parallel = self.context_parallel
+        attend = all_to_all.attention if parallel.kind == "a2a" else all_gather.attention
+        if torch.compiler.is_compiling():  # It cannot trace our collectives.
+            attend = torch.compiler.disable(attend)
+        return attend(parallel, self._on_this_rank, query, key, value, options)
 
 
 class SelfAttention(nn.Module):

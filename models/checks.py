@@ -73,6 +73,8 @@ class CheckedForward:
         self._unseen = {s for s in replicated if self._regions_differ and s.param.requires_grad}
         self._forwards = 0  # In training.
         self._may_draw = False
+        self._shares_samples = build.context_parallel.group.size > 1
+        self._tokens_checked = False
 
     def __call__(self, x: Tensor | None, context: ForwardContext) -> Any:
         module, compiled = self._layer.module, self.forward is not self._layer.module
@@ -80,6 +82,8 @@ class CheckedForward:
             module.train(context.training)
         self._forwards += context.training
         first = context.training and self._forwards == 1
+        if self._shares_samples and not self._tokens_checked:
+            self._check_tokens_apart(x, context)
         generators, context.fused_losses = self._generator_states() if first else [], 0
         result = self.forward(x, context)
         self._check_result(result, context)
@@ -119,6 +123,32 @@ class CheckedForward:
         if head:
             wanted = f"LMHead's result, or torch.float32 {(tokens,)}: a loss for each token"
         raise UsageError(f"{self._layer.name} returned {got}, and must return {wanted}")
+
+    @torch.no_grad()
+    def _check_tokens_apart(self, x: Tensor | None, context: ForwardContext) -> None:
+        """Only DotProductAttention sees other ranks' tokens, so nothing else may mix them.
+
+        With that taken out, a NaN in one token must reach no other. It passes weights of zero too.
+        """
+        self._tokens_checked, parallel = True, self._parallel
+        if x is None or parallel.device.type == "meta":
+            return
+        marked = torch.zeros(context.batch.tokens.numel(), dtype=torch.bool, device=x.device)
+        marked[0] = marked[context.batch.tokens.shape[1] // 2] = True
+        marked = parallel.own_tokens(marked)
+
+        def outputs(x: Tensor) -> list[Tensor]:
+            alone = replace(context, other_attention=_each_token_alone)
+            found = (y for y in self._run_again(x, alone) if y.dim())
+            return [y.reshape(len(marked), -1).isnan().any(dim=1) & ~marked for y in found]
+
+        reached = zip(outputs(x.masked_fill(marked[:, None], torch.nan)), outputs(x), strict=True)
+        mixes = any(bool((after & ~before).any()) for after, before in reached)
+        if any(parallel.group.all_gather_object(mixes)):
+            raise UsageError(
+                f"{self._layer.name} mixes tokens outside megazero.nn.DotProductAttention, but "
+                "with --context-parallel-size a rank holds only some of a sample's; leave it out"
+            )
 
     def _generator_states(self) -> list[Tensor]:
         device = self._parallel.device
@@ -195,6 +225,10 @@ class CheckedForward:
                     "--compile it is not known how to sum its gradient over the tensor-parallel "
                     "ranks; add --sequence-parallel, or leave out --compile"
                 )
+
+
+def _each_token_alone(query: Tensor, key: Tensor, value: Tensor, _: object) -> Tensor:
+    return query + (key + value).sum(dim=2, keepdim=True)
 
 
 def _outputs(result: Any, context: ForwardContext) -> list[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megazero.config.model import ModelConfig
+from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.group import Group
 from megazero.kernels.interface import Kernels
 from megazero.pipeline.layers import LayerContext
@@ -27,6 +28,7 @@ class BuildContext:
     recompute_attention: bool = False
     vocab_multiple: int = 1
     tables: dict[str, ShardedParam] = field(default_factory=dict)  # A tied one is made once.
+    context_parallel: ContextParallel = field(default_factory=ContextParallel)
 
     @property
     def tp_size(self) -> int:
@@ -89,7 +91,8 @@ class ForwardContext(LayerContext):
     parallel: TensorParallel
     rotary: tuple[Tensor, Tensor] | None = None  # cos and sin: [batch, seq, pairs]
     seeds: Seeds = Seeds()
-    cached_attention: Callable[..., Tensor] | None = None  # While generating.
+    # In the kernel's place: while generating, and in a check of a user's layer.
+    other_attention: Callable[..., Tensor] | None = None
     fused_losses: int = field(default=0, init=False)  # Calls of LMHead.forward.
 
     def token_values(self, key: str) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
+from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
 from megazero.models.after_step import AfterStep
@@ -54,7 +55,15 @@ def build_context(
     )
     selective = layout.recompute.granularity == "selective"
     return BuildContext(
-        config.model, parallel, kernels, topology.loss, selective, layout.vocab_multiple
+        config.model,
+        parallel,
+        kernels,
+        topology.loss,
+        selective,
+        layout.vocab_multiple,
+        context_parallel=ContextParallel(
+            topology.context, layout.context_kind, layout.zero.overlap
+        ),
     )
 
 
@@ -80,6 +89,7 @@ class Decoder:
     ) -> None:
         self.config, self.parallel = build.config, build.parallel
         self._numbers, self._seed = stages, seed
+        self._shares_samples = build.context_parallel.group.size > 1
         self.initial_values: dict[str, Tensor] = {}  # Of plain parameters, as they were made.
         ends = self._tied_ends(spec, build)
         self.stages = {
@@ -117,7 +127,8 @@ class Decoder:
                 owner = layer.forward if isinstance(layer.forward, CheckedForward) else layer
                 whole = owner is layer
                 call = layer.module.forward if whole else layer.module  # Only this runs its hooks.
-                owner.forward = torch.compile(call, fullgraph=whole, dynamic=False)
+                unbroken = whole and not self._shares_samples  # Or attention runs between graphs.
+                owner.forward = torch.compile(call, fullgraph=unbroken, dynamic=False)
 
     def activation_buffer(self, batch: MicroBatch) -> Tensor:
         parallel = self.parallel
@@ -176,7 +187,7 @@ class Decoder:
         bases = derive(batch.seeds[:, None], sites)  # [layer, site, sample, 1]
         own = config.num_heads // group.size
         heads = derive(bases[:, 0], count(group.rank * own, (group.rank + 1) * own))
-        rows = derive(bases[:, 1:], count(0, batch.tokens.shape[1])).flatten(2)
+        rows = derive(bases[:, 1:], batch.token_indices[0]).flatten(2)
         return {
             number: Seeds(
                 heads[index] if config.attention_dropout else None,

@@ -100,7 +100,7 @@ class Generator:
         contexts, x = self._decoder.contexts(batch, 0, training=False), None
         *layers, head = self._layers
         for layer in layers:
-            contexts[layer].cached_attention = self._caches[layer] if self._caches_keys else None
+            contexts[layer].other_attention = self._caches[layer] if self._caches_keys else None
             x = layer.forward(x, contexts[layer])
         if not callable(logits := getattr(head.module, "logits", None)):
             raise UsageError("generating needs a head with a method logits(x), as LMHead has")

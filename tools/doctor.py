@@ -19,6 +19,7 @@ def main(argv: Sequence[str]) -> int:
     add, size = parser.add_argument, typed(RANKS)
     add("--nproc", type=size, metavar="N", help="local ranks to start, without a launcher")
     add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
+    add("--context-parallel-size", dest="context", type=size, default=1, metavar="N")
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
     add("--order", default=DEFAULT_ORDER, help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
@@ -33,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
     from megazero.diagnostics.doctor import run_doctor
     from megazero.distributed.launcher import launch
 
-    layout = flags.tensor, flags.pipeline, flags.order
+    layout = flags.tensor, flags.pipeline, flags.context, flags.order
     if launched or flags.nproc in (None, 1):
         run_doctor(*layout, ignored)
         return 0

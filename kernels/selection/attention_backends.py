@@ -32,7 +32,7 @@ def attention_backends(workload: Workload, capability: int) -> dict[str, Callabl
         "flash-attn-2": flash and attention_flash.is_installed("flash-attn-2"),
         "varlen": flash and masked and not capped,  # Without a mask, `torch` runs the same kernel.
         "flex": no_dropout and (masked or capped) and size >= 16,
-        "cudnn": flash and unmasked and not capped,  # It would need a dense mask.
+        "cudnn": flash and unmasked and not (capped or workload.has_past),  # Or a dense mask.
     }
     others = {"triton-tma": tma_backend, "flex": flex_backend, "cudnn": cudnn_backend}
     return {

@@ -130,7 +130,7 @@ def probes(operation: str, workload: Workload, device: torch.device) -> Iterator
 def _head_probes(
     operation: str, model: ModelConfig, workload: Workload, draw: _Draw
 ) -> Iterator[Probe]:
-    batch, length = workload.micro_batch_size, workload.seq_length
+    batch, length = workload.micro_batch_size, workload.own_length
     heads = model.num_heads // workload.tensor_size
     kv_heads = max(1, model.num_kv_heads // workload.tensor_size)
     fused = draw.normal(batch, length, heads + 2 * kv_heads, model.head_size)
@@ -148,6 +148,7 @@ def _head_probes(
         # Some attention kernels join their gradients, and the backward then works in place.
         yield from (Probe(operation, split, (0, 2), joined=joined) for joined in (False, True))
         return
+    query = query[:, length // 2 :] if workload.has_past else query
     for options in _attention_options(model, workload, heads, draw):
         yield Probe(operation, (query, key, value, options), (0, 1, 2))
 
@@ -155,7 +156,7 @@ def _head_probes(
 def _attention_options(
     model: ModelConfig, workload: Workload, heads: int, draw: _Draw
 ) -> Iterator[AttentionOptions]:
-    batch, length, starts = workload.micro_batch_size, workload.seq_length, None
+    batch, length, starts = workload.micro_batch_size, workload.own_length, None
     if workload.document_masks:  # An eighth of the sequence each, and off the edges of tiles.
         size, position = max(FEWEST_KEYS, length // 8), torch.arange(length)
         shift = _Draw(position.device, draw.dtype).integers(size, batch, 1)
@@ -178,7 +179,7 @@ def _attention_options(
 def _row_probes(
     operation: str, model: ModelConfig, workload: Workload, draw: _Draw
 ) -> Iterator[Probe]:
-    rows, hidden = workload.micro_batch_size * workload.seq_length, model.hidden_size
+    rows, hidden = workload.micro_batch_size * workload.own_length, model.hidden_size
     inner = -(-model.ffn_hidden_size // workload.tensor_size)
 
     def bias(width: int) -> Tensor | None:
@@ -221,7 +222,7 @@ def _row_probes(
 def _logit_probe(operation: str, model: ModelConfig, workload: Workload, draw: _Draw) -> Probe:
     columns = max(1, model.vocab_size // workload.tensor_size)
     width = -(-columns // 128) * 128
-    tokens = workload.micro_batch_size * workload.seq_length
+    tokens = workload.micro_batch_size * workload.own_length
     rows = max(1, min(tokens, MOST_LOGITS[draw.device.type] // width))
     logits, targets = 4 * draw.normal(rows, width), draw.integers(width, rows)
     if operation == "logit_statistics":

@@ -24,6 +24,8 @@ class Workload:
     seq_length: int
     tensor_size: int
     document_masks: bool
+    context_size: int = 1  # A rank has this share of each sample.
+    has_past: bool = False  # Attention gets more keys than queries.
 
     @classmethod
     def of(
@@ -35,13 +37,21 @@ class Workload:
         seq_length: int,
         tensor_size: int,
         document_masks: bool,
+        context_size: int = 1,
+        has_past: bool = False,
     ) -> "Workload":
-        return cls(model, dtype, micro_batch_size, seq_length, tensor_size, document_masks)
+        sizes = micro_batch_size, seq_length, tensor_size
+        return cls(model, dtype, *sizes, document_masks, context_size, has_past)
 
     @classmethod
     def optimizer_only(cls, dtype: torch.dtype = torch.bfloat16) -> "Workload":
         """For a caller's own model, whose parameters have this type."""
         return cls(None, dtype, 0, 0, 1, False)
+
+    @property
+    def own_length(self) -> int:
+        """The kernels are tried on this many tokens of a sample."""
+        return -(-self.seq_length // self.context_size)
 
     @property
     def windows(self) -> list[int | None]:

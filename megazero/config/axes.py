@@ -19,11 +19,21 @@ class Axis:
     shares_params: bool = False
     # An order may leave it out, so that commands written before it existed still run.
     optional: bool = True
+    # Its group shares no communicator, so that its messages do not queue behind ZeRO's.
+    own_communicator: bool = False
 
 
 # In the default order: the first varies fastest.
 AXES = [
     Axis("tensor", "tp", "--tensor-model-parallel-size", optional=False),
+    Axis(
+        "context",
+        "cp",
+        "--context-parallel-size",
+        splits_loss=True,
+        shares_params=True,
+        own_communicator=True,
+    ),
     Axis(
         "data",
         "dp",

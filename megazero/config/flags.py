@@ -50,6 +50,9 @@ _PROFILER = replace(SWITCH, convert=lambda raw: raw in ("pt", "pt-full") or SWIT
 # A template's spaces and dollar signs are its own. An unquoted one comes as several words.
 _TEMPLATE = Kind("FILE_OR_NAME", "text", lambda raw: " ".join(map(str, raw)) if isinstance(raw, list) else str(raw), many=True)  # fmt: skip
 
+_KIND = choice("all_gather", "allgather", "a2a", "p2p", "a2a+p2p")
+_CONTEXT_KINDS = replace(_KIND, convert=lambda raw: [_KIND.convert(word) for word in words("").convert(raw)], many=True)  # fmt: skip
+
 # fmt: off
 SOURCES = FlagGroup("Files and launch", (
     Flag("config", path("FILE"), "YAML, JSON or TOML with flags as keys. Repeatable; later files and the command line win.", saved=False),
@@ -73,6 +76,8 @@ ARCHITECTURE = FlagGroup("Architecture", tuple(f for f in MODEL_FLAGS if not f.n
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
     Flag("pipeline_model_parallel_size", limits.RANKS, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
+    Flag("context_parallel_size", limits.RANKS, "Ranks that share each sample's tokens.", 1, aliases=("cp",)),
+    Flag("cp_comm_type", _CONTEXT_KINDS, "How they attend: all_gather of keys and values, or a2a, which trades tokens for heads. Megatron's ring kinds run as all_gather.", ["all_gather"]),
     Flag("data_parallel_size", limits.RANKS, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
     Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", DEFAULT_ORDER),
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
@@ -86,8 +91,8 @@ LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("account_for_loss_in_pipeline_split", SWITCH, "The same, for the output layer and the loss."),
     Flag("zero_stage", integer(0, 3), "Shard optimizer state (1), also gradients (2), also parameters (3).", 0),
     Flag("use_distributed_optimizer", SWITCH, "Makes --zero-stage default to 1.", saved=False),
-    Flag("zero_shard_size", limits.RANKS, "Shard over this many data-parallel ranks and replicate across the rest. Default: all."),
-    Flag("num_distributed_optimizer_instances", limits.RANKS, "Megatron's spelling: --zero-shard-size is the data-parallel size over this.", saved=False),
+    Flag("zero_shard_size", limits.RANKS, "Shard over this many of the data x context ranks, and replicate across the rest. Default: all."),
+    Flag("num_distributed_optimizer_instances", limits.RANKS, "Megatron's spelling: --zero-shard-size is data x context over this.", saved=False),
     Flag("offload_optimizer", SWITCH, "Keep optimizer state in host memory (stages 1 to 3).", aliases=("optimizer_cpu_offload",)),
     Flag("offload_param", SWITCH, "Keep parameter shards in host memory (stage 3)."),
     Flag("overlap", SWITCH, "Run communication beside compute.", True, negation="no_overlap"),

@@ -136,6 +136,7 @@ HINTS = (
         "a loss",
         "sft-tokenizer-prompt-format",
     ),
+    *_hints("a2a+p2p runs as one all-gather", "hierarchical-context-parallel-sizes"),
     *_hints("no token is taken for padding", "allow-ambiguous-pad-tokens"),
     *_hints(
         "the vocabulary's padding stays out of the softmax; --make-vocab-size-divisible-by sets it",
@@ -235,10 +236,8 @@ REFUSED = (
         use-grouped-gemm-for-shared-expert save-tokens-per-expert-interval""",
     ),
     *_refused(
-        "context parallelism is not supported; use --tensor-model-parallel-size with "
-        "--sequence-parallel",
-        """context-parallel-size=1 cp=1 ds-sequence-parallel-size=1 cp-comm-type
-        hierarchical-context-parallel-sizes force-ds-sequence-parallel ds-sequence-parallel-fpdt*
+        "sequences are split by one fixed --context-parallel-size; Ulysses is --cp-comm-type a2a",
+        """ds-sequence-parallel-size=1 force-ds-sequence-parallel ds-sequence-parallel-fpdt*
         dynamic-context-parallel min-dynamic-context-parallel-size=1 hybrid-context-parallel
         max-seqlen-per-dp-cp-rank attention-cp-layout linear-cp-*""",
     ),

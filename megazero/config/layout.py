@@ -10,9 +10,11 @@ from megazero.config.setting import option
 from megazero.config.values import SWITCH
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
+ContextKind = Literal["all_gather", "a2a"]
 
 _USUAL_ROUNDS = 3
 _MOST_LOCAL_RANKS = 8
+_MOST_HEAD_GROUPS = 4
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class LayoutConfig:
     )
     zero: ZeroConfig = ZeroConfig()
     recompute: RecomputeConfig = RecomputeConfig()
+    context: int = 1
+    context_kind: ContextKind = "all_gather"
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -86,6 +90,14 @@ class LayoutConfig:
         """How many ranks hold the same parameters: the most that can share a ZeRO shard group."""
         return math.prod(getattr(self, axis) for axis in zero_axes())
 
+    def own_length(self, seq_length: int) -> int:
+        """A rank's tokens of a sample. Context parallelism pads that to two equal chunks a rank."""
+        if self.context == 1:
+            return seq_length
+        slices = self.tensor if self.sequence_parallel else 1
+        unit = 2 * slices // math.gcd(slices, 2 * self.micro_batch_size)
+        return -(-seq_length // (self.context * unit)) * unit
+
     @property
     def overlap_rounds(self) -> list[int]:
         """In how many rounds a tensor-parallel collective may run beside its matmul.
@@ -99,6 +111,11 @@ class LayoutConfig:
         if self.tp_comm_overlap:
             return cut
         return [*cut, 0] if self.sequence_parallel else [0, *cut]
+
+
+def head_groups(kv_heads: int) -> int:
+    """In how many groups context parallelism attends. More hide more, but fill a GPU less."""
+    return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if kv_heads % count == 0)
 
 
 def local_layout(layout: LayoutConfig) -> LayoutConfig:

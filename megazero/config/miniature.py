@@ -13,7 +13,8 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     """`config` in `layout`, on mock data, with sizes that leave remainders wherever they may."""
     spec, custom = config.plugins.spec, bool(config.data.custom or config.data.chats)
     # A user's dataset or chats decide the samples' length and tokens.
-    seq_length = config.data.seq_length if custom else layout.tensor * -(-24 // layout.tensor)
+    unit = layout.tensor * (2 * layout.context if layout.context > 1 else 1)
+    seq_length = config.data.seq_length if custom else unit * -(-24 // unit)
     micro_batch_size = min(layout.micro_batch_size, 2)
     if layout.sequence_parallel and micro_batch_size * seq_length % layout.tensor:
         micro_batch_size = layout.tensor
@@ -66,7 +67,7 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
 
 def _small_model(model: ModelConfig, tensor: int, layout: LayoutConfig, length: int) -> ModelConfig:
     """`tensor` is the real run's size, which decides whether ranks share key/value heads."""
-    heads = 2 * layout.tensor
+    heads = 2 * layout.tensor * (layout.context if layout.context_kind == "a2a" else 1)
     if model.num_kv_heads == model.num_heads:
         kv_heads = heads
     else:

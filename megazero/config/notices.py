@@ -55,7 +55,7 @@ def _layout(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     offloads = zero.offload_optimizer or zero.offload_param
     yield (
         "zero_stage use_distributed_optimizer",
-        layout.data == 1 and not offloads,
+        layout.zero_size == 1 and not offloads,
         "has no effect with one data-parallel rank: there is nothing to shard over",
     )
     yield (
@@ -72,7 +72,7 @@ def _layout(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     yield (
         "order",
         sum(size > 1 for size in layout.sizes.values()) < 2,
-        "has no effect unless two of tp, pp and dp are above 1",
+        "has no effect unless two of tp, cp, pp and dp are above 1",
     )
     yield "tp_comm_overlap", not zero.overlap, "hides nothing beside --no-overlap"
     yield "overlap", layout.world_size == 1 and not offloads, "has no effect on one rank"

@@ -1,12 +1,13 @@
 """From flags and the size of the world to a LayoutConfig."""
 
+import math
 import re
 
 from megazero.config.flag import spelled
-from megazero.config.layout import LayoutConfig, RecomputeConfig, ZeroConfig
+from megazero.config.layout import ContextKind, LayoutConfig, RecomputeConfig, ZeroConfig
 from megazero.config.model import ModelConfig
 from megazero.config.settings import Settings
-from megazero.config.validation import divisors
+from megazero.config.validation import divisors, zero_ranks
 from megazero.config.values import listing
 
 
@@ -19,7 +20,7 @@ def resolve_world(settings: Settings, launched: int) -> int:
             "leave it out"
         )
     least = settings["zero_shard_size"] or settings["num_distributed_optimizer_instances"] or 1
-    data = settings["data_parallel_size"] or least
+    data = settings["data_parallel_size"] or least // math.gcd(least, _context(settings))
     return launched or nproc or _model_ranks(settings) * data
 
 
@@ -29,7 +30,13 @@ def resolve_data_size(settings: Settings, world: int) -> int:
 
 
 def _model_ranks(settings: Settings) -> int:
-    return settings["tensor_model_parallel_size"] * settings["pipeline_model_parallel_size"]
+    """Those that work on the same samples."""
+    layers = settings["tensor_model_parallel_size"] * settings["pipeline_model_parallel_size"]
+    return layers * _context(settings)
+
+
+def _context(settings: Settings) -> int:
+    return settings["context_parallel_size"]
 
 
 def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> LayoutConfig:
@@ -40,19 +47,34 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
     extra = sum(settings[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
     chunks = _chunks(settings, model.num_layers + extra)
     axes = re.split(r"[-_,\s]+", settings["order"].lower())
+    unused = ("ep",) if _context(settings) > 1 else ("cp", "ep")
     return settings.build(
         LayoutConfig,
         tensor=settings["tensor_model_parallel_size"],
         pipeline=settings["pipeline_model_parallel_size"],
         data=data_size,
-        order="-".join(axis for axis in axes if axis not in ("cp", "ep")),
+        order="-".join(axis for axis in axes if axis not in unused),
         micro_batch_size=settings["micro_batch_size"],
         schedule=settings["pipeline_schedule"],
         chunks=chunks,
         extra_layers=extra,
-        zero=_zero(settings, data_size),
+        zero=_zero(settings, data_size * _context(settings)),
         recompute=_recompute(settings),
+        context=_context(settings),
+        context_kind=_context_kind(settings),
     )
+
+
+def _context_kind(settings: Settings) -> ContextKind:
+    """Megatron takes one for each layer. Every kind gives the same result."""
+    kinds = {kind.replace("allgather", "all_gather") for kind in settings["cp_comm_type"]}
+    if _context(settings) == 1:
+        settings.ignore_changed("cp_comm_type", "with --context-parallel-size 1")
+    elif kinds == {"a2a"}:
+        return "a2a"
+    elif kinds != {"all_gather"}:
+        settings.notices.append(f"--cp-comm-type {' '.join(sorted(kinds))} runs as all_gather")
+    return "all_gather"
 
 
 def _chunks(settings: Settings, num_layers: int) -> int:
@@ -79,8 +101,8 @@ def _chunks(settings: Settings, num_layers: int) -> int:
     return 1
 
 
-def _zero(settings: Settings, data_size: int) -> ZeroConfig:
-    _apply_instances(settings, data_size)
+def _zero(settings: Settings, zero_size: int) -> ZeroConfig:
+    _apply_instances(settings, zero_size)
     if settings["use_distributed_optimizer"] and settings["zero_stage"] == 0:
         if settings.given("zero_stage"):
             settings.ignore("use_distributed_optimizer", "beside --zero-stage 0")
@@ -95,7 +117,7 @@ def _zero(settings: Settings, data_size: int) -> ZeroConfig:
     )
 
 
-def _apply_instances(settings: Settings, data_size: int) -> None:
+def _apply_instances(settings: Settings, zero_size: int) -> None:
     name = "num_distributed_optimizer_instances"
     instances = settings[name] or 1
     if instances == 1:
@@ -104,14 +126,15 @@ def _apply_instances(settings: Settings, data_size: int) -> None:
         settings.ignore(name, "beside --zero-shard-size")
     elif settings.given("zero_stage") and settings["zero_stage"] == 0:
         settings.ignore(name, "beside --zero-stage 0")
-    elif data_size % instances:
+    elif zero_size % instances:
+        ranks = zero_ranks(zero_size, _context(settings))
         settings.fail(
-            f"{spelled((name, instances))} does not divide the data-parallel size {data_size}; "
-            f"use {listing(divisors(data_size), 'or')}"
+            f"{spelled((name, instances))} does not divide {ranks}; "
+            f"use {listing(divisors(zero_size), 'or')}"
         )
     else:
         stage = settings["zero_stage"] or 1
-        settings.settle({"zero_stage": stage, "zero_shard_size": data_size // instances})
+        settings.settle({"zero_stage": stage, "zero_shard_size": zero_size // instances})
 
 
 def _recompute(settings: Settings) -> RecomputeConfig:

@@ -53,7 +53,7 @@ def exceeded_limits(
     if world and world > MAX_RANKS:
         yield (
             "--tensor-model-parallel-size x --pipeline-model-parallel-size x --data-parallel-size "
-            f"is {world:,} ranks, and the limit is {MAX_RANKS:,}"
+            f"x --context-parallel-size is {world:,} ranks, and the limit is {MAX_RANKS:,}"
         )
     if model and (parameters := matrix_parameters(model)) > MAX_PARAMETERS:
         yield (

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from megazero.config.axes import AXES, order_problem
 from megazero.config.flag import spelled
-from megazero.config.layout import LayoutConfig, ZeroConfig
+from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import BatchSchedule
 from megazero.config.values import listing
 from megazero.models.spec import DECODER, ModelSpec
 
 _FLAGS = {axis.name: axis.flag for axis in AXES}
-_TENSOR, _PIPELINE = _FLAGS["tensor"], _FLAGS["pipeline"]
+_TENSOR, _CONTEXT, _PIPELINE = _FLAGS["tensor"], _FLAGS["context"], _FLAGS["pipeline"]
 
 
 def check_layout(
@@ -35,11 +35,12 @@ def check_layout(
         if candidate.world_size != world:
             yield _world_problem(candidate, world)
         yield from _tensor_problems(model, candidate, seq_length)
+        yield from _context_problems(model, candidate, seq_length, spec)
         yield from _pipeline_problems(model, candidate)
         yield from spec.check_layout(model, candidate) if spec.check_layout else ()
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
-            yield from _zero_problems(candidate.zero, candidate.zero_size)
+            yield from _zero_problems(candidate)
 
     problems = list(problems_of(layout))
     if problems:
@@ -75,7 +76,8 @@ def _fixed_problems(model: ModelConfig, order: str, seq_length: int) -> Iterator
 
 def _world_problem(layout: LayoutConfig, world: int) -> str:
     sizes = f"{_TENSOR} {layout.tensor} x {_PIPELINE} {layout.pipeline}"
-    ranks = layout.tensor * layout.pipeline
+    sizes += f" x {_CONTEXT} {layout.context}" if layout.context > 1 else ""
+    ranks = layout.world_size // layout.data
     if world % ranks:
         return (
             f"the world size {world} is not divisible by {sizes} = {ranks}; "
@@ -107,11 +109,32 @@ def _tensor_problems(model: ModelConfig, layout: LayoutConfig, seq_length: int) 
         if not holds(layout.tensor):
             sizes = (s for s in divisors(model.num_heads) if all(r(s) for r in rules.values()))
             yield f"{problem}; use {listing(sizes, 'or')}"
-    if layout.sequence_parallel and layout.micro_batch_size * seq_length % layout.tensor:
+    tokens = layout.micro_batch_size * layout.own_length(seq_length)
+    if layout.sequence_parallel and tokens % layout.tensor:
         yield (
             f"--sequence-parallel splits --micro-batch-size {layout.micro_batch_size} x "
             f"--seq-length {seq_length} tokens, which is not divisible by {tensor}; "
             f"make it a multiple of {layout.tensor}, or leave the flag out"
+        )
+
+
+def _context_problems(
+    model: ModelConfig, layout: LayoutConfig, seq_length: int, spec: ModelSpec
+) -> Iterator[str]:
+    context, heads = f"{_CONTEXT} {layout.context}", model.num_heads // layout.tensor
+    if layout.context_kind == "a2a" and heads % layout.context:
+        yield (
+            f"--cp-comm-type a2a cannot divide a tensor-parallel rank's {heads} heads by "
+            f"{context}; use all_gather, which has no such limit"
+        )
+    # A user's layer might count the padding among its tokens.
+    if (
+        spec.has_own_layers
+        and (padded := layout.own_length(seq_length) * layout.context) > seq_length
+    ):
+        yield (
+            f"--seq-length {seq_length} does not divide evenly under {context}, and a model's own "
+            f"layers get no padding; use {padded}"
         )
 
 
@@ -156,11 +179,16 @@ def _batch_problems(layout: LayoutConfig, batch: BatchSchedule) -> Iterator[str]
     )
 
 
-def _zero_problems(zero: ZeroConfig, data_size: int) -> Iterator[str]:
-    if zero.shard_size and data_size % zero.shard_size:
+def zero_ranks(size: int, context: int) -> str:
+    return f"the data-parallel size{f' x {_CONTEXT} =' if context > 1 else ''} {size}"
+
+
+def _zero_problems(layout: LayoutConfig) -> Iterator[str]:
+    zero, size = layout.zero, layout.zero_size
+    if zero.shard_size and size % zero.shard_size:
         yield (
-            f"--zero-shard-size {zero.shard_size} does not divide the data-parallel size "
-            f"{data_size}; use {listing(divisors(data_size), 'or')}"
+            f"--zero-shard-size {zero.shard_size} does not divide "
+            f"{zero_ranks(size, layout.context)}; use {listing(divisors(size), 'or')}"
         )
     if zero.stage == 0 and zero.shard_size:
         yield "--zero-shard-size needs --zero-stage 1, 2 or 3, not 0"
@@ -183,11 +211,16 @@ def _candidates(
     if batch.epoch:
         batch_unit = world * layout.micro_batch_size
     interleaved, layers = layout.schedule == "interleaved", model.num_layers + layout.extra_layers
-    for data in divisors(math.gcd(world, batch_unit)):
+    context = math.gcd(world, layout.context)
+    heads_divide = layout.context_kind == "a2a" and context > 1
+    for data in divisors(math.gcd(world // context, batch_unit)):
         micro = max(m for m in divisors(batch_unit // data) if m <= layout.micro_batch_size)
-        shards = zero.shard_size and max(s for s in divisors(data) if s <= zero.shard_size)
-        for tensor in divisors(math.gcd(world // data, model.num_heads)):
-            pipeline = world // data // tensor
+        shards = zero.shard_size and max(
+            s for s in divisors(data * context) if s <= zero.shard_size
+        )
+        for tensor in divisors(math.gcd(world // context // data, model.num_heads)):
+            pipeline = world // context // data // tensor
+            a2a = heads_divide and model.num_heads // tensor % context == 0
             fits = pipeline == layout.pipeline > 1 and layers >= pipeline * layout.chunks
             chunks = layout.chunks if fits and interleaved else 1
             for sequence_parallel in {layout.sequence_parallel and tensor > 1, False}:
@@ -196,6 +229,8 @@ def _candidates(
                     tensor=tensor,
                     pipeline=pipeline,
                     data=data,
+                    context=context,
+                    context_kind="a2a" if a2a else "all_gather",
                     micro_batch_size=micro,
                     sequence_parallel=sequence_parallel,
                     schedule="1f1b" if interleaved and chunks == 1 else layout.schedule,
@@ -222,9 +257,13 @@ def _flags(layout: LayoutConfig, original: LayoutConfig, seq_length: int) -> str
         "data_parallel_size": layout.data,
         "micro_batch_size": layout.micro_batch_size,
     }
+    if layout.context != original.context:
+        flags["context_parallel_size"] = layout.context
+    if layout.context_kind != original.context_kind:
+        flags["cp_comm_type"] = layout.context_kind
     # A flag that was dropped on an axis of size 1 comes back when that axis grows.
     may_split = original.sequence_parallel or original.tensor == 1
-    if may_split and layout.micro_batch_size * seq_length % layout.tensor:
+    if may_split and layout.context == 1 and layout.micro_batch_size * seq_length % layout.tensor:
         flags["sequence_parallel"] = False
     if layout.schedule != original.schedule or original.pipeline == 1 < layout.pipeline:
         flags["pipeline_schedule"] = layout.schedule

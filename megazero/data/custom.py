@@ -38,7 +38,7 @@ class CustomDataset:
     def __init__(self, items: Sequence[Any], context: DatasetContext) -> None:
         self._items, self._context = items, context
         self.name = f"--dataset ({context.split})"
-        self._per_token = self._per_token_keys()
+        self.per_token = self._per_token_keys()
         self.template = self._fields(0)
         self._check_shifted(self.template)
 
@@ -88,7 +88,7 @@ class CustomDataset:
     def _fields(self, index: int) -> Fields:
         fields, length = self._unpadded(index), self._context.seq_length
         count = len(fields["tokens"])
-        for key in self._per_token & fields.keys():
+        for key in self.per_token & fields.keys():
             if (shape := fields[key].shape)[:1] != (count,):
                 raise self._error(index, f"predicts {count} tokens, and its {key} are {shape}")
             fields[key] = _padded(fields[key], length)
@@ -160,6 +160,7 @@ class ReadySamples(Protocol):
 
     name: str
     template: Fields  # The keys, shapes and types of every item.
+    per_token: set[str]  # The keys that have a value for each token.
 
     def __len__(self) -> int: ...
 

@@ -2,14 +2,17 @@
 
 import queue
 import threading
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from megazero.config.data import DataConfig
+from megazero.config.layout import LayoutConfig
+from megazero.context_parallel.zigzag import own_chunks
 from megazero.data.custom import CustomSamples
 from megazero.data.reading import Fields
 from megazero.data.samples import Samples
@@ -30,11 +33,13 @@ def load_step(
     seed: int,
     eod: int | None,
     pad: bool = False,
+    places: Sequence[int] | None = None,
 ) -> list[MicroBatch]:
     """This rank's share of samples [first, first + count), dealt a micro-batch at a time.
 
     Every rank gets equally many micro-batches. Rows with no sample left count for nothing. Only
-    with `pad` may `samples` end early, as they do in an evaluation's last batch.
+    with `pad` may `samples` end early, as they do in an evaluation's last batch. With context
+    parallelism, `places` are this rank's tokens of each sample.
     """
     if first + count > len(samples) and not pad:
         raise RunError(
@@ -46,7 +51,43 @@ def load_step(
         start = block + data_rank * micro_batch_size
         numbers = range(start, start + micro_batch_size)
         batches.append(_micro_batch(samples, config, numbers, stop, seed, eod))
-    return batches
+    per_token = samples.dataset.per_token if isinstance(samples, CustomSamples) else ()
+    return batches if places is None else [own_tokens(x, places, per_token) for x in batches]
+
+
+def own_places(layout: LayoutConfig, context_rank: int, seq_length: int) -> list[int] | None:
+    """None without context parallelism."""
+    early, late = own_chunks(context_rank, layout.context, layout.own_length(seq_length))
+    return [*early, *late] if layout.context > 1 else None
+
+
+def own_tokens(
+    batch: MicroBatch, places: Sequence[int], per_token: Container[str] = ()
+) -> MicroBatch:
+    """Labels, positions and documents are those of whole samples, and so of any layout.
+
+    Places past a sample's end are padding: it has no loss, and no real token sees it. `per_token`
+    names the extras that have a value for each token.
+    """
+    own, length = np.array(places, np.int32), batch.tokens.shape[1]
+    padded = int(own[0] + own[-1]) + 1  # A rank's two chunks mirror each other.
+
+    def whole(x: Tensor, fill: int = 0) -> NDArray[Any]:
+        widths = [(0, 0), (0, padded - length), *[(0, 0)] * (x.dim() - 2)]
+        return np.pad(x.numpy(), widths, constant_values=fill)
+
+    def cut(x: Tensor, fill: int = 0) -> Tensor:
+        return torch.from_numpy(whole(x, fill).take(own, axis=1))
+
+    starts, mask = batch.document_starts, cut(batch.loss_mask)
+    return MicroBatch(
+        *(cut(batch.tokens), cut(batch.labels), mask, cut(batch.positions), batch.seeds),
+        document_starts=None if starts is None else cut(starts, length),
+        extras={key: cut(x) if key in per_token else x for key, x in batch.extras.items()},
+        scored=None if batch.scored is None else torch.from_numpy(_scored(mask.numpy())),
+        places=torch.from_numpy(own),
+        whole_starts=None if starts is None else torch.from_numpy(whole(starts, length)),
+    )
 
 
 def _micro_batch(

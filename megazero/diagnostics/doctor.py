@@ -31,11 +31,13 @@ _SLOW = 1.5  # Times the median.
 _LITTLE_SHARED_MEMORY = 2**30  # Docker's default of 64 MiB makes NCCL fail.
 
 
-def run_doctor(tensor: int, pipeline: int, order: str, ignored: Sequence[str]) -> None:
+def run_doctor(
+    tensor: int, pipeline: int, context: int, order: str, ignored: Sequence[str]
+) -> None:
     """Raises if anything would spoil a run. `ignored` are the notices about unset variables."""
     turn_off_tf32()
     shortfall = raise_open_files_limit(int(os.environ.get("WORLD_SIZE", 1)))
-    topology = Topology(tensor, pipeline, order=order)
+    topology = Topology(tensor, pipeline, context=context, order=order)
     world, device, problems = topology.world, topology.device, []
 
     def log(topic: str, text: str) -> None:

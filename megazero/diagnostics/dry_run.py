@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.config.units import in_units
 from megazero.data.custom import CustomSamples, CustomSources
-from megazero.data.loader import load_step
+from megazero.data.loader import load_step, own_places
 from megazero.data.samples import Samples
 from megazero.diagnostics.meta_gpu import MetaGpu
 from megazero.distributed.comm_stats import Operation
@@ -36,7 +36,7 @@ class DryRun:
     bytes_sent: Counter[str]  # By group.
 
 
-def blank_step(config: RunConfig) -> list[MicroBatch]:
+def blank_step(config: RunConfig, context_rank: int = 0) -> list[MicroBatch]:
     """A rank's micro-batches of a step at the final batch size, with no samples in them."""
     samples: Samples | CustomSamples = []
     if config.data.custom:  # Its fields have shapes of their own.
@@ -54,6 +54,7 @@ def blank_step(config: RunConfig) -> list[MicroBatch]:
         seed=0,
         eod=None,
         pad=True,
+        places=own_places(config.layout, context_rank, config.data.seq_length),
     )
 
 
@@ -71,7 +72,7 @@ def dry_run(config: RunConfig, rank: int) -> DryRun:
     topology = FakeTopology(config.layout, rank)
     fused = config.runtime.kernel_backend != "torch" and find_spec("triton") is not None
     kernels = dry_run_kernels(fused)
-    samples = blank_step(config)
+    samples = blank_step(config, topology.context.rank)
     with MetaGpu() as gpu:
         eager = replace(config, runtime=RuntimeConfig())
         trainer = Trainer(eager, topology, kernel_choice=Choice(kernels, {}, ()))

@@ -79,8 +79,12 @@ class Topology:
         self.grid = RankGrid.ordered(order, **sizes)
         self.watchdog.name_ranks(self.grid.describe)
         self._groups: dict[GroupKey, Group] = {}
-        self.axes = {axis: self.flatten(axis, axis) for axis in sizes}
+        self.axes = {
+            axis.name: self.flatten(axis.name, axis.name, own_communicator=axis.own_communicator)
+            for axis in AXES
+        }
         self.tensor, self.pipeline = self.axes["tensor"], self.axes["pipeline"]
+        self.context = self.axes["context"]
         self.data = self.flatten("data", sample_axes())
         self.zero = self.flatten("zero", zero_axes())
         self.loss = self.flatten("loss", loss_axes())

@@ -18,7 +18,7 @@ class Profiler:
         self._first = 0  # The trace's first iteration.
         self._folder = Path(config.logging.tensorboard_dir or config.checkpoint.save or ".")
         # The last of each stage, so that the rank that reports is among them.
-        chosen = all(group.rank == group.size - 1 for group in (topology.tensor, topology.data))
+        chosen = all(group.rank == group.size - 1 for group in (topology.tensor, topology.zero))
         steps = config.logging.profile_steps
         self._window = range(*steps) if steps and chosen else range(0)  # In iterations done.
 

@@ -102,6 +102,7 @@ def _layout(layout: LayoutConfig) -> str:
         describe_sizes(layout.sizes),
         f"ZeRO stage {zero.stage}" + (f" over {zero.shard_size} ranks" if zero.shard_size else ""),
         layout.sequence_parallel and "sequence parallel",
+        layout.context > 1 and f"context parallel by {layout.context_kind}",
         layout.pipeline > 1 and f"{layout.schedule} schedule",
         layout.chunks > 1 and f"{layout.chunks} chunks per rank",
         recompute != "none" and f"{recompute} recomputation",

@@ -25,11 +25,16 @@ class MicroBatch(Mapping[str, Tensor]):
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [batch, ...] each
     # int64 [count]: all tokens with a loss are among these, and the output layer skips the others.
     scored: Tensor | None = None
+    # With context parallelism, seq above counts this rank's tokens. These say where they lie.
+    places: Tensor | None = None  # int32 [seq]
+    whole_starts: Tensor | None = None  # `document_starts` of whole samples
 
     @property
     def token_indices(self) -> Tensor:
         """int32 [batch, seq]: each token's place in its sample."""
         shape, device = self.tokens.shape, self.tokens.device
+        if self.places is not None:
+            return self.places.expand(shape)
         return torch.arange(shape[1], dtype=torch.int32, device=device).expand(shape)
 
     def __getitem__(self, key: str) -> Tensor:
@@ -56,10 +61,9 @@ class MicroBatch(Mapping[str, Tensor]):
     def _map(
         self, move: Callable[[Tensor], Tensor], move_documents: Callable[[Tensor], Tensor]
     ) -> "MicroBatch":
-        starts = self.document_starts
-        return MicroBatch(
-            **{name: move(getattr(self, name)) for name in _FIXED},
-            document_starts=None if starts is None else move_documents(starts),
-            extras={name: move(tensor) for name, tensor in self.extras.items()},
-            scored=None if self.scored is None else move(self.scored),
-        )
+        moved = {
+            name: (move_documents if name.endswith("_starts") else move)(value)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor)
+        }
+        return MicroBatch(**moved, extras={name: move(x) for name, x in self.extras.items()})

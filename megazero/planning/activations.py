@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from megazero.kernels.attention import FEWEST_ROWS, LONGEST_WHOLE_MASK, MASK_ROWS, MOST_BLOCKS
 from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
 from megazero.models.assembly import EMBEDDING
+from megazero.planning.context_costs import context_costs
 from megazero.planning.shares import Shares
 from megazero.tensor_parallel.loss import chunk_tokens
 
@@ -59,6 +60,9 @@ def _built_in(shares: Shares, window: int | None) -> Activations:
         saved, scores = saved + qkv, scores + attention - (0 if copied else qkv)
     else:
         saved += attention
+    context = context_costs(shares, window)
+    saved += 0 if shares.selective else context.saved
+    scores += context.working
 
     chunk = min(tokens, chunk_tokens("cpu" if shares.cpu else "cuda"))
     logits = chunk * layers.table[0]

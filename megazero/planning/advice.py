@@ -1,8 +1,10 @@
 """What to change when no layout fits."""
 
+import math
 from collections.abc import Iterable, Iterator
 
-from megazero.config.flag import dashed
+from megazero.config.axes import AXES
+from megazero.config.flag import dashed, key_of
 from megazero.config.gpus import GPUS
 from megazero.config.units import in_units
 from megazero.config.values import listing
@@ -46,11 +48,9 @@ def _works(planner: Planner) -> bool:
 def _obstacle(planner: Planner) -> str:
     """The trainer's objection to the layout that the fixed flags give on their own."""
     fixed, gpus = planner.request.fixed, planner.cluster.gpus
-    tensor, pipeline = (
-        fixed.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline")
-    )
-    data = fixed.get("data_parallel_size", max(1, gpus // (tensor * pipeline)))
-    problems = planner.problems(planner.request.layout(tensor, pipeline, data))
+    sizes = {axis.name: fixed.get(key_of(axis.flag), 1) for axis in AXES}
+    sizes["data"] = fixed.get("data_parallel_size", max(1, gpus // math.prod(sizes.values())))
+    problems = planner.problems(planner.request.layout(sizes))
     return "; ".join(problems) or "the layout flags rule out every grid"
 
 

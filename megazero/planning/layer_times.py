@@ -7,6 +7,7 @@ from megazero.config.layout import RecomputeConfig
 from megazero.distributed.grid import RankGrid
 from megazero.models.cost import keys_seen
 from megazero.planning.cluster import Cluster
+from megazero.planning.context_costs import context_costs
 from megazero.planning.shares import Block, Linear, Matrix, Shares
 from megazero.planning.tracing import Costs
 from megazero.tensor_parallel.loss import chunk_tokens
@@ -18,6 +19,7 @@ _INTERFERENCE = 0.1  # The share of hidden communication that compute still pays
 FORWARD_CALLS, BACKWARD_CALLS = 35, 45  # A block on one rank.
 _COLLECTIVE_CALLS = 5
 _ROUND_CALLS = 14  # A round of a cut collective: its messages, and its piece of the matmul.
+_GROUP_CALLS = 25  # A group of heads under context parallelism: its messages and its kernels.
 _ZERO_CALLS = 15  # A block's gather or reduction, with the views of its parameters.
 
 
@@ -37,6 +39,8 @@ class LayerTimes:
         self._tensor = cluster.link(layout.tensor, self._stride("tensor"))
         # Unlike a ring, a message that leaves its node has only its sender's network card.
         self._messages = cluster.link(layout.tensor, self._stride("tensor"), ring=False)
+        ring = layout.context_kind == "all_gather"
+        self._context = cluster.link(layout.context, self._stride("context"), ring=ring)
         self._overlaps = layout.zero.overlap and not cluster.cpu
         # A search asks about many schedules and recomputations, of which a block feels only two.
         feels = layout.schedule == "zero-bubble", layout.recompute.granularity == "selective"
@@ -57,7 +61,8 @@ class LayerTimes:
             options = options[:1]
         linears = [(x, self._matmuls(x.matrix, shares.tokens, x.adapted)) for x in block.linears]
         compute = self._block_compute(block.number, [passes for _, passes in linears])
-        calls = shares.extra(block.number).calls
+        groups = context_costs(shares, None).groups
+        calls = shares.extra(block.number).calls + 2 * groups * _GROUP_CALLS
         return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
 
     def _block_compute(self, number: int, linears: list[Passes]) -> Passes:
@@ -75,11 +80,21 @@ class LayerTimes:
         moved = self._moving(passes * shares.activation + tokens * shares.element * width)
         moved *= 1 if shares.fused else 2
         replayed, more = attention if shares.selective else 0, self._traced_seconds(extra)
+        context = context_costs(shares, model.window_of(number))
+        ahead = self._with_context(attention, context.forward, context.groups)
+        back = self._with_context(2.5 * attention + replayed, context.backward, context.groups)
         return Passes(
-            matmuls.forward + attention + moved + more / 3,
-            matmuls.backward + 2.5 * attention + replayed + 1.5 * moved + more * 2 / 3,
+            matmuls.forward + ahead + moved + more / 3,
+            matmuls.backward + back + 1.5 * moved + more * 2 / 3,
             matmuls.weights,
         )
+
+    def _with_context(self, attention: float, sent: float, groups: int) -> float:
+        """With its messages, which are copied into order at both ends."""
+        if not groups:
+            return attention
+        each = self._context.send(sent / groups)
+        return self._beside(attention, each * (groups - 1)) + each + self._moving(4 * sent)
 
     def _traced_seconds(self, extra: Costs) -> float:
         """Each tensor that is made is written once, and read about once."""

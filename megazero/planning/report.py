@@ -17,9 +17,10 @@ _SECONDS_PER_DAY = 86400
 def layout_settings(layout: LayoutConfig) -> dict[str, object]:
     """By flag name. What the search decides is always stated, so that it wins over a --config."""
     zero, recompute = layout.zero, layout.recompute
-    decided = {
+    decided: dict[str, object] = {
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
+        "context_parallel_size": layout.context,
         "data_parallel_size": layout.data,
         "micro_batch_size": layout.micro_batch_size,
         "sequence_parallel": layout.sequence_parallel,
@@ -27,6 +28,8 @@ def layout_settings(layout: LayoutConfig) -> dict[str, object]:
         "pipeline_schedule": layout.schedule,
         "recompute_granularity": recompute.granularity,
     }
+    if layout.context > 1:
+        decided["cp_comm_type"] = layout.context_kind
     rest: dict[str, object] = {
         "num_virtual_stages_per_pipeline_rank": layout.chunks if layout.chunks > 1 else None,
         "account_for_embedding_in_pipeline_split": layout.extra_layers > 1,
@@ -87,6 +90,7 @@ def _column(planner: Planner, place: int, estimate: Estimate) -> dict[str, str]:
     return {
         "estimates": f"#{place}",
         "TP x PP x DP": f"{layout.tensor} x {layout.pipeline} x {layout.data}",
+        "context parallel": f"{layout.context}, {layout.context_kind}" * (layout.context > 1),
         "sequence parallel": "yes" if layout.sequence_parallel else "",
         "ZeRO stage": f"{zero.stage} over {zero.shard_size}"
         if zero.shard_size

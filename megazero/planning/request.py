@@ -1,11 +1,13 @@
 """What a plan is asked for: a run, and those parts of its layout that are already decided."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megazero.config.axes import AXES
 from megazero.config.deepspeed.resolve import apply_deepspeed
+from megazero.config.flag import key_of
 from megazero.config.flags import LAYOUT
 from megazero.config.layout import LayoutConfig
 from megazero.config.parse import gather_settings, resolve_run
@@ -35,18 +37,19 @@ class Request:
     fixed: dict[str, Any]  # The layout flags that were given.
     notices: tuple[str, ...] = ()
 
-    def admits(self, pipeline: int, data: int) -> bool:
-        """Whether there is a layer for each stage, and the optimizer's instances divide `data`."""
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether each stage has a layer, and the optimizer's instances divide its ranks."""
         extra = sum(bool(value) for name, value in self.fixed.items() if "account_for" in name)
         instances = self.fixed.get("num_distributed_optimizer_instances", 1)
-        return pipeline <= self.config.model.num_layers + extra and data % instances == 0
+        divides = sizes["data"] * sizes["context"] % instances == 0
+        return divides and sizes["pipeline"] <= self.config.model.num_layers + extra
 
-    def layout(self, tensor: int, pipeline: int, data: int) -> LayoutConfig:
+    def layout(self, sizes: Mapping[str, int]) -> LayoutConfig:
         """What the trainer would make of the fixed flags on this grid."""
         settings = Settings()
-        sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
-        settings.settle({"micro_batch_size": 1} | self.fixed | sizes)
-        if layout := settings.attempt(resolve_layout, self.config.model, data):
+        flags = {key_of(axis.flag): sizes[axis.name] for axis in AXES}
+        settings.settle({"micro_batch_size": 1} | self.fixed | flags)
+        if layout := settings.attempt(resolve_layout, self.config.model, sizes["data"]):
             return layout
         raise refusal(settings.problems)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from megazero.config.axes import AXES
+from megazero.config.flag import key_of
 from megazero.config.layout import LayoutConfig, RecomputeConfig, ZeroConfig
 from megazero.config.validation import check_layout, divisors
 from megazero.planning.cluster import Cluster
@@ -18,6 +20,7 @@ from megazero.planning.timing import TimeModel, Timing
 
 _LARGEST_MICRO_BATCH = 32
 _MOST_CHUNKS = 8
+_FEWEST_OWN_TOKENS = 4096  # Of a sample. With fewer, attention's chunks cannot fill a GPU.
 _CHUNK_FLAGS = {"num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"}
 _TRIES = 2  # Simulations for layouts of one kind.
 _SPARE_KINDS = 3  # Simulated beyond those that are shown, in case a bound was loose.
@@ -78,7 +81,7 @@ class Planner:
         for bound, layout in self._by_promise():
             if len(ranked) >= count and bound >= ranked[count - 1].timing.seconds:
                 break
-            kind = layout.tensor, layout.pipeline, layout.schedule, layout.zero.stage
+            kind = *layout.sizes.values(), layout.schedule, layout.zero.stage
             to_beat = found[kind].timing.seconds if kind in found else math.inf
             promising = tried[kind] < _TRIES and bound < to_beat
             if promising and self.fits(layout) and not self.problems(layout):
@@ -133,31 +136,54 @@ class Planner:
 
     def grids(self) -> Iterator[LayoutConfig]:
         """Those that divide the batch and agree with the fixed flags."""
-        fixed, model, gpus = self.request.fixed, self.request.config.model, self.cluster.gpus
-        for tensor in divisors(math.gcd(gpus, model.num_heads, model.ffn_hidden_size)):
-            for data in divisors(math.gcd(gpus // tensor, self._batch_unit)):
-                pipeline = gpus // tensor // data
-                sizes = {
-                    "tensor_model_parallel_size": tensor,
-                    "pipeline_model_parallel_size": pipeline,
-                    "data_parallel_size": data,
-                }
-                if not self.request.admits(pipeline, data) or sizes | fixed != fixed | sizes:
-                    continue
-                layout = self.request.layout(tensor, pipeline, data)
-                # The trainer falls back from interleaving where it has too few stages or layers.
-                kept = fixed.get("pipeline_schedule", layout.schedule) == layout.schedule
-                if kept or "pipeline_model_parallel_size" in fixed:
-                    yield self._with_micro_batch(layout, layout.micro_batch_size)
+        fixed = self.request.fixed
+        for sizes in self._sizes():
+            flags = {key_of(axis.flag): sizes[axis.name] for axis in AXES}
+            if not self.request.admits(sizes) or flags | fixed != fixed | flags:
+                continue
+            layout = self.request.layout(sizes)
+            # The trainer falls back from interleaving where it has too few stages or layers.
+            kept = fixed.get("pipeline_schedule", layout.schedule) == layout.schedule
+            if kept or "pipeline_model_parallel_size" in fixed:
+                yield (layout := self._with_micro_batch(layout, layout.micro_batch_size))
+                heads = self.request.config.model.num_heads // layout.tensor
+                if (
+                    layout.context > 1
+                    and "cp_comm_type" not in fixed
+                    and not heads % layout.context
+                ):
+                    yield replace(layout, context_kind="a2a")
+
+    def _sizes(self) -> Iterator[dict[str, int]]:
+        config, gpus = self.request.config, self.cluster.gpus
+        asked = self.request.fixed.get("context_parallel_size", 1)
+        # A user's layer may mix tokens in a way of its own, which only a run finds out.
+        most = (
+            0
+            if config.plugins.spec.has_own_layers
+            else config.data.seq_length // _FEWEST_OWN_TOKENS
+        )
+        for tensor in divisors(
+            math.gcd(gpus, config.model.num_heads, config.model.ffn_hidden_size)
+        ):
+            for context in (n for n in divisors(gpus // tensor) if n <= most or n == asked):
+                rest = gpus // tensor // context
+                for data in divisors(math.gcd(rest, self._batch_unit)):
+                    yield {
+                        "tensor": tensor,
+                        "context": context,
+                        "pipeline": rest // data,
+                        "data": data,
+                    }
 
     def _zeros(self, grid: LayoutConfig) -> list[ZeroConfig]:
         zero, fixed = grid.zero, self.request.fixed
         # Stage 0 sends no less than stage 1, and holds and updates more.
-        least = max(zero.least_stage, int(grid.data > 1))
-        stages = range(least, 4) if grid.data > 1 else [least]
+        least = max(zero.least_stage, int(grid.zero_size > 1))
+        stages = range(least, 4) if grid.zero_size > 1 else [least]
         zeros = [zero] if "zero_stage" in fixed else [replace(zero, stage=s) for s in stages]
         node = self.cluster.gpus_per_node // grid.tensor
-        if zeros[-1].stage == 3 and not zero.shard_size and node in divisors(grid.data)[1:-1]:
+        if zeros[-1].stage == 3 and not zero.shard_size and node in divisors(grid.zero_size)[1:-1]:
             zeros.append(replace(zeros[-1], shard_size=node))
         return zeros
 
@@ -177,7 +203,8 @@ class Planner:
         return interleaved if lean.chunks > 1 and not fixed.keys() & _CHUNK_FLAGS else [lean]
 
     def _with_micro_batch(self, layout: LayoutConfig, size: int) -> LayoutConfig:
-        tokens = size * self.request.config.data.seq_length
+        whole = replace(layout, sequence_parallel=False)
+        tokens = size * whole.own_length(self.request.config.data.seq_length)
         split = layout.tensor > 1 and tokens % layout.tensor == 0
         if "sequence_parallel" in self.request.fixed:
             split = layout.sequence_parallel

@@ -174,7 +174,7 @@ class Shares:
         self.config, self.layout, self.cpu = config, layout, cpu
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
-        self.shards = (zero.shard_size or layout.data) if zero.stage else 1
+        self.shards = (zero.shard_size or layout.zero_size) if zero.stage else 1
         self.gradients_persistent = zero.keeps_whole_gradients(self.shards)
         self.weights_persistent = zero.keeps_whole_weights(self.shards)
         self.layers = partitioner.layers(layout.tensor, layout.vocab_multiple, self.shards)
@@ -182,7 +182,8 @@ class Shares:
         self.stages, self.key_ranks = partitioner.stages(layout.pipeline, layout.chunks)
         samples = config.training.batch.final_size // layout.data
         self.micro_batches = samples // layout.micro_batch_size
-        self.tokens = layout.micro_batch_size * config.data.seq_length
+        self.own_length = layout.own_length(config.data.seq_length)
+        self.tokens = layout.micro_batch_size * self.own_length
         # The bytes of an activation between layers: of all tokens, and of those that a rank keeps.
         self.whole_activation = self.tokens * config.model.hidden_size * self.element
         self.activation = self.whole_activation // (
@@ -213,7 +214,7 @@ class Shares:
             recompute=RecomputeConfig("selective" if self.selective else "none"),
         )
         one = self._partitioner.traced(felt, number, self.fused and find_spec("triton") is not None)
-        scaled = Costs._make(cost * (layout.micro_batch_size // samples) for cost in one)
+        scaled = Costs._make(cost * self.tokens // (samples * length) for cost in one)
         return scaled._replace(calls=one.calls)
 
     @property

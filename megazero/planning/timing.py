@@ -7,6 +7,7 @@ from megazero.models.assembly import EMBEDDING
 from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
 from megazero.planning.cluster import Cluster
+from megazero.planning.context_costs import context_costs
 from megazero.planning.layer_times import BACKWARD_CALLS, LayerTimes, Passes
 from megazero.planning.shares import Shares, StageShape, Units
 
@@ -23,8 +24,9 @@ class TimeModel(LayerTimes):
         super().__init__(shares, cluster)
         layout, stride = shares.layout, self._stride
         self._pipeline = cluster.link(layout.pipeline, stride("pipeline"), ring=False)
-        self._shards = cluster.link(shares.shards, stride("data"))
-        self._replicas = cluster.link(layout.data // shares.shards, stride("data") * shares.shards)
+        nearest = min(map(stride, ["data", *["context"] * (layout.context > 1)]))
+        self._shards = cluster.link(shares.shards, nearest)
+        self._replicas = cluster.link(layout.zero_size // shares.shards, nearest * shares.shards)
         self._passes = cache(self._with_messages)
 
     def in_any_schedule(self) -> float:
@@ -89,8 +91,16 @@ class TimeModel(LayerTimes):
         summed = 2 * self._replicas.sent(4 * whole / shares.shards)
         messages = count * sum(2 - stage.first - stage.last for stage in stages)
         tied = 4 * layers.embedding[0].shard * self._sums_tied_table(rank)
+        window_of = shares.config.model.window_of
+        costs = [context_costs(shares, window_of(block.number)) for block in layers.blocks]
+        attending = sum(
+            sum(costs[kind].forward + costs[kind].backward for kind in s.blocks)
+            + sum(costs[kind].forward for kind in s.blocks[: shares.recomputed(s)[0]])
+            for s in stages
+        )
         return {
             "tensor": count * halves * self._tensor.sent(shares.whole_activation),
+            "context": count * attending,
             "pipeline": messages * shares.activation + tied,
             "data": self._shards.sent(gathered + scattered) + summed,
         }

@@ -52,7 +52,9 @@ def _shortfalls(config: RunConfig, ranks: int, memory: int) -> Iterator[str]:
     def excess(size: int, limit: str = limit) -> str:
         return f"at least {size / _GIB:,.0f} GiB, and the limit is {limit}"
 
-    sample = length * _TOKEN_BYTES + _MICRO_BATCH_BYTES // layout.micro_batch_size
+    sample = (
+        layout.own_length(length) * _TOKEN_BYTES + _MICRO_BATCH_BYTES // layout.micro_batch_size
+    )
     if (size := ranks * batch // layout.data * sample) > memory:
         yield (
             f"a batch of --global-batch-size {batch} x --seq-length {length} tokens takes "
@@ -99,7 +101,7 @@ def _indexed_samples(config: RunConfig) -> Iterator[tuple[str, int]]:
 def _state_bytes(config: RunConfig) -> int:
     """The weights, gradients and optimizer state on an average rank's device."""
     layout, zero, optimizer = config.layout, config.layout.zero, config.optimizer
-    element, shards = _element_bytes(config), zero.shard_size or layout.data
+    element, shards = _element_bytes(config), zero.shard_size or layout.zero_size
     copies = (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (element < 4)
     size = 0.0 if zero.offload_param else element / (shards if zero.stage == 3 else 1)
     if not (config.training.skip_train or config.model.lora_rank):
@@ -116,7 +118,7 @@ def _activation_bytes(config: RunConfig) -> int:
     block = 4 * model.hidden_size + 2 * model.num_heads * model.head_size + model.ffn_hidden_size
     keeps = layout.recompute.granularity != "full" and not config.training.skip_train
     blocks = max(1, model.num_layers // layout.pipeline) if keeps else 1
-    tokens = layout.micro_batch_size * config.data.seq_length
+    tokens = layout.micro_batch_size * layout.own_length(config.data.seq_length)
     return tokens * blocks * block * _element_bytes(config) // layout.tensor
 
 

@@ -15,7 +15,7 @@ from megazero.data.custom import (
     open_custom,
 )
 from megazero.data.indexer import Indexer
-from megazero.data.loader import Prefetcher, load_step
+from megazero.data.loader import Prefetcher, load_step, own_places
 from megazero.data.mix import by_key
 from megazero.data.mixed_samples import DatasetUse, MixedSamples
 from megazero.data.samples import Samples
@@ -235,4 +235,5 @@ class DataLoaders:
             seed=config.training.seed,
             eod=self._eod,
             pad=pad,
+            places=own_places(config.layout, self._topology.context.rank, config.data.seq_length),
         )

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 
 from megazero.config.run import RunConfig
+from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
 from megazero.kernels.interface import Kernels
 from megazero.kernels.selection.choice import Choice
@@ -74,8 +75,9 @@ def _block_step(
 ) -> Callable[[], None]:
     """A built-in block's forward and backward, on scratch weights."""
     build, device = build_context(config, topology, kernels, rounds), topology.device
-    block, _ = make_layer(DECODER, replace(build, recompute_attention=False), 0, seed=0)
-    dtype, shape = build.dtype, (config.layout.micro_batch_size, config.data.seq_length)
+    plain = replace(build, recompute_attention=False, context_parallel=ContextParallel())
+    (block, _), layout = make_layer(DECODER, plain, 0, seed=0), config.layout
+    dtype, shape = build.dtype, (layout.micro_batch_size, layout.own_length(config.data.seq_length))
     generator = torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:

@@ -91,6 +91,8 @@ class Trainer:
             seq_length=seq_length,
             tensor_size=layout.tensor,
             document_masks=config.data.reset_attention_mask,
+            context_size=layout.context,
+            has_past=layout.context > 1 and layout.context_kind == "all_gather",
         )
         self.kernel_choice = kernel_choice or choose_kernels(
             runtime.kernel_backend,

@@ -103,6 +103,8 @@ EFFECTS = [
     ("--hidden-dropout 0.3", "model.hidden_dropout", 0.3),
     ("--tensor-model-parallel-size 3", "layout.tensor", 3),
     ("--pipeline-model-parallel-size 5", "layout.pipeline", 5),
+    ("--context-parallel-size 3", "layout.context", 3),
+    ("--cp-comm-type a2a a2a", "layout.context_kind", "a2a", "--cp 2"),
     ("--data-parallel-size 3", "layout.data", 3),
     ("--order dp-cp-ep-tp-pp", "layout.order", "dp-tp-pp"),
     ("--use-tp-pp-dp-mapping", "layout.order", "tp-pp-dp"),

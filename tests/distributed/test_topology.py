@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 import torch
 
-from megazero.config.axes import AXES
 from megazero.config.layout import LayoutConfig, ZeroConfig, local_layout
 from megazero.distributed.fake import FakeTopology
 from megazero.distributed.grid import RankGrid
@@ -15,7 +14,6 @@ from megazero.errors import UsageError
 from tests.distributed.watchdog.jobs import run_job
 from tests.ranks import run_ranks
 from tests.transports import use_late_transport, use_native_collectives
-from tests.zero.extra_axis import CONTEXT, ContextLayout, add_axis
 
 
 def test_the_default_order_is_megatrons():
@@ -91,14 +89,7 @@ def test_sizes_that_do_not_make_the_world_are_refused(sizes):
         Topology(**sizes)
 
 
-@pytest.fixture
-def fourth_axis():
-    add_axis(CONTEXT)
-    yield
-    AXES.remove(CONTEXT)
-
-
-def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout(fourth_axis):
+def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout():
     grid = RankGrid.ordered("dp-tp-pp", tensor=2, context=2, data=3)
     assert list(grid.sizes) == ["data", "tensor", "context", "pipeline"]
     assert grid.describe(7) == "rank 7 (tensor 0, context 1, data 1, pipeline 0)"
@@ -108,7 +99,7 @@ def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout(fourth_axis):
         with pytest.raises(UsageError, match="once each, and may name cp once, as in tp-cp-dp-pp"):
             RankGrid.ordered(order)
 
-    layout = ContextLayout(8, 4, 16, context=4, zero=ZeroConfig(3, shard_size=8))
+    layout = LayoutConfig(8, 4, 16, context=4, zero=ZeroConfig(3, shard_size=8))
     assert (layout.world_size, layout.zero_size) == (2048, 64)
     fake = FakeTopology(layout, rank=8 * 5)
     assert (fake.data.rank, fake.axes["context"].rank, fake.zero.rank) == (1, 1, 5)
@@ -117,11 +108,15 @@ def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout(fourth_axis):
 
 
 def test_of_two_equal_axes_the_models_shrinks_first():
-    assert local_layout(LayoutConfig(1, 4, 4)).sizes == {"tensor": 1, "pipeline": 2, "data": 4}
+    assert local_layout(LayoutConfig(1, 4, 4)).sizes == {
+        "tensor": 1,
+        "context": 1,
+        "pipeline": 2,
+        "data": 4,
+    }
 
 
 def members_on_four_axes():
-    add_axis(CONTEXT)
     with pytest.raises(UsageError, match="tensor 1 x context 3 x pipeline 1 x data 1 does not"):
         Topology(context=3)
     topology = Topology(context=2, order="tp-dp-cp-pp")

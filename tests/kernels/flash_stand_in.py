@@ -27,14 +27,16 @@ FLASH_ATTN_3 = [
 ]
 
 
-def _documents(q, cu_q, cu_k, max_q, max_k):
-    """Each one's index into the inputs, and into the log-sum-exps."""
+def _documents(q, k, cu_q, cu_k, max_q, max_k):
+    """Each one's index into the queries, the keys and the log-sum-exps."""
     if cu_q is None:
         assert q.dim() == 4
-        return [(sample, sample) for sample in range(len(q))]
-    assert cu_q.dtype == torch.int32 and cu_q.is_contiguous() and torch.equal(cu_q, cu_k)
-    assert (q.dim(), cu_q[0], cu_q[-1]) == (3, 0, len(q)) and max_q == max_k >= cu_q.diff().max()
-    return [(slice(*ends), (slice(None), slice(*ends))) for ends in pairwise(cu_q.tolist())]
+        return [(sample, sample, sample) for sample in range(len(q))]
+    for x, cu, most in ((q, cu_q, max_q), (k, cu_k, max_k)):
+        assert cu.dtype == torch.int32 and cu.is_contiguous()
+        assert (x.dim(), cu[0], cu[-1]) == (3, 0, len(x)) and most >= cu.diff().max()
+    queries, keys = ([slice(*ends) for ends in pairwise(cu.tolist())] for cu in (cu_q, cu_k))
+    return [(rows, own, (slice(None), rows)) for rows, own in zip(queries, keys, strict=True)]
 
 
 def _scores(q, k, v, scale, causal, left, right, softcap):
@@ -48,32 +50,33 @@ def _scores(q, k, v, scale, causal, left, right, softcap):
             softcap * (scores / softcap).tanh(),
             slopes / (scores / softcap).cosh() ** 2,
         )
-    # Query i sees keys i - left to i + right, both included. -1 is no limit.
+    # The query at key i sees keys i - left to i + right, both included. -1 is no limit.
+    past = k.shape[1] - q.shape[1]
     right, seen = 0 if causal else right, torch.ones_like(scores, dtype=torch.bool)
-    seen = seen.triu(-left) if left >= 0 else seen
-    seen = seen.tril(right) if right >= 0 else seen
+    seen = seen.triu(past - left) if left >= 0 else seen
+    seen = seen.tril(past + right) if right >= 0 else seen
     return scores.masked_fill(~seen, -torch.inf), slopes, q, k, v
 
 
 def forward(q, k, v, lengths, *settings):
     out = torch.empty_like(q)
     lse = torch.empty(q.shape[:-1]).mT.contiguous()
-    for at, lse_at in _documents(q, *lengths):
-        scores, *_, values = _scores(q[at], k[at], v[at], *settings)
+    for at, key_at, lse_at in _documents(q, k, *lengths):
+        scores, *_, values = _scores(q[at], k[key_at], v[key_at], *settings)
         out[at], lse[lse_at] = (scores.softmax(-1) @ values).transpose(0, 1), scores.logsumexp(-1)
     return out, lse
 
 
 def backward(dout, q, k, v, out, lse, grads, lengths, *settings):
     assert lse.is_contiguous() and all(x.stride(-1) == 1 for x in (dout, q, k, v, out, *grads))
-    for at, lse_at in _documents(q, *lengths):
-        scores, slopes, queries, keys, values = _scores(q[at], k[at], v[at], *settings)
+    for at, key_at, lse_at in _documents(q, k, *lengths):
+        scores, slopes, queries, keys, values = _scores(q[at], k[key_at], v[key_at], *settings)
         g, o = (x[at].double().transpose(0, 1) for x in (dout, out))
         weights = (scores - lse[lse_at][..., None]).exp()
         slopes = weights * (g @ values.mT - (g * o).sum(-1, keepdim=True)) * slopes
         results = slopes @ keys, slopes.mT @ queries, weights.mT @ g
-        for grad, result in zip(grads, results, strict=True):
-            grad[at] = result.unflatten(0, (grad.shape[-2], -1)).sum(1).transpose(0, 1)
+        for grad, result, own in zip(grads, results, (at, key_at, key_at), strict=True):
+            grad[own] = result.unflatten(0, (grad.shape[-2], -1)).sum(1).transpose(0, 1)
 
 
 def _aten_forward(

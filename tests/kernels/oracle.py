@@ -54,21 +54,22 @@ def assert_matches(function, definition, *args):
 
 
 def attention(query, key, value, options):
-    starts, dropout, seeds, window, scale, softcap = options
-    _, length, heads, size = query.shape
+    starts, dropout, seeds, window, scale, softcap, first_key = options
+    (_, queries, heads, size), length = query.shape, key.shape[1]
     key, value = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
     scores = torch.einsum("bqhc,bkhc->bhqk", query, key) * (scale or size**-0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     position = torch.arange(length, device=query.device)
-    hidden = position > position[:, None]
+    last = position[-queries:]
+    hidden = position > last[:, None]
     if window:
-        hidden = hidden | (position[:, None] - position >= window)
+        hidden = hidden | (last[:, None] - position >= window)
     if starts is not None:
-        hidden = hidden | (position < starts[:, None, :, None])
+        hidden = hidden | (position < starts[:, None, -queries:, None])
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     if dropout:
-        gone = dropped(derive(seeds[..., None], position), length, dropout)
+        gone = dropped(derive(seeds[..., None], first_key + last), length, dropout, first_key)
         weights = weights * ~gone / (1 - dropout)
     return torch.einsum("bhqk,bkhc->bqhc", weights, value)
 

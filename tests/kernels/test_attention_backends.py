@@ -104,14 +104,17 @@ def test_what_a_backend_cannot_compute_goes_to_pytorch(name, changes):
     "lengths", [([5],), ([640], [128, 256, 256]), ([1, 126, 2, 400, 171], [129, 571])], ids=str
 )
 @pytest.mark.parametrize("window", [None, 1, 129, 300])
-def test_flex_lists_the_blocks_that_testing_every_pair_would(lengths, window):
+@pytest.mark.parametrize("share", [0, 0.4, 0.7])
+def test_flex_lists_the_blocks_that_testing_every_pair_would(lengths, window, share):
     def visible(sample, head, query, key):
+        query = query + past
         return (starts[sample, query] <= key) & (key <= query) & (query - key < (window or length))
 
     starts = starts_of(*lengths)
     batch, length = starts.shape
-    ours = attention_flex.block_mask(*attention_flex.mask_tables(starts, starts, window))
-    theirs = create_block_mask(visible, batch, None, length, length, starts.device)
+    past = int(share * length)
+    ours = attention_flex.block_mask(attention_flex.mask_tables(starts, starts, window, past), past)
+    theirs = create_block_mask(visible, batch, None, length - past, length, starts.device)
     for name, table in vars(theirs).items():
         if isinstance(table, torch.Tensor):
             torch.testing.assert_close(getattr(ours, name), table, msg=name)
@@ -121,8 +124,8 @@ def test_flex_lists_the_blocks_that_testing_every_pair_would(lengths, window):
 def test_flex_visits_fewer_blocks_in_a_narrower_window():
     def blocks(window):
         query = torch.empty(1, 4096, 1, 16, device=DEVICE)
-        _, counts, _ = attention_flex.mask_tables(query, None, window)
-        return counts.view(2, -1).sum(1).tolist()  # By queries, and by keys.
+        _, by_queries, _, by_keys, _ = attention_flex.mask_tables(query, None, window)
+        return [by_queries.sum().item(), by_keys.sum().item()]
 
     assert [blocks(window) for window in (None, 1024, 128)] == [[528] * 2, [252] * 2, [63] * 2]
 
@@ -157,6 +160,35 @@ def test_flex_matches_the_definition(monkeypatch, packed, changes):
     torch.compiler.reset()
 
 
+PASTS = [
+    (AttentionOptions(), 37),
+    (AttentionOptions(window=9, scale=0.3), 8),
+    (AttentionOptions(starts_of([3, 2, 30, 1, 14], [50])), 20),
+    (AttentionOptions(starts_of([20, 1, 1, 1, 1, 1, 25], [5, 44, 1]), window=12), 20),
+]
+
+
+@pytest.mark.parametrize(("options", "past"), PASTS)
+def test_flash_attention_with_a_past_matches_the_definition(flash, options, past, monkeypatch):
+    monkeypatch.setattr(documents, "MOST_DOCUMENTS", 4)
+    query, key, value = projections(2, 50, 4, 2, 16, BF16)
+    assert_matches(flash, oracle.attention, query[:, past:], key, value, options)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("options", "past"), PASTS[1:])
+def test_flex_with_a_past_matches_the_definition(monkeypatch, options, past):
+    query, key, value = projections(2, 50, 4, 2, 16, BF16)
+    arguments = query[:, past:], key, value, options
+    if not ON_CPU:
+        assert_matches(attention_flex.attention, oracle.attention, *arguments)
+    else:
+        monkeypatch.setattr(attention_flex, "_compiled", lambda: attention_flex._attend)
+        expected = with_gradients(oracle.attention, *arguments, wide=True)[0]
+        oracle.assert_near(attention_flex.attention(*arguments), expected)
+    torch.compiler.reset()
+
+
 def test_what_is_derived_from_the_starts_is_made_once_and_dies_with_them():
     starts = starts_of([2, 1])
     stops = documents.document_stops(starts)
@@ -181,7 +213,7 @@ def test_what_is_derived_from_the_starts_is_made_once_and_dies_with_them():
 def test_documents_are_counted_from_the_hosts_copy():
     starts = documents.move_starts(starts_of([2, 5], [6, 1]).cpu(), torch.device("meta"))
     (group,) = documents.document_groups(starts)  # A meta tensor cannot be read.
-    assert (group.tokens, group.cu_seqlens.shape, group.max_seqlen) == (slice(0, 14), (5,), 6)
+    assert (group.keys, group.cu_seqlens_k.shape, group.max_seqlen_k) == (slice(0, 14), (5,), 6)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="it needs both flash-attn packages, or their stand-in")

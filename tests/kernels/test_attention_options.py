@@ -166,3 +166,32 @@ def test_long_documents_that_are_attended_to_apart_match_the_definition(changes)
     options = AttentionOptions(starts_of([1, 70, 29], [100]), **changes)
     inputs = projections(2, 100, 4, 2, 16, torch.float32)
     assert_matches(attention.attention, oracle.attention, *inputs, options)
+
+
+# In fp32, Triton's tiles have 32 rows. The pasts end before, on and after their edges.
+@pytest.mark.parametrize(
+    ("past", "documents", "changes"),
+    [
+        (64, None, {}),
+        (33, None, {"scale": 0.3}),
+        (129, None, {"window": 40}),
+        (31, ([1, 70, 59], [130]), {}),
+        (80, ([1, 70, 59], [90, 40]), {"window": 35, "softcap": 2.0}),
+        (45, ([10] * 13, [45, 85]), {"dropout": 0.3, "first_key": 1000}),
+    ],
+    ids=str,
+)
+def test_queries_with_a_past_match_the_definition(kernels, past, documents, changes):
+    options = AttentionOptions(documents and starts_of(*documents), seeds=random_seeds(2, 2))
+    query, key, value = projections(2, 130, 2, 1, 16, torch.float32)
+    arguments = query[:, past:], key, value, options._replace(**changes)
+    assert_matches(kernels.attention, oracle.attention, *arguments)
+
+
+@pytest.mark.parametrize("tma", [False, True])
+def test_a_past_of_several_full_size_tiles_matches_the_definition(tma):
+    if tma and not HAS_TMA:
+        pytest.skip("this card has no TMA")
+    query, key, value = projections(1, 450, 1, 1, 64, torch.bfloat16)
+    function = WITH_TMA if tma else attention_triton.attention
+    assert_matches(function, oracle.attention, query[:, 165:], key, value, AttentionOptions())

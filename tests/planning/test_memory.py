@@ -24,6 +24,8 @@ LAYOUTS = {
         f"{GPT} --pp 2 --pipeline-schedule gpipe",
         f"{LLAMA} --pp 2 --pipeline-schedule zero-bubble",
         f"{GPT} --pp 2 --pipeline-schedule interleaved",
+        f"{LLAMA} --cp 2 --zero-stage 1 --micro-batch-size 4",
+        f"{GPT} --cp 2 --cp-comm-type a2a --micro-batch-size 4",
     ],
     4: [
         f"{GPT} --tp 2 --pp 2 --sequence-parallel {FULL} --recompute-method block",
@@ -46,6 +48,8 @@ def test_planned_memory_is_within_a_tenth_of_real_ranks_tensors(ranks):
 GPT3 = f"--config {RECIPES}/gpt3-175b.yaml --mock-data --tp 8 --pp 16 --zero-stage 1"
 LLAMA3 = f"--config {RECIPES}/llama3-70b.yaml --mock-data --tp 8 --sequence-parallel"
 LLAMA3_8B = f"--config {RECIPES}/llama3-8b.yaml --mock-data --global-batch-size 128"
+LONG = f"--config {RECIPES}/llama3-8b-128k.yaml --mock-data"
+MILLION = f"{LONG} --seq-length 1048576 --max-position-embeddings 1048576 --global-batch-size 1"
 # The batches are the smallest that fill the pipeline.
 LARGE = {
     "175B, first stage": (f"{GPT3} --global-batch-size 144", 1024, 0),
@@ -82,6 +86,24 @@ def test_planned_memory_is_within_a_tenth_of_a_large_jobs_dry_run(case):
     assert state == pytest.approx(run.state_bytes, abs=2**23)  # The rotary table.
     assert planned.offloaded == run.offloaded_bytes
     assert planned.peak - state == pytest.approx(run.peak_bytes - run.state_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        (f"{LONG} --global-batch-size 1 --topology {RECIPES}/../topologies/tp2-cp4.yaml", 8),
+        (f"{LONG} --global-batch-size 1 --cp 8 --cp-comm-type a2a --zero-stage 3 {FULL}", 8),
+        (f"{MILLION} --cp 64 --zero-stage 3 {FULL}", 64),
+    ],
+    ids=["128k", "128k, a2a", "1M"],
+)
+def test_long_sequences_fit_h100s_and_their_dry_runs_agree_with_the_plan(flags, ranks):
+    config = configured(flags, ranks)
+    planner, run = planner_for(config), dry_run(config, 1)
+    estimate = planner.estimate(config.layout)
+    assert run.peak_bytes < planner.cluster.usable_bytes
+    assert estimate.memory.peak == pytest.approx(run.peak_bytes, rel=0.1)
+    assert estimate.bytes_sent["context"] == run.bytes_sent["context"]
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble"])

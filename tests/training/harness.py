@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from megazero.data.loader import own_places, own_tokens
 from megazero.diagnostics.verify import observed_step
 from megazero.pipeline.batch import MicroBatch
 from megazero.sharding.randomness import digest
@@ -65,10 +66,12 @@ def own_batches(trainer, step):
     config, data, device = trainer.config, trainer.topology.data, trainer.topology.device
     size, count = config.layout.micro_batch_size, config.training.batch.final_size
     tokens, mask = global_batch(step, count, config.data.seq_length)
-    return [
-        micro_batch(tokens[at : at + size], mask[at : at + size], step * count + at).to(device)
+    batches = [
+        micro_batch(tokens[at : at + size], mask[at : at + size], step * count + at)
         for at in range(data.rank * size, count, data.size * size)
     ]
+    places = own_places(config.layout, trainer.topology.context.rank, config.data.seq_length)
+    return [(own_tokens(batch, places) if places else batch).to(device) for batch in batches]
 
 
 def weights(trainer):

@@ -14,7 +14,6 @@ from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.units import make_units
 from tests.engine.support import ADAMW, WIDTH, Pair, Routed, assert_same, inputs, settings
 from tests.ranks import run_ranks
-from tests.zero.extra_axis import CONTEXT, add_axis
 from tests.zero.support import PlainLayer, ShardedLayer, declare, train_both
 
 INIT = Normal(0.3)
@@ -101,7 +100,6 @@ def expert_loss(params, step, rank):
 
 
 def train_on_four_axes(folder):
-    add_axis(CONTEXT)
     topology = Topology(context=2)
     own = [topology.axes["context"].rank]
     plain = PlainLayer(layer_with_experts(range(2)), expert_loss, 4)

@@ -82,6 +82,7 @@ class PackedChats:
         packed = cache.get(("packed chats", self.fingerprint), pack) if large else pack()
         self._members, self._starts = packed
         self.template = self._blank()
+        self.per_token = set(self.template)
 
     def __len__(self) -> int:
         return len(self._starts) - 1
