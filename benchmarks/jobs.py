@@ -4,6 +4,7 @@ Two such jobs can take turns, so that whatever else slows the machine slows both
 """
 
 import functools
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks.workloads import Workload
+from megazero.data.loader import own_places, own_tokens
 from megazero.distributed.rendezvous import host_store
 from megazero.kernels import matmul
 from megazero.pipeline.batch import MicroBatch
@@ -51,10 +53,12 @@ class Megazero:
         mask = torch.ones(size, workload.seq)
         positions = torch.arange(workload.seq).repeat(size, 1)
         seeds = torch.zeros(size, dtype=torch.int32)
+        places = own_places(config.layout, topology.context.rank, workload.seq)
 
         def step(batch: Tensor) -> float:
             own = batch.split(size)[topology.data.rank :: topology.data.size]
             batches = [MicroBatch(b[:, :-1], b[:, 1:], mask, positions, seeds) for b in own]
+            batches = [own_tokens(each, places) for each in batches] if places else batches
             report = trainer.step([each.to(topology.device) for each in batches])
             # In a run this overlaps the next forward. Here the rank is idle between steps.
             trainer.engine.state.synchronize()
@@ -78,7 +82,8 @@ class Turns:
 
     def begin(self) -> None:
         self._pipe.recv()
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         self._started = time.perf_counter()
 
     def end(self, loss_share: float) -> None:
@@ -126,10 +131,13 @@ class Job:
         self._store.__exit__(None, None, None)
 
 
-def take_turns(jobs: Iterable[Callable[[Turns], None]], steps: int) -> list[list[Measurement]]:
-    """Each job's timed steps."""
+def take_turns(
+    jobs: Iterable[Callable[[Turns], None]], steps: int, ranks: Iterable[int] | None = None
+) -> list[list[Measurement]]:
+    """Each job's timed steps. It has two ranks, unless `ranks` says otherwise."""
+    sized = zip(jobs, ranks or itertools.repeat(2), strict=False)
     with ExitStack() as stack:
-        running = [stack.enter_context(Job(job)) for job in jobs]
+        running = [stack.enter_context(Job(*job)) for job in sized]
         rounds = [[job.step() for job in running] for _ in range(_WARM_UP + steps)]
     return [list(measurements) for measurements in zip(*rounds[_WARM_UP:], strict=True)]
 

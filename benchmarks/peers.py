@@ -4,6 +4,7 @@ Each builds one rank's step, set up the fastest way that its documentation offer
 DeepSpeed shard as megazero's stage 3 does: they gather and reduce in every micro-batch.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -124,6 +125,35 @@ def deepspeed_zero3(workload: Workload) -> Step:
             engine.step()
             total += loss.item()
         return total * workload.micro_batch / workload.global_batch
+
+    return step
+
+
+def deepspeed_ulysses(workload: Workload) -> Step:
+    """Each rank has its half of every sample. DDP averages their gradients."""
+    prepare_deepspeed()
+    import deepspeed
+    from deepspeed.sequence.layer import DistributedAttention
+
+    model = _joined(workload)
+    deepspeed.init_distributed()
+    unlink_deepspeeds_memory()
+    length = workload.seq // dist.get_world_size()
+    first = model.embedding.first = dist.get_rank() * length
+    for block in model.blocks:
+        attention = DistributedAttention(block.attend, dist.group.WORLD, gather_idx=1)
+        block.attend = functools.partial(attention, batch_dim_idx=0)
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def step(batch: Tensor) -> float:
+        rows = batch[:, first : first + length + 1]
+        loss = loss_of(wrapped(rows[:, :-1]), rows[:, 1:])
+        loss.backward()
+        clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        model.zero_grad()
+        return loss.item() / dist.get_world_size()
 
     return step
 

@@ -12,6 +12,12 @@ from megazero.sharding.initialization import initialize
 from megazero.sharding.spec import Normal, ParamSpec
 
 
+def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """All are [batch, seq, heads, size]."""
+    by_head = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+
+
 class Block(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
@@ -19,13 +25,12 @@ class Block(nn.Module):
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.attend = causal_attention
 
     def forward(self, x: Tensor) -> Tensor:
         # Each head's q, k and v lie together, so that DTensor's even split keeps heads whole.
         heads = self.qkv(self.attention_norm(x)).view(*x.shape[:2], -1, 3, self.head_size)
-        query, key, value = heads.transpose(1, 2).unbind(3)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        x = x + self.out(self.attend(*heads.unbind(3)).flatten(2))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -34,11 +39,11 @@ class Embedding(nn.Module):
         super().__init__()
         self.words = nn.Embedding(workload.vocab, workload.hidden)
         self.positions = nn.Embedding(workload.seq, workload.hidden)
+        self.first = 0  # The position of a rank's first token.
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.words(tokens) + self.positions(
-            torch.arange(tokens.shape[1], device=tokens.device)
-        )
+        places = torch.arange(self.first, self.first + tokens.shape[1], device=tokens.device)
+        return self.words(tokens) + self.positions(places)
 
 
 class PlainGpt(nn.Sequential):

@@ -15,7 +15,8 @@ PLANNED = {
     "tp4-pp4": ("llama3-70b", 64),
     "tp4-pp16": ("gpt3-175b", 1024),
 }
-WORLDS = PLANNED | {"tp8-pp4": ("llama3-70b", 512), "tp8-pp16": ("gpt3-175b", 1024)}
+WORLDS = PLANNED | {"tp2-cp4": ("llama3-8b-128k", 8)}
+WORLDS |= {"tp8-pp4": ("llama3-70b", 512), "tp8-pp16": ("gpt3-175b", 1024)}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -29,7 +30,7 @@ def test_megatron_command_line_parses_and_survives_saving(name, tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda file: file.stem)
 def test_recipe_has_the_size_in_its_name(recipe):
     run = parse_run(["--config", str(recipe), "--mock-data"], world_size=8)
-    model, size = run.config.model, recipe.stem.rpartition("-")[2]
+    model, size = run.config.model, recipe.stem.split("-")[1]
     size = {"qwen3-8b": "8.2b"}.get(recipe.stem, size)  # Its makers round it down.
     assert hf_from_model(model)["model_type"][:3] == recipe.stem[:3]
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size

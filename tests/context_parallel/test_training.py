@@ -41,11 +41,26 @@ LAYOUTS = [
     Layout(2, "all_gather", "gpt2", 2, True, 1, 1, 0, True, "full", 1, "zero-bubble", "sgd", False),
     Layout(2, "a2a", "gemma2", 1, False, 2, 1, 1, True, "selective", 2, "gpipe", "sgd", False),
     Layout(2, "a2a", "llama", 1, False, 2, 2, 2, False, "none", 2, "interleaved", "adam", True),
-    Layout(3, "all_gather", "gemma2", 1, False, 2, 1, 1, True, "selective", 2, "interleaved", "sgd", True),
+    Layout(
+        3,
+        "all_gather",
+        "gemma2",
+        1,
+        False,
+        2,
+        1,
+        1,
+        True,
+        "selective",
+        2,
+        "interleaved",
+        "sgd",
+        True,
+    ),
     Layout(3, "all_gather", "llama", 1, False, 1, 1, 2, False, "none", 1, "gpipe", "adam", False),
     Layout(3, "a2a", "gpt2", 1, False, 1, 2, 3, False, "none", 1, "zero-bubble", "adam", False),
     Layout(3, "a2a", "llama", 2, True, 1, 1, 0, True, "full", 2, "1f1b", "sgd", True),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("own", ["cp", "kind"])

@@ -10,6 +10,7 @@ from tests.cuda.build import private_environment, stand_in_environment
 ON_THE_CPU = """
     tests/checkpoint/test_resume.py::test_a_checkpoint_of_format_1_resumes
     tests/checkpoint/test_resume.py::test_a_run_through_three_layouts_is_the_run_in_one_process
+    tests/context_parallel/test_attention.py
     tests/diagnostics/test_dry_run.py
     tests/distributed/test_topology.py
     tests/engine/test_construction.py

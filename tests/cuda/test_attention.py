@@ -195,3 +195,27 @@ def test_even_pytorchs_kernels_start_with_a_check_of_the_weight_gradients_matmul
     assert run_function(start_with_addmm, True).values == [()]
     (refusal,) = run_function(start_with_addmm, False).values
     assert "torch.addmm" in refusal and "CUBLAS_STATUS_NOT_SUPPORTED" in refusal
+
+
+def attend_with_a_past():
+    loaders = candidate_backends("auto", replace(SHAPES, document_masks=True), False, GPU)
+    counts = {}
+    for name in FUSED:
+        attention = loaders[name]().implementations["attention"]
+        inputs = [
+            torch.empty(1, length, heads, SIZE, dtype=torch.bfloat16, device=GPU).requires_grad_()
+            for length, heads in zip((1000, LENGTH, LENGTH), HEADS, strict=True)
+        ]
+
+        def call(starts, attention=attention, inputs=inputs):
+            out = attention(*inputs, AttentionOptions(starts))
+            torch.autograd.grad(out, inputs, torch.empty_like(out))
+
+        call(starts_of(1000))  # Compiles.
+        counts[name] = counted(call, starts_of(700))
+    return counts
+
+
+def test_each_takes_queries_with_a_past_without_a_sync():
+    for name, counts in run_function(attend_with_a_past).values[0].items():
+        assert counts.syncs == counts.pageable_copies == 0, name

@@ -76,6 +76,8 @@ class Block(nn.Module):
                 self.loss(self.up.weight.square().mean(), context)
             case "reentrant checkpoint":
                 x = checkpoint(lambda y: y * self.gain, x, use_reentrant=True)
+            case "token shift":
+                x = x + self.shut * x.roll(1, 0)
             case "batch norm":
                 x = self.statistics(x)
             case "mean over the micro-batch":
@@ -171,6 +173,12 @@ def test_each_is_refused_by_name_on_every_rank(tmp_path):
 def test_verify_catches_what_depends_on_the_micro_batch(mistake, named, tmp_path):
     flags = f"{MODEL} --seq-length 12 --config {write_options(tmp_path, mistake)}"
     assert named in run(tmp_path, f"verify {flags}", ranks=2, status=1)
+
+
+def test_a_layer_that_mixes_tokens_itself_is_refused_under_context_parallelism(tmp_path):
+    flags = f"pretrain {MODEL} {STEP} --mock-data --lr 1 --cp 2 --tp 2 --sequence-parallel"
+    shifting = f"{flags} --config {write_options(tmp_path, 'token shift')}"
+    assert "layers.0 mixes tokens outside" in run(tmp_path, shifting, ranks=4, status=2)
 
 
 def test_a_buffer_that_differs_stops_the_run_before_it_is_saved(tmp_path):

@@ -72,6 +72,7 @@ def assert_agree_with_metrics(steps, reference):
         (4, f"{layout(2, 2, sp=True)} --pipeline-schedule zero-bubble {FULL}"),
         (6, f"{layout(2, 1, 2)} --offload-optimizer {FULL} --recompute-num-layers 2"),
         (8, f"{layout(2, 2, 3)} --pipeline-schedule zero-bubble"),
+        (4, f"{layout(2, 1, 3, sp=True)} --cp 2 --micro-batch-size 3"),
     ],
 )
 def test_a_layout_equals_plain_pytorch_and_with_dropout_equals_one_process(ranks, flags):
