@@ -141,6 +141,7 @@ def _by_blocks(
     length, window, past = query.shape[2], options.window, key.shape[2] - query.shape[2]
     masks = options.document_starts is not None or window is not None or not options.dropout
     recompute = key.shape[2] > LONGEST_WHOLE_MASK and (masks or options.softcap is not None)
+    recompute |= past > 0 and attend is _unfused_block  # It would keep copies of fetched keys.
     if recompute:
         rows = min(rows, MASK_ROWS)
     blocks = []

@@ -59,6 +59,14 @@ class DotProductAttention(nn.Module):
                 f"--attention-dropout has masks for {seeds.shape[1]} heads per rank, and a layer "
                 f"attends with {heads}; use --num-attention-heads heads, or no dropout"
             )
+        own = context.batch.tokens.shape
+        if self.context_parallel.group.size > 1 and (
+            query.shape[:2] != own or key.shape[:2] != own or key.shape != value.shape
+        ):
+            raise UsageError(
+                f"with --context-parallel-size, attention takes this rank's {tuple(own)} tokens "
+                f"as they are, and a layer gave it {[tuple(x.shape) for x in (query, key, value)]}"
+            )
         shared = self.context_parallel.group.size > 1 and context.other_attention is None
         starts = context.batch.whole_starts if shared else context.batch.document_starts
         dropout = 0.0 if seeds is None else self.dropout

@@ -73,8 +73,7 @@ class CheckedForward:
         self._unseen = {s for s in replicated if self._regions_differ and s.param.requires_grad}
         self._forwards = 0  # In training.
         self._may_draw = False
-        self._shares_samples = build.context_parallel.group.size > 1
-        self._tokens_checked = False
+        self._context_group, self._calls = build.context_parallel.group, 0
 
     def __call__(self, x: Tensor | None, context: ForwardContext) -> Any:
         module, compiled = self._layer.module, self.forward is not self._layer.module
@@ -82,18 +81,19 @@ class CheckedForward:
             module.train(context.training)
         self._forwards += context.training
         first = context.training and self._forwards == 1
-        if self._shares_samples and not self._tokens_checked:
-            self._check_tokens_apart(x, context)
         generators, context.fused_losses = self._generator_states() if first else [], 0
         result = self.forward(x, context)
         self._check_result(result, context)
         if first and self._parallel.device.type != "meta":
             drew = not all(map(torch.equal, generators, self._generator_states()))
             # The check runs the layer's collectives, so its ranks must agree to make it.
-            self._may_draw = any(self._parallel.group.all_gather_object(drew))
+            self._may_draw = self._on_any_rank(drew)
         # At each power of two, as a weight that starts at zero hides a draw at first.
         if self._may_draw and context.training and self._forwards.bit_count() == 1:
             self._check_repeatable(_outputs(result, context), x, context)
+        self._calls += self._context_group.size > 1 and self._parallel.device.type != "meta"
+        if self._calls.bit_count() == 1:
+            self._check_tokens_apart(x, context)
         if first and compiled:  # A compiled graph shows nothing of its inside.
             self._check_graph(x, self._run_again(x, context))
         elif context.training and compiled and self._unseen:
@@ -124,27 +124,37 @@ class CheckedForward:
             wanted = f"LMHead's result, or torch.float32 {(tokens,)}: a loss for each token"
         raise UsageError(f"{self._layer.name} returned {got}, and must return {wanted}")
 
+    def _on_any_rank(self, found: bool) -> bool:
+        """Of those that take part in the layer's collectives."""
+        for group in (self._parallel.group, self._context_group):
+            found = any(group.all_gather_object(found))
+        return found
+
     @torch.no_grad()
     def _check_tokens_apart(self, x: Tensor | None, context: ForwardContext) -> None:
         """Only DotProductAttention sees other ranks' tokens, so nothing else may mix them.
 
-        With that taken out, a NaN in one token must reach no other. It passes weights of zero too.
+        With that taken out, changing every third token must leave the others' results alone.
         """
-        self._tokens_checked, parallel = True, self._parallel
-        if x is None or parallel.device.type == "meta":
-            return
-        marked = torch.zeros(context.batch.tokens.numel(), dtype=torch.bool, device=x.device)
-        marked[0] = marked[context.batch.tokens.shape[1] // 2] = True
-        marked = parallel.own_tokens(marked)
-
-        def outputs(x: Tensor) -> list[Tensor]:
-            alone = replace(context, other_attention=_each_token_alone)
-            found = (y for y in self._run_again(x, alone) if y.dim())
-            return [y.reshape(len(marked), -1).isnan().any(dim=1) & ~marked for y in found]
-
-        reached = zip(outputs(x.masked_fill(marked[:, None], torch.nan)), outputs(x), strict=True)
-        mixes = any(bool((after & ~before).any()) for after, before in reached)
-        if any(parallel.group.all_gather_object(mixes)):
+        tokens, module = context.batch.tokens, self._layer.module
+        changed = (torch.arange(tokens.numel(), device=tokens.device) % 3 == 0).view_as(tokens)
+        own = self._parallel.own_tokens(changed.flatten())[:, None]
+        # Even ids become odd and odd ones even, all within the vocabulary.
+        batch = replace(context.batch, tokens=tokens.where(~changed, (tokens - 1).abs()))
+        alone = replace(context, other_attention=_each_token_alone)
+        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        before = self._run_again(x, alone)
+        after = self._run_again(x if x is None else x.where(~own, -x), replace(alone, batch=batch))
+        for buffer, values in buffers:
+            buffer.copy_(values)
+        # A matmul over another number of rows, as an expert's, may round otherwise.
+        tolerance = max(1e-4, 4 * torch.finfo(self._parallel.dtype).eps)
+        mixes = any(
+            bool((((a - b).reshape(len(own), -1).abs() > tolerance * a.abs().max()) & ~own).any())
+            for a, b in zip(before, after, strict=True)
+            if a.dim()
+        )
+        if self._on_any_rank(mixes):
             raise UsageError(
                 f"{self._layer.name} mixes tokens outside megazero.nn.DotProductAttention, but "
                 "with --context-parallel-size a rank holds only some of a sample's; leave it out"

@@ -148,8 +148,10 @@ def _head_probes(
         # Some attention kernels join their gradients, and the backward then works in place.
         yield from (Probe(operation, split, (0, 2), joined=joined) for joined in (False, True))
         return
-    query = query[:, length // 2 :] if workload.has_past else query
+    past = (length // 2 | 1) % length if workload.has_past else 0  # Off the edges of tiles.
+    query = query[:, past:]
     for options in _attention_options(model, workload, heads, draw):
+        options = options._replace(first_key=past)
         yield Probe(operation, (query, key, value, options), (0, 1, 2))
 
 
@@ -163,7 +165,9 @@ def _attention_options(
         starts = ((position + shift) // size * size - shift).clamp(min=0).int()
         starts = move_starts(starts, draw.device)
     scale, softcap = model.attention_scale, model.attention_softcap
-    windows = [window and max(FEWEST_KEYS, window) for window in workload.windows]
+    # With context parallelism the probe is shorter than the sample, and a window must still show.
+    widest = length // 2 if workload.context_size > 1 else length
+    windows = [window and max(FEWEST_KEYS, min(window, widest)) for window in workload.windows]
     for window in windows:
         for dropout in dict.fromkeys([model.attention_dropout, 0.0]):  # Validation has none.
             seeds = draw.seeds(dropout, batch, heads)

@@ -265,6 +265,8 @@ def _flags(layout: LayoutConfig, original: LayoutConfig, seq_length: int) -> str
     may_split = original.sequence_parallel or original.tensor == 1
     if may_split and layout.context == 1 and layout.micro_batch_size * seq_length % layout.tensor:
         flags["sequence_parallel"] = False
+    if layout.context > 1 and original.sequence_parallel > layout.sequence_parallel:
+        flags["sequence_parallel"] = False
     if layout.schedule != original.schedule or original.pipeline == 1 < layout.pipeline:
         flags["pipeline_schedule"] = layout.schedule
     if layout.zero.stage != original.zero.stage:

@@ -75,6 +75,32 @@ class _Source(torch.autograd.Function):
         return tuple(x.detach() for x in values)
 
 
+def _within(options: AttentionOptions, keys: range) -> AttentionOptions:
+    starts = options.document_starts
+    own = None if starts is None else starts_within(starts, keys)
+    return options._replace(document_starts=own, first_key=keys.start)
+
+
+def _attend(
+    attend: Attention,
+    query: Tensor,
+    fetched: _Fetched,
+    rows: slice,
+    options: AttentionOptions,
+    out: Tensor,
+    differentiate: bool,
+) -> list[_Graph]:
+    """Fills `out`, and gives the graph if one is wanted."""
+    assert fetched.values is not None
+    key, value = fetched.values[rows].transpose(0, 1).chunk(2, dim=2)
+    with torch.set_grad_enabled(differentiate), fetched.saving():
+        query, key, value = _Source.apply(leaf(out.new_empty(0), differentiate), query, key, value)
+        output = attend(query, key, value, options)
+        edges = [get_gradient_edge(x) for x in (output, query, key, value) if differentiate]
+    out.copy_(output)
+    return [_Graph(rows, edges[0], edges[1:])] if edges else []
+
+
 class _Attention(torch.autograd.Function):
     """The kernel's own graphs are kept inside, so that backward can put messages between them."""
 
@@ -99,7 +125,7 @@ class _Attention(torch.autograd.Function):
         def start_fetch(number: int) -> Arriving[Tensor]:
             return exchange.start_fetch(tokens_first([keys[number], values[number]]))
 
-        result, anchor = query.new_empty(query.shape), leaf(query.new_empty(0), differentiate)
+        result = query.new_empty(query.shape)
         ctx.exchange, ctx.start_fetch, ctx.groups = exchange, start_fetch, []
         fetching = one_ahead(start_fetch, count)
         for own_queries, own_seeds, into in zip(
@@ -107,25 +133,16 @@ class _Attention(torch.autograd.Function):
         ):
             fetched, graphs = _Fetched(), []
             fetched.values = next(fetching)
-            for half, chunk in enumerate(own_chunks(group.rank, group.size, length)):
-                seen, starts = reach(chunk, window), options.document_starts
+            chunks = own_chunks(group.rank, group.size, length)
+            for chunk, own, out in zip(
+                chunks, own_queries.chunk(2, 1), into.chunk(2, 1), strict=True
+            ):
+                seen = reach(chunk, window)
                 rows = slice(first := exchange.row_of(seen.start), first + len(seen))
-                own = options._replace(
-                    document_starts=None if starts is None else starts_within(starts, seen),
-                    seeds=own_seeds,
-                    first_key=seen.start,
-                )
-                both = fetched.values[rows].transpose(0, 1).chunk(2, dim=2)
-                with torch.set_grad_enabled(differentiate), fetched.saving():
-                    inputs = _Source.apply(anchor, own_queries.chunk(2, dim=1)[half], *both)
-                    output = attend(inputs[0], inputs[1], inputs[2], own)
-                    if differentiate:
-                        result_edge, *edges = map(get_gradient_edge, (output, *inputs))
-                        graphs.append(_Graph(rows, result_edge, edges))
-                into.chunk(2, dim=1)[half].copy_(output)
+                for_chunk = _within(options, seen)._replace(seeds=own_seeds)
+                graphs += _attend(attend, own, fetched, rows, for_chunk, out, differentiate)
             ctx.groups.append((fetched, graphs))
             fetched.values = None
-            del both, inputs  # Before the next group's arrive.
         return result
 
     @staticmethod

@@ -46,13 +46,14 @@ def load_step(
             f"the step needs samples up to {first + count}, and the data ends at {len(samples)}"
         )
     stop = min(first + count, len(samples))
+    per_token = samples.dataset.per_token if isinstance(samples, CustomSamples) else ()
     batches = []
     for block in range(first, first + count, data_size * micro_batch_size):
         start = block + data_rank * micro_batch_size
         numbers = range(start, start + micro_batch_size)
-        batches.append(_micro_batch(samples, config, numbers, stop, seed, eod))
-    per_token = samples.dataset.per_token if isinstance(samples, CustomSamples) else ()
-    return batches if places is None else [own_tokens(x, places, per_token) for x in batches]
+        whole = _micro_batch(samples, config, numbers, stop, seed, eod)
+        batches.append(whole if places is None else own_tokens(whole, places, per_token))
+    return batches
 
 
 def own_places(layout: LayoutConfig, context_rank: int, seq_length: int) -> list[int] | None:

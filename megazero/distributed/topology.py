@@ -150,7 +150,10 @@ class Topology:
             on_gpu = self.device.type == "cuda" and not on_host
             if own and self._uses_nccl(on_host):
                 account = self.watchdog.account(name, own, on_gpu, warm_up=True)
-                warm_up(Group(name, transport, CommStats(), account), self._is_pipeline(key))
+                group = Group(name, transport, CommStats(), account)
+                if own_communicator:  # Such groups trade tokens, over connections of their own.
+                    group.all_to_all(torch.zeros(group.size, device=group.device))
+                warm_up(group, self._is_pipeline(key))
             account = self.watchdog.account(name, own, on_gpu) if own else None
             self._groups[key] = Group(name, transport, self.comm_stats, account)
         return self._groups[key]

@@ -62,8 +62,13 @@ def _required(settings: Settings) -> Defaults:
         "lr": _LORA_RATE if settings.given("lora_rank") else _FULL_RATE,
         "micro_batch_size": 1,
         # Until the data is known: the shortest that every layout takes.
-        "seq_length": settings.attempt(lambda own: own["tensor_model_parallel_size"]) or 1,
+        "seq_length": settings.attempt(_shortest) or 1,
     }
+
+
+def _shortest(settings: Settings) -> int:
+    context = settings["context_parallel_size"]
+    return settings["tensor_model_parallel_size"] * (2 * context if context > 1 else 1)
 
 
 def _length(files: ChatFiles, settings: Settings, config: RunConfig) -> int:

@@ -9,6 +9,7 @@ from megazero.data import held_out
 from megazero.data.chat.dataset import ChatFiles, ChatSources
 from megazero.data.chat.template import run_tokenizer
 from megazero.data.custom import (
+    CustomDataset,
     CustomSamples,
     CustomSources,
     DatasetContext,
@@ -24,7 +25,7 @@ from megazero.data.sources import Source, Sources, open_sources
 from megazero.data.tokenizers import load_tokenizer
 from megazero.distributed.topology import Topology
 from megazero.errors import UsageError
-from megazero.pipeline.batch import MicroBatch
+from megazero.pipeline.batch import OWN_KEYS, MicroBatch
 from megazero.training.chat_notices import describe_chats
 from megazero.training.data_history import (
     DataHistory,
@@ -73,6 +74,16 @@ def _open_chats(config: RunConfig) -> ChatSources:
     if sources.train and config.training.batch.epoch not in (None, len(sources.train)):
         raise UsageError(f"{sources.train.name} has changed while the run started; start it again")
     return sources
+
+
+def _cut_keys(dataset: CustomDataset) -> list[str]:
+    """A value of a fixed shape that happens to be as long as every item would be cut too."""
+    if not (keys := sorted(dataset.per_token.difference(OWN_KEYS))):
+        return []
+    return [
+        f"--context-parallel-size cuts the dataset's {', '.join(keys)} by tokens; give a value "
+        "that belongs to the whole sample a first dimension of 1"
+    ]
 
 
 def open_everywhere(config: RunConfig, topology: Topology, eod: int | None) -> AnySources:
@@ -183,6 +194,8 @@ class DataLoaders:
             self._notices += describe_chats(sources, run_tokenizer(config), config.data.seq_length)
         else:
             valid, test = ([split] if split else [] for split in sources[1:])
+            if config.layout.context > 1 and (first := sources.train or sources.valid):
+                self._notices += _cut_keys(first)
             if training.eval_interval and not valid:
                 self._notices.append(
                     '--eval-interval has no effect: the dataset has no "valid" split'

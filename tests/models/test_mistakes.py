@@ -46,6 +46,7 @@ class Block(nn.Module):
             self.up.weight.data = torch.zeros_like(self.up.weight)
         if self.mistake == "local fan":
             nn.init.kaiming_normal_(self.down.weight)
+        self.core = mz.DotProductAttention(build, layer)
         self.shut = nn.Parameter(torch.zeros(1))
         self.unregistered = [nn.Linear(hidden, hidden)]
 
@@ -78,6 +79,11 @@ class Block(nn.Module):
                 x = checkpoint(lambda y: y * self.gain, x, use_reentrant=True)
             case "token shift":
                 x = x + self.shut * x.roll(1, 0)
+            case "capacity":
+                x = x * ((x[:, :1] > 0).cumsum(0) <= 2)
+            case "register tokens":
+                longer = x.new_zeros(2, 9, 1, 4)
+                self.core(longer, longer, longer, context)
             case "batch norm":
                 x = self.statistics(x)
             case "mean over the micro-batch":
@@ -175,10 +181,18 @@ def test_verify_catches_what_depends_on_the_micro_batch(mistake, named, tmp_path
     assert named in run(tmp_path, f"verify {flags}", ranks=2, status=1)
 
 
-def test_a_layer_that_mixes_tokens_itself_is_refused_under_context_parallelism(tmp_path):
-    flags = f"pretrain {MODEL} {STEP} --mock-data --lr 1 --cp 2 --tp 2 --sequence-parallel"
-    shifting = f"{flags} --config {write_options(tmp_path, 'token shift')}"
-    assert "layers.0 mixes tokens outside" in run(tmp_path, shifting, ranks=4, status=2)
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("token shift", "layers.0 mixes tokens outside"),  # Its gate opens after the first step.
+        ("capacity", "layers.0 mixes tokens outside"),
+        ("register tokens", "attention takes this rank's (2, 6) tokens as they are"),
+    ],
+)
+def test_what_context_parallelism_would_change_is_refused(tmp_path, mistake, message):
+    flags = f"pretrain {MODEL} {STEP} --mock-data --lr 0.1 --train-iters 3 --cp 2"
+    flags += f" --config {write_options(tmp_path, mistake)}"
+    assert message in run(tmp_path, flags, ranks=2, status=2)
 
 
 def test_a_buffer_that_differs_stops_the_run_before_it_is_saved(tmp_path):
