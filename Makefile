@@ -16,8 +16,9 @@ QUICK := tests/config tests/sharding tests/optim tests/pipeline tests/tensor_par
 demo: $(VENV)/.installed
 	$(BIN)/megazero demo
 
+# A file's tests stay in one process, as they share fixtures.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 quick: lint
 	$(BIN)/pytest $(QUICK)

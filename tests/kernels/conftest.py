@@ -20,16 +20,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="package", autouse=True)
-def finish_compiling(request, tmp_path_factory):
-    """Compiling takes longer than all the other tests here, so it starts with the first of them."""
-    if any("compiled" in item.fixturenames for item in request.session.items):
-        with compiling(tmp_path_factory.mktemp("claims")) as finish:
-            yield finish
-    else:
-        yield None
-
-
 @pytest.fixture(scope="package")
-def compiled(finish_compiling):
-    return finish_compiling()
+def compiled(tmp_path_factory):
+    with compiling(tmp_path_factory.mktemp("claims")) as finish:
+        return finish()
