@@ -6,6 +6,8 @@ from megazero.models.block import TransformerBlock
 from megazero.models.context import BuildContext, ForwardContext
 from megazero.models.dropout import Dropout
 from megazero.models.embedding import Embedding
+from megazero.models.experts import MixtureOfExperts
+from megazero.models.latent_attention import LatentAttention
 from megazero.models.lm_head import LMHead
 from megazero.models.mlp import MLP
 from megazero.models.norm import Norm
@@ -27,7 +29,9 @@ __all__ = [
     "Embedding",
     "ForwardContext",
     "LMHead",
+    "LatentAttention",
     "Metric",
+    "MixtureOfExperts",
     "Norm",
     "RotaryEmbedding",
     "RowParallelLinear",

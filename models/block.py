@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from megazero.models.attention import SelfAttention
 from megazero.models.context import BuildContext, ForwardContext
+from megazero.models.experts import MixtureOfExperts
+from megazero.models.latent_attention import LatentAttention
 from megazero.models.mlp import MLP
 from megazero.models.norm import Norm
 
@@ -28,10 +30,13 @@ class TransformerBlock(nn.Module):
         self.kernels, self.dropout = build.kernels, build.config.hidden_dropout
         self.single_rank = build.tp_size == 1
         self.attention_norm = Norm(build)
-        self.attention = SelfAttention(build, layer) if attention is None else attention
+        usual = LatentAttention if build.config.latent_attention else SelfAttention
+        self.attention = usual(build, layer) if attention is None else attention
         self.post_attention_norm = Norm(build) if post_norms else None
         self.mlp_norm = Norm(build)
-        self.mlp = MLP(build) if mlp is None else mlp
+        if mlp is None:
+            mlp = MixtureOfExperts(build, layer) if build.config.has_experts(layer) else MLP(build)
+        self.mlp = mlp
         self.post_mlp_norm = Norm(build) if post_norms else None
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from megazero.config.model import ModelConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.group import Group
+from megazero.errors import UsageError
+from megazero.expert_parallel.context import ExpertParallel
 from megazero.kernels.interface import Kernels
 from megazero.pipeline.layers import LayerContext
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import Constant, Normal, ParamSpec
 from megazero.tensor_parallel.context import TensorParallel
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class BuildContext:
     vocab_multiple: int = 1
     tables: dict[str, ShardedParam] = field(default_factory=dict)  # A tied one is made once.
     context_parallel: ContextParallel = field(default_factory=ContextParallel)
+    expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
+    losses_by_layer: bool = False
 
     @property
     def tp_size(self) -> int:
@@ -93,10 +99,35 @@ class ForwardContext(LayerContext):
     seeds: Seeds = Seeds()
     # In the kernel's place: while generating, and in a check of a user's layer.
     other_attention: Callable[..., Tensor] | None = None
+    kept: dict[object, Any] = field(default_factory=dict)  # By `once`.
     fused_losses: int = field(default=0, init=False)  # Calls of LMHead.forward.
 
     def token_values(self, key: str) -> Tensor:
         return self.parallel.own_tokens(self.batch[key].flatten(0, 1))
+
+    def counted_tokens(self, masked: bool) -> Tensor:
+        if masked:
+            return self.token_values("loss_mask")
+        if (padding := self.padding) is None:
+            return torch.ones_like(self.token_values("loss_mask"))
+        return (~padding).float()
+
+    @property
+    def padding(self) -> Tensor | None:
+        """bool [this rank's tokens]."""
+        padding = self.batch.padding
+        return None if padding is None else self.parallel.own_tokens(padding.flatten())
+
+    def once(self, module: nn.Module, make: Callable[[], Value]) -> Value:
+        """What `make` gave the module in the first forward, which a recomputation repeats."""
+        if module not in self.kept:
+            self.kept[module] = make()
+        elif not self.recomputing:
+            raise UsageError(
+                "a mixture of experts is called twice in one forward, or under "
+                "torch.utils.checkpoint; use another, or --recompute-granularity full"
+            )
+        return self.kept[module]
 
     @property
     def owns_tokens(self) -> bool:

@@ -1,12 +1,7 @@
 """The size of a decoder and the work that it does, from its configuration alone."""
 
 from megazero.config.model import ModelConfig
-
-
-def block_matrix_elements(config: ModelConfig) -> int:
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_size
-    mlp = (3 if config.gated_mlp else 2) * config.ffn_hidden_size
-    return config.hidden_size * (attention + mlp)
+from megazero.config.size_limits import block_parameters
 
 
 def keys_seen(window: int | None, seq_length: int) -> float:
@@ -16,10 +11,11 @@ def keys_seen(window: int | None, seq_length: int) -> float:
 
 
 def block_flops(config: ModelConfig, seq_length: int) -> float:
-    """Of the average block, for a token, forward and backward."""
+    """Of the average block, for a token, forward and backward. Only its own experts count."""
     windows = map(config.window_of, range(config.num_layers))
-    keys = sum(keys_seen(window, seq_length) for window in windows) / config.num_layers
-    return 6 * (block_matrix_elements(config) + 2 * config.num_heads * config.head_size * keys)
+    keys = sum(keys_seen(window, seq_length) for window in windows)
+    channels = config.num_heads * (config.head_size + (config.v_head_dim or config.head_size))
+    return 6 * (block_parameters(config, active=True) + channels * keys) / config.num_layers
 
 
 def output_flops(config: ModelConfig) -> int:
@@ -27,8 +23,8 @@ def output_flops(config: ModelConfig) -> int:
 
 
 def flops_per_token(config: ModelConfig, seq_length: int, matrices: int | None = None) -> float:
-    """`matrices` counts the elements of all blocks' matrices, which a user's model may change."""
-    usual = config.num_layers * block_matrix_elements(config)
+    """`matrices` counts the active elements of the blocks' matrices, which a user's may change."""
+    usual = block_parameters(config, active=True)
     more = 0 if matrices is None else 6 * (matrices - usual)
     if config.lora_rank:  # A frozen matrix has no gradient, which is a third of its work.
         more -= 2 * usual + output_flops(config) // 3

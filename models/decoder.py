@@ -15,9 +15,11 @@ from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
+from megazero.expert_parallel.context import ExpertParallel
 from megazero.kernels.interface import Kernels
 from megazero.models.after_step import AfterStep
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
+from megazero.models.balancing import Balancing, load_metric_names, sum_loads
 from megazero.models.checks import CheckedForward, check_shapes, check_tie
 from megazero.models.context import BuildContext, ForwardContext, Seeds
 from megazero.models.cost import block_flops, output_flops
@@ -64,7 +66,16 @@ def build_context(
         context_parallel=ContextParallel(
             topology.context, layout.context_kind, layout.zero.overlap
         ),
+        expert_parallel=_expert_parallel(config, topology),
+        losses_by_layer=config.logging.losses_by_layer,
     )
+
+
+def _expert_parallel(config: RunConfig, topology: Topology) -> ExpertParallel:
+    layout, sample_group = config.layout, topology.context
+    if config.model.num_experts and layout.sequence_parallel:
+        sample_group = topology.flatten("sample", ["tensor", "context"])
+    return ExpertParallel(topology.expert, sample_group, layout.split_experts, layout.zero.overlap)
 
 
 def own_stages(config: RunConfig, topology: Topology) -> dict[int, range]:
@@ -87,9 +98,8 @@ class Decoder:
         seq_length: int,
         seed: int = 0,
     ) -> None:
-        self.config, self.parallel = build.config, build.parallel
+        self.config, self.parallel, self._build = build.config, build.parallel, build
         self._numbers, self._seed = stages, seed
-        self._shares_samples = build.context_parallel.group.size > 1
         self.initial_values: dict[str, Tensor] = {}  # Of plain parameters, as they were made.
         ends = self._tied_ends(spec, build)
         self.stages = {
@@ -99,6 +109,8 @@ class Decoder:
         self._layers = [layer for layers in self.stages.values() for layer in layers]
         modules = [module for layer in self._layers for module in layer.module.modules()]
         self.metric_names = [module.name for module in modules if isinstance(module, AuxLoss)]
+        self._balancing = [module for module in modules if isinstance(module, Balancing)]
+        self.metric_names += load_metric_names(self._balancing)
         self.after_step = AfterStep(self._layers)
         self.set_length(seq_length)
 
@@ -121,14 +133,19 @@ class Decoder:
             initialize(chunk, self._seed)
 
     def compile(self) -> None:
+        # Experts run between graphs, and so do the collectives of these kinds of attention.
+        latent = self.config.latent_attention and self.parallel.group.size > 1
+        breaks = self.config.num_experts or latent or self._build.context_parallel.group.size > 1
         for layer in self._layers:
             if layer.kind == "block":
                 # A user's block may have code that cannot be traced, which then runs eagerly.
                 owner = layer.forward if isinstance(layer.forward, CheckedForward) else layer
                 whole = owner is layer
                 call = layer.module.forward if whole else layer.module  # Only this runs its hooks.
-                unbroken = whole and not self._shares_samples  # Or attention runs between graphs.
-                owner.forward = torch.compile(call, fullgraph=unbroken, dynamic=False)
+                owner.forward = torch.compile(call, fullgraph=whole and not breaks, dynamic=False)
+
+    def step_metrics(self) -> dict[str, Tensor]:
+        return sum_loads(self._balancing, self._build) if self._balancing else {}
 
     def activation_buffer(self, batch: MicroBatch) -> Tensor:
         parallel = self.parallel

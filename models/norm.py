@@ -11,11 +11,16 @@ class Norm(nn.Module):
     """The config's kind of norm, over the last dimension: the hidden size, a head, or `width`."""
 
     def __init__(
-        self, build: BuildContext, width: int | None = None, *, per_head: bool = False
+        self,
+        build: BuildContext,
+        width: int | None = None,
+        *,
+        per_head: bool = False,
+        epsilon: float | None = None,
     ) -> None:
         super().__init__()
         config = self.config = build.config
-        self.kernels = build.kernels
+        self.kernels, self.epsilon = build.kernels, epsilon or config.norm_epsilon
         self.rms = config.norm == "rmsnorm"
         shape = (width or (config.head_size if per_head else config.hidden_size),)
         # A rank sees only its own heads and, with sequence parallelism, only its own tokens.
@@ -47,4 +52,4 @@ class Norm(nn.Module):
         if self.config.zero_centered_gain:
             gain = widen(gain) + 1
         bias = None if self.rms else self.sharded_params[1].operand()
-        return gain, bias, self.config.norm_epsilon, self.rms
+        return gain, bias, self.epsilon, self.rms

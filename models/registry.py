@@ -6,18 +6,32 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from megazero.config.huggingface import ROPE_KEYS, HfConfig
+from megazero.config.experts import BALANCING_FIELDS
+from megazero.config.huggingface import ROPE_KEYS, HfConfig, read_quantization
 from megazero.config.model import MODEL_SETTINGS, ModelConfig
 from megazero.config.values import listing
 from megazero.errors import UsageError
 from megazero.models.spec import DECODER, ModelSpec
 
 # The files in families/. A model that flags describe is exported as the first that can hold it.
-_FILES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
+_FILES = (
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3",
+    "mixtral",
+    "qwen3_moe",
+    "deepseek_v3",
+)
 _SPECS = [import_module(f"megazero.models.families.{file}").SPEC for file in _FILES]
 FAMILIES: dict[str, ModelSpec] = {spec.model_type: spec for spec in _SPECS}
 # These change no logit, or mean something only to a user's own spec.
-_NOT_EXPORTED = {"hidden_dropout", "padding_token", "model_type", "options"}
+_NOT_EXPORTED = {"hidden_dropout", "padding_token", "model_type", "options", *BALANCING_FIELDS}
+# Several spellings of one thing, which must not be mixed.
+_WRITTEN_TOGETHER = (ROPE_KEYS, ("decoder_sparse_step", "mlp_only_layers"))
 
 
 def family_of(config_json: Mapping[str, Any], own: ModelSpec = DECODER) -> ModelSpec:
@@ -42,7 +56,7 @@ def model_from_hf(
     """The architecture. An absent key has transformers' default."""
     config, read = HfConfig(config_json), family_of(config_json, own).from_hf
     assert read is not None
-    config.expect("quantization_config", None)
+    read_quantization(config)
     config.expect("is_causal", True)
     model = read(config).normalized()
     if notices is not None:
@@ -77,8 +91,9 @@ def hf_from_model(
         return written
     before = _written(nearest, model_from_hf(source, nearest))
     changed = {key for key in written.keys() | before.keys() if written.get(key) != before.get(key)}
-    if changed.intersection(ROPE_KEYS):  # They have two spellings, which must not be mixed.
-        changed.update(ROPE_KEYS)
+    for keys in _WRITTEN_TOGETHER:
+        changed.update(keys if changed.intersection(keys) else ())
+    changed.add("quantization_config")  # The weights were dequantised.
     kept = {key: value for key, value in source.items() if key not in changed}
     return kept | {key: written[key] for key in written.keys() & {*changed, "architectures"}}
 
@@ -98,6 +113,8 @@ def _lacking(family: ModelSpec, model: ModelConfig) -> tuple[float, list[str]]:
         return math.inf, [str(error)]
     if not back.zero_centered_gain:  # The export adds the 1 to the gains.
         model = replace(model, zero_centered_gain=False)
+    if len(model.expert_layers) == model.num_layers:  # No layer has the dense width.
+        model = replace(model, ffn_hidden_size=back.ffn_hidden_size)
     labels = [
         setting.label
         for name, setting in MODEL_SETTINGS.items()

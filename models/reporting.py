@@ -17,6 +17,8 @@ class AuxLoss(nn.Module):
     The means of all modules with the same name are added up in the report.
     """
 
+    _masked = True
+
     def __init__(self, name: str, weight: float = 1.0) -> None:
         super().__init__()
         if not isinstance(name, str) or name in ("", LOSS):
@@ -31,7 +33,13 @@ class AuxLoss(nn.Module):
                 f"{self.name} needs a value for each of this rank's {tokens} tokens, not a "
                 f"tensor of shape {tuple(values.shape)}"
             )
-        context.reported.append(TokenValues(self.name, values.float(), self.weight))
+        context.reported.append(TokenValues(self.name, values.float(), self.weight, self._masked))
+
+
+class UnmaskedLoss(AuxLoss):
+    """Averaged over all tokens but padding: a prompt has no loss, but it does load the experts."""
+
+    _masked = False
 
 
 class Metric(AuxLoss):

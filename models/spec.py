@@ -36,7 +36,7 @@ class ModelSpec:
     from_hf: "Callable[[HfConfig], ModelConfig] | None" = None
     to_hf: Callable[[ModelConfig], dict[str, Any]] | None = None
     # Our module's or parameter's name -> theirs. {} is the block's number, and a fused module
-    # lists one name for each of its segments.
+    # lists one name for each of its segments. In a stack of experts, a second {} is the expert's.
     hf_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     hf_transposed: bool = False  # Their blocks keep matrices as [in, out].
 

@@ -127,11 +127,13 @@ def _export_model(checkpoint: "Checkpoint", flags: argparse.Namespace) -> str:
     plain_gains = family.from_hf and not model_from_hf(config, family).zero_centered_gain
     dtype = getattr(torch, dtype_name)
     whole = Generator(model.without_lora(), dtype, torch.device("meta"), spec)
-    weights = whole_weights(checkpoint, model, spec, whole.specs, flags.base)
     specs = list(whole.specs.values())
     # A buffer is exported if the family names it.
     buffers = (ParamSpec(name, tuple(x.shape)) for name, x in whole.buffers.items())
     specs += [buffer for buffer in buffers if counterparts(buffer, family)]
+    weights = whole_weights(
+        checkpoint, model, spec, {each.name: each for each in specs}, flags.base
+    )
 
     with _staged(flags.to) as staged:
         if notice := export_tokenizer(checkpoint, tokenizer, staged):

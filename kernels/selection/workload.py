@@ -68,6 +68,7 @@ class Workload:
         """The fields of `Kernels` that the run may call."""
         if self.model is None:
             return OPTIMIZER_OPERATIONS
+        rotates_apart = self.model.qk_norm or self.model.latent_attention
         return (
             "attention",
             "norm",
@@ -75,7 +76,7 @@ class Workload:
             "bias_dropout_add",
             *_activation_operations(self.model),
             # Without a norm in between, the split does the rotation.
-            *(("rope",) if self.model.positions == "rope" and self.model.qk_norm else ()),
+            *(("rope",) if self.model.positions == "rope" and rotates_apart else ()),
             "split_qkv",
             "logit_statistics",
             "logit_gradients",

@@ -93,7 +93,7 @@ def write_peft_weights(
     dtype: torch.dtype,
     folder: Path,
 ) -> None:
-    modules = peft_modules(family.hf_names)
+    modules = peft_modules(model, family.hf_names)
     tensors = {
         f"base_model.model.{modules[x.matrix].format(x.block)}.lora_{which}.weight": (x, which, box)
         for x in _adapted(model, specs)
@@ -110,7 +110,8 @@ def peft_config(
 ) -> dict[str, Any]:
     targets = set(model.lora_targets)
     if ALL_LINEARS in targets:
-        targets = {module.rpartition(".")[2] for module in peft_modules(family.hf_names).values()}
+        modules = peft_modules(model, family.hf_names).values()
+        targets = {module.rpartition(".")[2] for module in modules}
     assert model.lora_alpha is not None
     return {
         "peft_type": "LORA",

@@ -49,7 +49,13 @@ def write_weights(
     if unknown := [spec.name for spec in specs if not counterparts(spec, family)]:
         raise UsageError(f"hf_names has no name for {unknown[0]}, so the export would lose it")
     exports = [
-        _Export(spec.name, theirs, dtype, add_one_to_gains and spec.name.endswith("norm.weight"))
+        _Export(
+            spec.name,
+            theirs,
+            # In 16 bits it would choose other experts.
+            torch.float32 if spec.name.endswith(".expert_bias") else dtype,
+            add_one_to_gains and spec.name.endswith("norm.weight"),
+        )
         for spec in specs
         for theirs in counterparts(spec, family)
     ]
@@ -69,7 +75,7 @@ def write_state_dict(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -
 
 def _pieces(weights: Weights, export: _Export) -> Iterator[Tensor]:
     name, dtype, transposed = export.stored, export.dtype, export.theirs.transposed
-    dim, box = int(transposed), export.theirs.box
+    dim, box = int(transposed or export.theirs.stacked), export.theirs.box
     if not box.shape:
         scalar = torch.empty((), dtype=dtype, device="cpu")
         weights.read_into(scalar, name, box)
@@ -104,10 +110,7 @@ def _write_files(weights: Weights, exports: Sequence[_Export], folder: Path) -> 
     places: dict[str, str] = {}
     for number, held in enumerate(files, 1):
         part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
-        declared = {
-            x.theirs.name: (x.dtype, x.theirs.box.shape[:: -1 if x.theirs.transposed else 1])
-            for x in held
-        }
+        declared = {x.theirs.name: (x.dtype, x.theirs.shape) for x in held}
         values = chain.from_iterable(_pieces(weights, export) for export in held)
         path = folder / f"model{part}.safetensors"
         storage.write_file(path, encode(declared, values, portable=True))

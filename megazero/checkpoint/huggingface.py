@@ -5,11 +5,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from megazero.checkpoint.tensor_file import PIECE_BYTES
 from megazero.config.hub import locate
@@ -19,6 +21,7 @@ from megazero.sharding.spec import ParamSpec
 
 # Older files hold these masks and frequencies, which transformers computes anew too.
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_SCALES = "_scale_inv"  # After an FP8 matrix's name. Despite that name, they multiply it.
 
 
 class TensorMap(Protocol):
@@ -38,6 +41,11 @@ class Counterpart:
     name: str
     box: Box
     transposed: bool  # It is kept as [in, out].
+    stacked: bool = False  # The box is one expert of a stack, and the tensor only its matrix.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.box.shape[self.stacked :][:: -1 if self.transposed else 1]
 
 
 def counterparts(spec: ParamSpec, family: TensorMap) -> list[Counterpart]:
@@ -48,20 +56,28 @@ def counterparts(spec: ParamSpec, family: TensorMap) -> list[Counterpart]:
     theirs = family.hf_names.get(pattern) or [
         f"{x}.{kind}" for x in family.hf_names.get(module, ())
     ]
-    names, whole = [name.format(number and number[1]) for name in theirs], Box.whole(spec.shape)
+    block, whole = number and number[1], Box.whole(spec.shape)
+    stacked = any(name.count("{}") == 2 for name in theirs)
     transposed = family.hf_transposed and bool(number) and len(spec.shape) == 2
-    if len(names) < 2:
-        return [Counterpart(name, whole, transposed) for name in names]
-    if len(names) != len(spec.segments):
+    if 1 < len(theirs) != len(spec.segments):
+        names = [name.format(block, 0) for name in theirs]
         raise UsageError(
             f"{spec.name} has {max(1, len(spec.segments))} segments, and stands for the "
             f"{len(names)} tensors {', '.join(names)}; give it another name, or those segments"
         )
-    found, start = [], 0
-    for name, segment in zip(names, spec.segments, strict=True):
-        found.append(Counterpart(name, whole.along(0, start, segment.length), transposed))
-        start += segment.length
-    return found
+    boxes = [whole] * len(theirs)
+    if len(theirs) > 1:
+        lengths = [segment.length for segment in spec.segments]
+        starts = accumulate(lengths, initial=0)
+        boxes = [whole.along(int(stacked), *span) for span in zip(starts, lengths, strict=False)]
+    parts = list(zip(theirs, boxes, strict=True))
+    if not stacked:
+        return [Counterpart(name.format(block), box, transposed) for name, box in parts]
+    return [
+        Counterpart(name.format(block, expert), box.along(0, expert, 1), False, True)
+        for expert in range(spec.shape[0])
+        for name, box in parts
+    ]
 
 
 def weight_files(name_or_dir: str) -> list[Path]:
@@ -83,9 +99,16 @@ def weight_files(name_or_dir: str) -> list[Path]:
 class HuggingFaceWeights:
     """Reads just the boxes that are asked for."""
 
-    def __init__(self, name_or_dir: str, family: TensorMap, *, tied: bool) -> None:
-        """`tied` is what the model's config.json says."""
-        self._source, self._family = name_or_dir, family
+    def __init__(
+        self,
+        name_or_dir: str,
+        family: TensorMap,
+        *,
+        tied: bool,
+        scaled_block: tuple[int, int] | None = None,
+    ) -> None:
+        """As the model's config.json says. Matrices in FP8 have a scale for each `scaled_block`."""
+        self._source, self._family, self._scaled_block = name_or_dir, family, scaled_block
         self._files: dict[str, Any] = {}
         for path in weight_files(name_or_dir):
             try:
@@ -127,16 +150,36 @@ class HuggingFaceWeights:
         """The files' tensors that none of these parameters reads."""
         names = [theirs.name for spec in specs for theirs in counterparts(spec, self._family)]
         used = set(map(self._key, (*names, *self._tied)))
-        return [key for key in self._files if key not in used and not _DERIVED.fullmatch(key)]
+        unused = (key for key in self._files if key.removesuffix(_SCALES) not in used)
+        return [key for key in unused if not _DERIVED.fullmatch(key)]
 
     def read(self, chunk: LocalChunk) -> None:
         for theirs in counterparts(chunk.spec, self._family):
             if wanted := theirs.box.overlap(chunk.box):
                 step = -1 if theirs.transposed else 1
-                stored = self._open(theirs.name, theirs.box.shape[::step])
-                values = stored[wanted.within(theirs.box).slices[::step]]
+                slices = wanted.within(theirs.box).slices[theirs.stacked :][::step]
+                values = self._open(theirs.name, theirs.shape)[slices]
+                if values.itemsize == 1 and (
+                    values.is_floating_point() or chunk.view.is_floating_point()
+                ):
+                    values = self._dequantized(theirs, values, slices)
                 target = chunk.view[wanted.within(chunk.box).slices]
                 target.copy_(values.T if theirs.transposed else values)
+
+    def _dequantized(self, theirs: Counterpart, values: Tensor, slices: Sequence[slice]) -> Tensor:
+        block = self._scaled_block
+        if not (block and values.is_floating_point() and len(slices) == 2):
+            raise UsageError(
+                f"{theirs.name} of {self._source} is quantised as {values.dtype}, and its "
+                "config.json does not say how; use the model's 16-bit release"
+            )
+        blocks = tuple(-(-size // edge) for size, edge in zip(theirs.shape, block, strict=True))
+        scales = self._open(theirs.name + _SCALES, blocks)[:].float()
+        rows, columns = (
+            torch.arange(own.start, own.stop, device="cpu") // edge
+            for own, edge in zip(slices, block, strict=True)
+        )
+        return values.float().mul_(scales[rows][:, columns])
 
     def _key(self, name: str) -> str | None:
         # A model saved without its head, as GPT-2 was, lacks the first word of each name.

@@ -46,6 +46,11 @@ AXES = [
     Axis("pipeline", "pp", "--pipeline-model-parallel-size", optional=False),
 ]
 
+# Expert parallelism adds no ranks. It divides those that hold the same dense parameters along two
+# further axes: ranks along the first hold other experts, and along the second the same ones.
+EXPERT, EXPERT_DATA = "expert", "expert_data"
+_EXPERT_SHORT = "ep"
+
 DEFAULT_ORDER = "-".join(axis.short for axis in AXES if not axis.optional)
 
 
@@ -76,18 +81,23 @@ def order_problem(order: str) -> str | None:
     """What is wrong with an order such as "tp-dp-pp", as the end of a sentence about it."""
     given = order.split("-")
     required = [axis.short for axis in AXES if not axis.optional]
-    optional = [axis.short for axis in AXES if axis.optional]
+    optional = [*(axis.short for axis in AXES if axis.optional), _EXPERT_SHORT]
     if sorted(given) == sorted({*required, *set(given).intersection(optional)}):
         return None
-    others = f", and may name {listing(optional, 'and')} once" if optional else ""
+    others = f", and may name {listing(optional, 'and')} once"
     example = "-".join(axis.short for axis in AXES)
     return f"must name {listing(required, 'and')} once each{others}, as in {example}"
+
+
+def experts_vary_first(order: str) -> bool:
+    """Whether an expert group is of neighbours. It is unless `order` has ep after dp."""
+    return _EXPERT_SHORT not in order.partition("dp")[2]
 
 
 def parse_order(order: str) -> list[str]:
     """All axes of a valid order, fastest first. One left out follows its predecessor in `AXES`."""
     by_short = {axis.short: axis.name for axis in AXES}
-    names, place = [by_short[short] for short in order.split("-")], 0
+    names, place = [by_short[short] for short in order.split("-") if short in by_short], 0
     for axis in AXES:
         if axis.name not in names:
             names.insert(place, axis.name)

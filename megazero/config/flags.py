@@ -14,8 +14,10 @@ from typing import get_args
 from megazero.config import limits
 from megazero.config.axes import DEFAULT_ORDER
 from megazero.config.data import DataConfig
+from megazero.config.experts import ExpertConfig
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
+from megazero.config.latent import LatentConfig
 from megazero.config.layout import LayoutConfig, ScheduleName
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import OptimizerConfig
@@ -33,6 +35,7 @@ from megazero.config.values import (
     choice,
     integer,
     path,
+    several,
     text,
     words,
 )
@@ -50,8 +53,7 @@ _PROFILER = replace(SWITCH, convert=lambda raw: raw in ("pt", "pt-full") or SWIT
 # A template's spaces and dollar signs are its own. An unquoted one comes as several words.
 _TEMPLATE = Kind("FILE_OR_NAME", "text", lambda raw: " ".join(map(str, raw)) if isinstance(raw, list) else str(raw), many=True)  # fmt: skip
 
-_KIND = choice("all_gather", "allgather", "a2a", "p2p", "a2a+p2p")
-_CONTEXT_KINDS = replace(_KIND, convert=lambda raw: [_KIND.convert(word) for word in words("").convert(raw)], many=True)  # fmt: skip
+_CONTEXT_KINDS = several(choice("all_gather", "allgather", "a2a", "p2p", "a2a+p2p"))
 
 # fmt: off
 SOURCES = FlagGroup("Files and launch", (
@@ -71,13 +73,19 @@ MODEL = FlagGroup("Model", (
 ))
 
 MODEL_FLAGS = flags_of(ModelConfig)
-ARCHITECTURE = FlagGroup("Architecture", tuple(f for f in MODEL_FLAGS if not f.name.startswith("lora_")))
+EXPERTS = FlagGroup("Mixture of experts", flags_of(ExpertConfig))
+LATENT_ATTENTION = FlagGroup("Latent attention", flags_of(LatentConfig))
+ARCHITECTURE = FlagGroup("Architecture", tuple(
+    flag for flag in MODEL_FLAGS if flag not in EXPERTS.flags + LATENT_ATTENTION.flags and not flag.name.startswith("lora_")
+))
 
 LAYOUT = FlagGroup("Layout (the keys of a topology file)", (
     Flag("tensor_model_parallel_size", limits.RANKS, "Ranks that share each layer.", 1, aliases=("tp",)),
     Flag("pipeline_model_parallel_size", limits.RANKS, "Pipeline stages. They need not divide the layers.", 1, aliases=("pp",)),
     Flag("context_parallel_size", limits.RANKS, "Ranks that share each sample's tokens.", 1, aliases=("cp",)),
     Flag("cp_comm_type", _CONTEXT_KINDS, "How they attend: all_gather of keys and values, or a2a, which trades tokens for heads. Megatron's ring kinds run as all_gather.", ["all_gather"]),
+    Flag("expert_model_parallel_size", limits.RANKS, "Ranks that divide each layer's experts. They are cut out of the data x context ranks.", 1, aliases=("ep", "moe_expert_parallel_size")),
+    Flag("expert_tensor_parallel_size", limits.RANKS, "1 leaves each expert whole. Default: the tensor-parallel size, which splits it."),
     Flag("data_parallel_size", limits.RANKS, "Replicas. Default: what is left of the world.", aliases=("dp",), saved=False),
     Flag("order", text("AXES"), "Rank order; the leftmost axis varies fastest.", DEFAULT_ORDER),
     Flag("use_tp_pp_dp_mapping", SWITCH, "Megatron's spelling.", implies=("order", "tp-pp-dp"), saved=False),
@@ -191,6 +199,8 @@ GROUPS = (
     SOURCES,
     MODEL,
     ARCHITECTURE,
+    EXPERTS,
+    LATENT_ATTENTION,
     LAYOUT,
     DURATION,
     TRAINING,

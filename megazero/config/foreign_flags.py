@@ -54,6 +54,18 @@ HINTS = (
         hfsdp-param-gather-overlap""",
     ),
     *_hints(
+        "experts always run as grouped matmuls, and tokens reach them by all-to-all beside compute",
+        """moe-grouped-gemm moe-use-legacy-grouped-gemm use-grouped-gemm-for-shared-expert
+        moe-token-dispatcher-type moe-enable-deepep moe-flex-dispatcher-backend moe-deepep-num-sms
+        moe-hybridep-num-sms moe-permute-fusion moe-router-fusion moe-shared-expert-overlap
+        overlap-moe-expert-parallel-comm overlap-dispatch-backward-with-experts-wgrad
+        ep-overlap-early-attn-memory-release high-priority-a2a-comm-stream use-tutel
+        create-moe-param-group""",
+    ),
+    *_hints("the router always computes in fp32", "moe-router-dtype"),
+    *_hints("no token is ever dropped", "moe-token-drop-policy disable-moe-token-dropping"),
+    *_hints("--recompute-granularity full recomputes whole blocks", "moe-layer-recompute"),
+    *_hints(
         "--tp-comm-overlap alone decides how tensor-parallel collectives overlap",
         """no-tp-comm-bulk-wgrad no-tp-comm-bulk-dgrad no-tp-comm-overlap-ag no-tp-comm-overlap-rs
         no-tp-comm-split-ag no-tp-comm-split-rs tp-comm-overlap-rs-dgrad
@@ -227,13 +239,19 @@ REFUSED = (
         use-kitchen* stream-ckpt-dequant*""",
     ),
     *_refused(
-        "mixtures of experts are not supported; leave their flags out to train a dense model",
-        """num-experts=1 expert-model-parallel-size=1 expert-tensor-parallel-size=1
-        moe-expert-parallel-size=1 moe-* expert-* topk=1 mlp-type=standard use-tutel
-        enable-expert-tensor-parallelism create-moe-param-group num-experts-switch
-        overlap-moe-expert-parallel-comm overlap-dispatch-backward-with-experts-wgrad
-        ep-overlap-early-attn-memory-release high-priority-a2a-comm-stream
-        use-grouped-gemm-for-shared-expert save-tokens-per-expert-interval""",
+        "no token is ever dropped, as a capacity would make the result depend on the micro-batch "
+        "and the layout; leave it out, and balance with --moe-aux-loss-coeff",
+        """moe-expert-capacity-factor moe-pad-expert-input-to-capacity moe-train-capacity-factor
+        moe-eval-capacity-factor moe-min-capacity moe-token-dropping""",
+    ),
+    *_refused(
+        "routing has no randomness, which would follow the layout; leave it out",
+        "moe-router-force-* moe-input-jitter-eps",
+    ),
+    *_refused(
+        "experts have only the flags that --help lists, with Megatron-LM's names",
+        """moe-* expert-* mlp-type=standard enable-expert-tensor-parallelism num-experts-switch
+        save-tokens-per-expert-interval""",
     ),
     *_refused(
         "sequences are split by one fixed --context-parallel-size; Ulysses is --cp-comm-type a2a",
@@ -243,9 +261,7 @@ REFUSED = (
     ),
     *_refused(
         "attention is causal and has a plain softmax; leave it out, or write it with --model",
-        """multi-latent-attention q-lora-rank kv-lora-rank qk-head-dim v-head-dim qk-l2-norm
-        qk-pos-emb-head-dim attention-latent-norm-epsilon output-projection-* cache-mla-latents
-        mla-* softmax-type=vanilla
+        """qk-l2-norm output-projection-* cache-mla-latents mla-* softmax-type=vanilla
         attention-output-gate experimental-attention-variant dsa-* csa-* qk-clip*""",
     ),
     *_refused(
@@ -274,8 +290,7 @@ REFUSED = (
     *_refused(
         "positions are learned, rotary in every layer, or absent; for longer contexts use "
         "--rotary-base, --use-rope-scaling or --position-embedding-type yarn",
-        """no-rope-freq rope-type=rope yarn-* mrope-section original-max-position-embeddings
-        relative-attention-*""",
+        "no-rope-freq yarn-* mrope-section relative-attention-*",
     ),
     *_refused(
         "a model predicts only the next token; leave it out",

@@ -106,6 +106,8 @@ def write_rope(model: ModelConfig) -> dict[str, Any]:
         written |= {"low_freq_factor": low, "high_freq_factor": high}
     if scaling.kind == "yarn":
         written |= {"beta_slow": low, "beta_fast": high, "attention_factor": scaling.magnitude}
+        if scaling.mscale_all_dim:
+            written |= {"mscale": scaling.mscale, "mscale_all_dim": scaling.mscale_all_dim}
         written |= {} if scaling.truncate else {"truncate": False}
     if scaling.kind != "linear":
         written["original_max_position_embeddings"] = scaling.original_length
@@ -125,6 +127,22 @@ def read_windows(config: HfConfig, otherwise: Sequence[bool]) -> dict[str, Any]:
 def layer_types(model: ModelConfig) -> list[str]:
     windows = map(model.window_of, range(model.num_layers))
     return ["sliding_attention" if window else "full_attention" for window in windows]
+
+
+def read_quantization(config: HfConfig) -> tuple[int, int] | None:
+    """The block that shares a scale, for weights in FP8 as DeepSeek publishes them."""
+    if not (section := HfConfig(config.section("quantization_config"))):
+        return None
+    method, block = section.get("quant_method"), section.get("weight_block_size")
+    if method != "fp8" or not (isinstance(block, list) and len(block) == 2):
+        raise UsageError(
+            f"config.json has a quantization_config with quant_method {method!r}; only fp8 with a "
+            "weight_block_size is dequantised, so use the model's 16-bit release"
+        )
+    rows, columns = (
+        HfConfig({"weight_block_size": n}).read("weight_block_size", SIZE) for n in block
+    )
+    return rows, columns
 
 
 def read_padding_token(config: HfConfig, vocab_size: int) -> int | None:

@@ -25,6 +25,10 @@ class ZeroConfig:
     offload_param: bool = False
     overlap: bool = True
 
+    def shards_among(self, ranks: int) -> int:
+        """The shard size is chosen for the dense parameters, and need not divide an expert's ranks."""
+        return math.gcd(self.shard_size or ranks, ranks) if self.stage else 1
+
     def keeps_whole_weights(self, shards: int) -> bool:
         return not self.offload_param and (self.stage < 3 or shards == 1)
 
@@ -75,6 +79,8 @@ class LayoutConfig:
     recompute: RecomputeConfig = RecomputeConfig()
     context: int = 1
     context_kind: ContextKind = "all_gather"
+    expert: int = 1  # Ranks that divide a layer's experts, out of `zero_size`.
+    split_experts: bool = True  # Over the tensor-parallel ranks. Otherwise each expert is whole.
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -89,6 +95,11 @@ class LayoutConfig:
     def zero_size(self) -> int:
         """How many ranks hold the same parameters: the most that can share a ZeRO shard group."""
         return math.prod(getattr(self, axis) for axis in zero_axes())
+
+    @property
+    def expert_zero_size(self) -> int:
+        """The same for an expert's parameters."""
+        return self.zero_size // self.expert * (1 if self.split_experts else self.tensor)
 
     def own_length(self, seq_length: int) -> int:
         """A rank's tokens of a sample. Context parallelism pads that to two equal chunks a rank."""
@@ -118,6 +129,12 @@ def head_groups(kv_heads: int) -> int:
     return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if kv_heads % count == 0)
 
 
+def dispatch_waves(own_experts: int) -> list[slice]:
+    """A rank's experts in halves. One half's tokens travel while the other half computes."""
+    half = -(-own_experts // 2)
+    return [slice(first, min(first + half, own_experts)) for first in range(0, own_experts, half)]
+
+
 def local_layout(layout: LayoutConfig) -> LayoutConfig:
     """With every axis that was in use still in use, on at most eight ranks if that allows it."""
     sizes: dict[str, Any] = layout.sizes
@@ -129,4 +146,9 @@ def local_layout(layout: LayoutConfig) -> LayoutConfig:
     if zero.shard_size and ranks < layout.zero_size:
         hybrid = zero.shard_size < layout.zero_size and ranks % 2 == 0
         zero = replace(zero, shard_size=ranks // 2 if hybrid else ranks)
-    return replace(small, zero=zero)
+    expert = min(layout.expert, ranks)
+    if ranks % expert:
+        expert = ranks
+    elif expert == ranks > 2 and layout.expert < layout.zero_size and ranks % 2 == 0:
+        expert = ranks // 2  # Experts still have copies.
+    return replace(small, zero=zero, expert=expert)

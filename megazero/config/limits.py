@@ -16,6 +16,7 @@ BATCH = at_most(MAX_BATCH, SIZE)
 LAYERS = at_most(10_000, SIZE)
 WIDTH = at_most(2**18, SIZE)
 MLP_WIDTH = at_most(2**22, SIZE)
+EXPERTS = at_most(2**16, SIZE)
 VOCABULARY = at_most(2**31 - 1, SIZE)  # Datasets store tokens in 32 bits.
 SEQUENCE = at_most(2**27, SIZE)
 ITERATIONS = at_most(10**10, SIZE)

@@ -1,5 +1,6 @@
 """A run shrunk until it takes seconds, with its features and the shape of its layout kept."""
 
+import math
 from dataclasses import replace
 
 from megazero.config.data import DataConfig, TokenizerConfig
@@ -25,6 +26,7 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         vocab_multiple=min(layout.vocab_multiple, 8),
     )
     model = _small_model(config.model, config.layout.tensor, layout, seq_length)
+    model = _small_experts(_small_latents(model), layout)
     # Stages that hold only the embedding or the loss stay so.
     if (blockless := config.layout.pipeline * config.layout.chunks - config.model.num_layers) > 0:
         model = replace(model, num_layers=max(1, layout.pipeline * layout.chunks - blockless))
@@ -62,6 +64,32 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         precision=replace(config.precision, loss_scale=scale and replace(scale, initial=256.0)),
         checkpoint=CheckpointConfig(async_save=config.checkpoint.async_save),
         logging=LoggingConfig(),
+    )
+
+
+def _small_latents(model: ModelConfig) -> ModelConfig:
+    if not model.latent_attention:
+        return model
+    queries = model.q_lora_rank and 24
+    return replace(model, q_lora_rank=queries, kv_lora_rank=16, qk_pos_emb_head_dim=8, v_head_dim=8)
+
+
+def _small_experts(model: ModelConfig, layout: LayoutConfig) -> ModelConfig:
+    if not model.num_experts:
+        return model
+    model = replace(
+        model,
+        num_experts=3 * max(2, layout.expert),
+        expert_ffn_size=16 * layout.tensor,
+        expert_pattern=(True,) if all(model.expert_pattern) else (True, False),
+        shared_expert_size=model.shared_expert_size and 8 * layout.tensor,
+        router_topk=min(model.router_topk, 3),
+    )
+    if not model.router_groups:
+        return model
+    experts = 2 * math.lcm(4, layout.expert)
+    return replace(
+        model, num_experts=experts, router_groups=4, router_kept_groups=2, router_group_best=2
     )
 
 

@@ -11,11 +11,13 @@ the fields by name, so a new one needs a default that leaves older models as the
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from megazero.config import limits
+from megazero.config.experts import ExpertConfig
 from megazero.config.flag import Flag
+from megazero.config.latent import LATENT, LatentConfig
 from megazero.config.lora import ALL_LINEARS
 from megazero.config.rope import ROPE, SCALING_FLAGS, RopeScaling, scaling_flags, scaling_from_flags
 from megazero.config.setting import Flags, setting, settings_of
@@ -71,7 +73,7 @@ def _lora_targets(flags: Flags) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(ExpertConfig, LatentConfig):
     # fmt: off
     num_layers: int = setting(Flag("num_layers", limits.LAYERS, "Transformer blocks. Required.", aliases=("encoder_num_layers",)))
     hidden_size: int = setting(Flag("hidden_size", limits.WIDTH, "Width of the residual stream. Required."))
@@ -82,10 +84,16 @@ class ModelConfig:
         Flag("num_query_groups", limits.WIDTH, "Key/value heads.", 1, needs=("group_query_attention", True)),
         Flag("num_key_value_heads", limits.WIDTH, "The two flags above in one.", implies=("group_query_attention", True), saved=False),
         label="--num-query-groups",
-        read=lambda flags: flags["num_query_groups" if flags["group_query_attention"] else "num_attention_heads"],
+        read=lambda flags: flags["num_query_groups" if flags["group_query_attention"] and not flags["multi_latent_attention"] else "num_attention_heads"],
         write=lambda model: {"group_query_attention": True, "num_query_groups": model.num_kv_heads},
     )
-    head_size: int = setting(Flag("kv_channels", limits.WIDTH, "Size of one head. Default: hidden / heads."))
+    # Of a query or a key. Only latent attention has values of another size.
+    head_size: int = setting(
+        Flag("kv_channels", limits.WIDTH, "Size of one head. Default: hidden / heads."),
+        Flag("qk_head_dim", limits.WIDTH, "With latent attention: the channels of a query or a key that are not rotated.", 128, needs=LATENT),
+        read=lambda flags: flags["qk_head_dim"] + flags["qk_pos_emb_head_dim"] if flags["multi_latent_attention"] else flags["kv_channels"],
+        write=lambda model: {"kv_channels": model.head_size} | ({"qk_head_dim": model.head_size - model.rotary_size} if model.latent_attention else {}),
+    )
     # With learned positions it is a table's height, and so it is fixed.
     max_positions: int = setting(
         Flag("max_position_embeddings", SIZE, "The longest sequence that the model takes. Default: --seq-length."),
@@ -108,7 +116,7 @@ class ModelConfig:
     )
     rotary_percent: float = setting(
         Flag("rotary_percent", FRACTION, "Share of a head's channels that is rotated.", 1.0, needs=ROPE),
-        default=1.0, read=_if_rotary("rotary_percent", 1.0),
+        default=1.0, read=lambda flags: 1.0 if flags["multi_latent_attention"] else _if_rotary("rotary_percent", 1.0)(flags),
     )
     rotary_interleaved: bool = setting(
         Flag("rotary_interleaved", SWITCH, "Rotate neighbouring channels together, instead of the two halves.", needs=ROPE),
@@ -226,7 +234,7 @@ class ModelConfig:
     @property
     def rotary_size(self) -> int:
         """How many of a head's channels are rotated."""
-        return int(self.head_size * self.rotary_percent)
+        return self.qk_pos_emb_head_dim or int(self.head_size * self.rotary_percent)
 
     @property
     def residual_init_std(self) -> float:
@@ -240,13 +248,37 @@ class ModelConfig:
     def window_of(self, layer: int) -> int | None:
         return self.window if self.window_pattern[layer % len(self.window_pattern)] else None
 
+    @property
+    def expert_layers(self) -> list[int]:
+        return list(filter(self.has_experts, range(self.num_layers)))
+
+    def without(self, *parts: type) -> "ModelConfig":
+        """With the fields of ExpertConfig or LatentConfig at their defaults."""
+        defaults: dict[str, Any] = {f.name: f.default for part in parts for f in fields(part)}
+        return replace(self, **defaults)
+
     def without_lora(self) -> "ModelConfig":
         """The base model, which is also the architecture of the merged one."""
         names = (name for name in MODEL_SETTINGS if name.startswith("lora_"))
         return replace(self, **{name: getattr(ModelConfig, name) for name in names})
 
     def normalized(self) -> "ModelConfig":
-        """With its windows in their one shortest spelling, so that equal models compare equal."""
+        """In its one shortest spelling, so that equal models compare equal."""
+        model = self._shortest_windows()._shortest_experts()
+        if model.attention_latent_norm_epsilon == model.norm_epsilon:
+            return replace(model, attention_latent_norm_epsilon=None)
+        return model
+
+    def _shortest_experts(self) -> "ModelConfig":
+        layers = list(map(self.has_experts, range(self.num_layers)))
+        if not any(layers):
+            return self.without(ExpertConfig)
+        model = replace(self, expert_pattern=shortest_period(layers))
+        if self.router_kept_groups != self.router_groups:
+            return model
+        return replace(model, router_groups=None, router_kept_groups=None, router_group_best=None)
+
+    def _shortest_windows(self) -> "ModelConfig":
         layers = [self.window_of(layer) is not None for layer in range(self.num_layers)]
         if not any(layers):
             return replace(self, window=None, window_pattern=(True,), window_rotary_base=None)
@@ -256,9 +288,9 @@ class ModelConfig:
     def from_json(cls, stored: Mapping[str, Any]) -> "ModelConfig":
         """From `dataclasses.asdict`, by way of JSON."""
         scaling = stored["rope_scaling"]
-        fields: dict[str, Any] = {k: (*x,) if isinstance(x, list) else x for k, x in stored.items()}
-        fields["rope_scaling"] = scaling and RopeScaling(**scaling)
-        return cls(**fields)
+        values: dict[str, Any] = {k: (*x,) if isinstance(x, list) else x for k, x in stored.items()}
+        values["rope_scaling"] = scaling and RopeScaling(**scaling)
+        return cls(**values)
 
 
 MODEL_SETTINGS = settings_of(ModelConfig)

@@ -35,6 +35,23 @@ def _model(settings: Settings, config: RunConfig) -> Iterator[Rule]:
         model.positions == "rope",
         "has no effect with rotary positions, which replace the learned ones anyway",
     )
+    yield (
+        "kv_channels group_query_attention num_key_value_heads rotary_percent",
+        model.latent_attention and not (settings["init_from_hf"] or settings["hf_config"]),
+        "has no effect beside --multi-latent-attention",
+    )
+    yield (
+        "moe_router_load_balancing_type",
+        not any(settings["moe_aux_loss_coeff"])
+        and "none" not in settings["moe_router_load_balancing_type"],
+        "has no effect without --moe-aux-loss-coeff",
+    )
+    yield (
+        "moe_aux_loss_coeff",
+        settings["moe_router_load_balancing_type"] == ["none"],
+        "has no effect beside --moe-router-load-balancing-type none",
+    )
+    yield "moe_router_bias_update_rate", model.lora_rank, "has no effect: LoRA freezes the router"
     yield "reset_position_ids", model.positions == "none", "has no effect without positions"
     yield (
         "window_size",
@@ -71,8 +88,13 @@ def _layout(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     )
     yield (
         "order",
-        sum(size > 1 for size in layout.sizes.values()) < 2,
+        sum(size > 1 for size in layout.sizes.values()) < 2 and layout.expert == 1,
         "has no effect unless two of tp, cp, pp and dp are above 1",
+    )
+    yield (
+        "expert_tensor_parallel_size",
+        not (layout.split_experts or layout.sequence_parallel),
+        "1 has all tensor-parallel ranks repeat the experts' work; add --sequence-parallel",
     )
     yield "tp_comm_overlap", not zero.overlap, "hides nothing beside --no-overlap"
     yield "overlap", layout.world_size == 1 and not offloads, "has no effect on one rank"

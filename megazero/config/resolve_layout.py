@@ -10,6 +10,8 @@ from megazero.config.settings import Settings
 from megazero.config.validation import divisors, zero_ranks
 from megazero.config.values import listing
 
+_EXPERT_FLAGS = ("expert_model_parallel_size", "expert_tensor_parallel_size")
+
 
 def resolve_world(settings: Settings, launched: int) -> int:
     """How many ranks run. `launched` is the launcher's count, or 0 without a launcher."""
@@ -20,6 +22,7 @@ def resolve_world(settings: Settings, launched: int) -> int:
             "leave it out"
         )
     least = settings["zero_shard_size"] or settings["num_distributed_optimizer_instances"] or 1
+    least = math.lcm(least, settings["expert_model_parallel_size"])
     data = settings["data_parallel_size"] or least // math.gcd(least, _context(settings))
     return launched or nproc or _model_ranks(settings) * data
 
@@ -46,8 +49,11 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
         settings.ignore("tp_comm_overlap", "with --tensor-model-parallel-size 1")
     extra = sum(settings[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
     chunks = _chunks(settings, model.num_layers + extra)
+    for name in () if model.num_experts else _EXPERT_FLAGS:
+        settings.ignore_changed(name, "without --num-experts")
+    expert = settings["expert_model_parallel_size"]
     axes = re.split(r"[-_,\s]+", settings["order"].lower())
-    unused = ("ep",) if _context(settings) > 1 else ("cp", "ep")
+    unused = ("cp",) * (_context(settings) == 1) + ("ep",) * (expert == 1)
     return settings.build(
         LayoutConfig,
         tensor=settings["tensor_model_parallel_size"],
@@ -62,7 +68,19 @@ def resolve_layout(settings: Settings, model: ModelConfig, data_size: int) -> La
         recompute=_recompute(settings),
         context=_context(settings),
         context_kind=_context_kind(settings),
+        expert=expert,
+        split_experts=_splits_experts(settings),
     )
+
+
+def _splits_experts(settings: Settings) -> bool:
+    size, tensor = settings["expert_tensor_parallel_size"], settings["tensor_model_parallel_size"]
+    if size not in (None, 1, tensor):
+        settings.fail(
+            f"--expert-tensor-parallel-size {size} must be 1, for whole experts, or the "
+            f"tensor-parallel size {tensor}"
+        )
+    return size in (None, tensor)
 
 
 def _context_kind(settings: Settings) -> ContextKind:

@@ -48,6 +48,8 @@ def resolve_model(settings: Settings, plugins: Plugins) -> ModelConfig:
             settings.one_of("num_key_value_heads", "num_query_groups")
         settings.settle({"num_query_groups": settings["num_key_value_heads"]})
     source = settings.one_of("init_from_hf", "hf_config")
+    if source or settings.stored_model:
+        settings.ignore("rope_type", "on a given model; use --position-embedding-type")
     if settings.stored_model:
         model = _amended(settings, settings.stored_model, "the checkpoint", has_weights=False)
     elif source:
@@ -57,6 +59,7 @@ def resolve_model(settings: Settings, plugins: Plugins) -> ModelConfig:
     else:
         model = _described(settings)
     model = _of_spec(settings, model.normalized(), spec)
+    _check_experts(settings, model)
     if not model.lora_rank or settings.stored_model:
         return model
     if spec.has_own_layers:
@@ -65,7 +68,27 @@ def resolve_model(settings: Settings, plugins: Plugins) -> ModelConfig:
             "parameters with requires_grad_(False) in the model"
         )
     family = family_of(source_config(settings[source]) if source else hf_from_model(model), spec)
-    return replace(model, lora_matrices=target_matrices(model.lora_targets, family.hf_names))
+    return replace(model, lora_matrices=target_matrices(model, family.hf_names))
+
+
+def _check_experts(settings: Settings, model: ModelConfig) -> None:
+    if not model.num_experts:
+        if settings["num_experts"]:
+            settings.fail(f"--moe-layer-freq gives none of the {model.num_layers} layers experts")
+        return
+    types, coefficients = settings["moe_router_load_balancing_type"], settings["moe_aux_loss_coeff"]
+    if any(coefficients) and (len(types) != len(coefficients) or len(types) > len(set(types))):
+        settings.fail(
+            f"{spelled(('moe_aux_loss_coeff', coefficients))} must give one coefficient for each "
+            f"of {spelled(('moe_router_load_balancing_type', types))}, which must differ"
+        )
+    if model.aux_loss_coefficient:
+        settings.notices.append(
+            "aux_loss balances each sample, as seq_aux_loss does, so that the micro-batch size "
+            "does not change it; that is Megatron's aux_loss at --micro-batch-size 1"
+        )
+    if model.linear_bias:
+        settings.notices.append("the router and the experts have no biases; the other layers do")
 
 
 def source_config(name_or_dir: str) -> dict[str, Any]:
@@ -85,7 +108,8 @@ def _of_spec(settings: Settings, model: ModelConfig, spec: ModelSpec) -> ModelCo
 def _described(settings: Settings) -> ModelConfig:
     settings.require("num_layers", "hidden_size", "num_attention_heads")
     hidden, heads = settings["hidden_size"], settings["num_attention_heads"]
-    if not settings["kv_channels"] and hidden % heads:
+    _settle_latent_positions(settings)
+    if not (settings["kv_channels"] or settings["multi_latent_attention"]) and hidden % heads:
         settings.fail(
             f"--hidden-size {hidden} is not divisible by --num-attention-heads {heads}; "
             "change either, or give the size of a head with --kv-channels"
@@ -95,7 +119,7 @@ def _described(settings: Settings) -> ModelConfig:
         settings.fail(f"--swiglu with --hidden-size {hidden} needs --ffn-hidden-size")
     derived = {
         "ffn_hidden_size": ffn,
-        "kv_channels": hidden // heads,
+        "kv_channels": max(1, hidden // heads),
         "max_position_embeddings": settings["seq_length"] or 1,
     }
     settings.settle({name: settings[name] or value for name, value in derived.items()})
@@ -105,7 +129,24 @@ def _described(settings: Settings) -> ModelConfig:
         settings.settle({"position_embedding_type": "none"})
     for other in filter(settings.__getitem__, ("swiglu", "quick_geglu", "squared_relu")):
         settings.ignore("no_bias_gelu_fusion", f"beside {dashed(other)}")
-    return ModelConfig(**_fields({flag.name: settings[flag.name] for flag in MODEL_FLAGS}))
+    model = ModelConfig(**_fields({flag.name: settings[flag.name] for flag in MODEL_FLAGS}))
+    if model.router_topk == 1 and model.router_normalizes:
+        settings.fail(
+            "the softmax over one chosen expert is always 1, so the router would not learn; add "
+            "--moe-router-pre-softmax to --moe-router-topk 1"
+        )
+    return model
+
+
+def _settle_latent_positions(settings: Settings) -> None:
+    """In Megatron, latent attention is always rotary, and --rope-type says how."""
+    kind, positions = settings["rope_type"], "position_embedding_type"
+    if not settings["multi_latent_attention"]:
+        if kind == "yarn":
+            settings.fail("--rope-type is latent attention's; use --position-embedding-type yarn")
+    elif not settings.given(positions) or settings[positions] == "rope":
+        scaled = settings["rotary_scaling_factor"] != 1
+        settings.settle({positions: kind or ("yarn" if scaled else "rope")})
 
 
 def _amended(settings: Settings, base: ModelConfig, named: str, has_weights: bool) -> ModelConfig:

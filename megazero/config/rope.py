@@ -31,6 +31,15 @@ class RopeScaling:
     kind: Literal["llama3", "linear", "yarn"] = "llama3"
     magnitude: float = 1.0  # YaRN multiplies cos and sin by it.
     truncate: bool = True  # YaRN rounds the blend's ends to whole channels.
+    # Latent attention multiplies its scores by the square of `yarn_magnitude(factor, this)`.
+    mscale_all_dim: float = 0.0
+
+    @property
+    def mscale(self) -> float:
+        """The weight that gives `magnitude`, beside `mscale_all_dim`."""
+        growth = yarn_magnitude(self.factor) - 1
+        grown = self.magnitude * yarn_magnitude(self.factor, self.mscale_all_dim) - 1
+        return round(grown / growth, 12) if growth else 1.0
 
 
 def yarn_magnitude(factor: float, mscale: float = 1.0, mscale_all_dim: float = 0.0) -> float:
@@ -44,12 +53,12 @@ SCALING_FLAGS = (
     Flag("rope_scaling_factor", POSITIVE, "Its factor.", 8.0, needs=("use_rope_scaling", True)),
     Flag("rotary_seq_len_interpolation_factor", POSITIVE, "Linear scaling: positions are divided by this.", needs=ROPE),
     Flag("rotary_scaling_factor", POSITIVE, "YaRN's factor.", 1.0, needs=_YARN),
-    Flag("yarn_original_max_position_embeddings", SIZE, "The length that the model was trained on. Default: an imported model's own, else 4096.", needs=_YARN),
+    Flag("yarn_original_max_position_embeddings", SIZE, "The length that the model was trained on. Default: an imported model's own, else 4096.", aliases=("original_max_position_embeddings",), needs=_YARN),
     Flag("yarn_beta_fast", POSITIVE, "Frequencies with more turns than this in that length are not scaled.", 32.0, needs=_YARN),
     Flag("yarn_beta_slow", POSITIVE, "Those with fewer than this are scaled in full.", 1.0, needs=_YARN),
     Flag("yarn_correction_range_round_to_int", SWITCH, "Round those two limits to whole channels.", True, negation="no_yarn_correction_range_round_to_int", needs=_YARN),
     Flag("mscale", POSITIVE, "cos and sin grow by 1 + 0.1 x this x ln(factor).", 1.0, needs=_YARN),
-    Flag("mscale_all_dim", NON_NEGATIVE, "They shrink by the same term with this.", 0.0, needs=_YARN),
+    Flag("mscale_all_dim", NON_NEGATIVE, "They shrink by the same term with this, and latent attention's scores grow by its square.", 0.0, needs=_YARN),
 )
 # fmt: on
 
@@ -76,7 +85,8 @@ def scaling_from_flags(flags: Flags) -> RopeScaling | None:
     magnitude = yarn_magnitude(factor, flags["mscale"], flags["mscale_all_dim"])
     length = flags["yarn_original_max_position_embeddings"] or 4096
     truncate = flags["yarn_correction_range_round_to_int"]
-    return RopeScaling(factor, slow, fast, length, "yarn", magnitude, truncate)
+    of_scores = flags["mscale_all_dim"] if flags["multi_latent_attention"] else 0.0
+    return RopeScaling(factor, slow, fast, length, "yarn", magnitude, truncate, of_scores)
 
 
 def scaling_flags(scaling: RopeScaling | None) -> Flags:
@@ -86,7 +96,8 @@ def scaling_flags(scaling: RopeScaling | None) -> Flags:
         return {"rotary_seq_len_interpolation_factor": scaling.factor}
     if scaling.kind == "llama3":
         return {"use_rope_scaling": True, "rope_scaling_factor": scaling.factor}
-    return {
+    weights = {"mscale": scaling.mscale, "mscale_all_dim": scaling.mscale_all_dim}
+    return (weights if scaling.mscale_all_dim else {}) | {
         "rotary_scaling_factor": scaling.factor,
         "yarn_original_max_position_embeddings": scaling.original_length,
         "yarn_beta_fast": scaling.high_frequency_factor,

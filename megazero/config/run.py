@@ -182,6 +182,12 @@ class LoggingConfig:
         "Add each layer's gradient norm to the metrics file and the trackers, every "
         "--log-interval.",
     )
+    losses_by_layer: bool = option(
+        "moe_per_layer_logging",
+        SWITCH,
+        "Add each layer's balancing losses to the metrics file and the trackers.",
+        needs=("num_experts", True),
+    )
     metrics_file: str | None = option(
         "metrics_file", path("FILE"), "JSON Lines, one line per iteration."
     )

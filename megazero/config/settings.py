@@ -1,10 +1,10 @@
 """Flag values merged from all sources, with the problems and notices that resolving them finds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, NoReturn, TypeVar
 
-from megazero.config.flag import dashed, spelled
+from megazero.config.flag import Flag, dashed, spelled
 from megazero.config.flags import ALTERNATIVES, WORKING
 from megazero.config.model import ModelConfig
 from megazero.config.setting import settings_of
@@ -96,8 +96,8 @@ class Settings:
         if self[name] != WORKING[name].fallback:
             self.ignore(name, reason)
 
-    def drop_ineffective(self) -> None:
-        for flag in WORKING.values():
+    def drop_ineffective(self, flags: Iterable[Flag] = WORKING.values()) -> None:
+        for flag in flags:
             if flag.needs and not self._effective(flag.name) and not self._incomplete:
                 self.ignore(flag.name, f"without {spelled(flag.needs)}")
 

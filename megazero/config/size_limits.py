@@ -8,13 +8,38 @@ from megazero.config.optimization import BatchSchedule
 from megazero.config.run import TrainingConfig
 
 
+def attention_parameters(model: ModelConfig) -> int:
+    """Of one block's matrices."""
+    hidden, heads, size = model.hidden_size, model.num_heads, model.head_size
+    if not (model.kv_lora_rank and model.v_head_dim):
+        return 2 * hidden * (heads + model.num_kv_heads) * size
+    latent, rotated, values = model.kv_lora_rank, model.rotary_size, model.v_head_dim
+    queries = hidden * (model.q_lora_rank or 0) + (model.q_lora_rank or hidden) * heads * size
+    keys_and_values = hidden * (latent + rotated) + latent * heads * (size - rotated + values)
+    return queries + keys_and_values + heads * values * hidden
+
+
+def expert_parameters(model: ModelConfig) -> int:
+    """Of one routed expert."""
+    return (3 if model.gated_mlp else 2) * model.hidden_size * model.expert_ffn_size
+
+
+def block_parameters(model: ModelConfig, *, active: bool = False) -> int:
+    """Of all blocks' matrices. `active` counts only the experts that one token uses."""
+    sparse, experts = len(model.expert_layers), model.num_experts or 0
+    widths = (model.num_layers - sparse) * model.ffn_hidden_size
+    widths += sparse * (model.shared_expert_size or 0)
+    routers = sparse * (experts + model.shared_expert_gate)
+    routed = sparse * (model.router_topk if active else experts) * expert_parameters(model)
+    dense = model.hidden_size * ((3 if model.gated_mlp else 2) * widths + routers)
+    return model.num_layers * attention_parameters(model) + dense + routed
+
+
 def matrix_parameters(model: ModelConfig) -> int:
     """All but the biases and gains."""
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    mlp = (3 if model.gated_mlp else 2) * model.ffn_hidden_size
     tables = model.vocab_size * (1 if model.tied_embeddings else 2)
     tables += model.max_positions if model.positions == "learned" else 0
-    return model.hidden_size * (model.num_layers * (attention + mlp) + tables)
+    return block_parameters(model) + model.hidden_size * tables
 
 
 def model_flags(model: ModelConfig) -> str:
@@ -24,6 +49,8 @@ def model_flags(model: ModelConfig) -> str:
         f"--ffn-hidden-size {model.ffn_hidden_size} --num-attention-heads {model.num_heads} "
         f"--kv-channels {model.head_size} --vocab-size {model.vocab_size}"
     )
+    if model.num_experts:
+        flags += f" --num-experts {model.num_experts} --moe-ffn-hidden-size {model.expert_ffn_size}"
     if model.positions == "learned":
         flags += f" --max-position-embeddings {model.max_positions}"
     return flags

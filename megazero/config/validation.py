@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from megazero.config.axes import AXES, order_problem
+from megazero.config.experts import router_problems
 from megazero.config.flag import spelled
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
@@ -41,6 +42,7 @@ def check_layout(
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
             yield from _zero_problems(candidate)
+            yield from _expert_problems(model, candidate)
 
     problems = list(problems_of(layout))
     if problems:
@@ -65,7 +67,14 @@ def _fixed_problems(model: ModelConfig, order: str, seq_length: int) -> Iterator
             f"--seq-length {seq_length} is more than the model's {model.max_positions} positions "
             f"(--max-position-embeddings); use at most {model.max_positions}"
         )
-    if model.positions == "rope" and (model.rotary_size % 2 or not model.rotary_size):
+    yield from router_problems(model)
+    if model.latent_attention:
+        if model.positions != "rope" or model.rotary_size % 2:
+            yield (
+                "--multi-latent-attention needs --position-embedding-type rope or yarn, and an "
+                "even --qk-pos-emb-head-dim"
+            )
+    elif model.positions == "rope" and (model.rotary_size % 2 or not model.rotary_size):
         yield (
             f"--rotary-percent {model.rotary_percent} of a head of {model.head_size} channels is "
             f"{model.rotary_size}, but channels are rotated in pairs; change it or --kv-channels"
@@ -100,6 +109,12 @@ def _tensor_problems(model: ModelConfig, layout: LayoutConfig, seq_length: int) 
         ),
         f"--ffn-hidden-size {model.ffn_hidden_size} is not divisible by {tensor}": (
             lambda size: model.ffn_hidden_size % size == 0
+        ),
+        f"--moe-ffn-hidden-size {model.expert_ffn_size} is not divisible by {tensor}": (
+            lambda size: not layout.split_experts or model.expert_ffn_size % size == 0
+        ),
+        f"the shared expert's width {model.shared_expert_size} is not divisible by {tensor}": (
+            lambda size: (model.shared_expert_size or 0) % size == 0
         ),
         f"the vocabulary of {model.vocab_size} is smaller than {tensor}": (
             lambda size: not 0 < model.vocab_size < size
@@ -198,6 +213,16 @@ def _zero_problems(layout: LayoutConfig) -> Iterator[str]:
         yield f"--offload-param needs --zero-stage 3, not {zero.stage}"
 
 
+def _expert_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str]:
+    experts, ranks = model.num_experts or 1, layout.zero_size
+    if experts % layout.expert or ranks % layout.expert:
+        yield (
+            f"--expert-model-parallel-size {layout.expert} must divide both --num-experts "
+            f"{experts} and {zero_ranks(ranks, layout.context)}, out of which its ranks are cut; "
+            f"use {listing(divisors(math.gcd(experts, ranks)), 'or')}"
+        )
+
+
 def divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})
@@ -231,6 +256,7 @@ def _candidates(
                     data=data,
                     context=context,
                     context_kind="a2a" if a2a else "all_gather",
+                    expert=math.gcd(layout.expert, model.num_experts or 1, data * context),
                     micro_batch_size=micro,
                     sequence_parallel=sequence_parallel,
                     schedule="1f1b" if interleaved and chunks == 1 else layout.schedule,
@@ -261,6 +287,8 @@ def _flags(layout: LayoutConfig, original: LayoutConfig, seq_length: int) -> str
         flags["context_parallel_size"] = layout.context
     if layout.context_kind != original.context_kind:
         flags["cp_comm_type"] = layout.context_kind
+    if layout.expert != original.expert:
+        flags["expert_model_parallel_size"] = layout.expert
     # A flag that was dropped on an axis of size 1 comes back when that axis grows.
     may_split = original.sequence_parallel or original.tensor == 1
     if may_split and layout.context == 1 and layout.micro_batch_size * seq_length % layout.tensor:

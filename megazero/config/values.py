@@ -145,6 +145,15 @@ def words(
     return Kind(metavar, "one value or a flat list of values", convert, many=True)
 
 
+def several(kind: Kind) -> Kind:
+    """One value of `kind` or more, as a list."""
+
+    def convert(raw: object) -> list[Any]:
+        return [kind.convert(word) for word in words("").convert(raw)]
+
+    return replace(kind, convert=convert, many=True)
+
+
 def _text(raw: object) -> str:
     if isinstance(raw, bool) or not isinstance(raw, str | int | float | os.PathLike):
         raise ValueError(raw)

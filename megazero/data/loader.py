@@ -81,11 +81,15 @@ def own_tokens(
         return torch.from_numpy(whole(x, fill).take(own, axis=1))
 
     starts, mask = batch.document_starts, cut(batch.loss_mask)
+    padding = batch.padding
+    if padding is None and padded > length:
+        padding = torch.from_numpy(np.zeros(batch.tokens.shape, bool))
     return MicroBatch(
         *(cut(batch.tokens), cut(batch.labels), mask, cut(batch.positions), batch.seeds),
         document_starts=None if starts is None else cut(starts, length),
         extras={key: cut(x) if key in per_token else x for key, x in batch.extras.items()},
         scored=None if batch.scored is None else torch.from_numpy(_scored(mask.numpy())),
+        padding=None if padding is None else cut(padding, True),
         places=torch.from_numpy(own),
         whole_starts=None if starts is None else torch.from_numpy(whole(starts, length)),
     )
@@ -111,6 +115,8 @@ def _micro_batch(
         loss_mask[tokens == eod] = 0
     starts = np.zeros_like(positions)
     chats = config.chats and isinstance(samples, CustomSamples)
+    padding = fields.pop("padding") if chats else np.zeros(tokens.shape, bool)
+    padding[len(filled) :] = True
     if chats:  # An end token may stand inside a chat.
         fields["positions"][len(filled) :] = positions[0]
         starts = positions - fields["positions"]
@@ -129,6 +135,7 @@ def _micro_batch(
             torch.from_numpy(starts.astype(np.int32)) if config.reset_attention_mask else None
         ),
         scored=torch.from_numpy(_scored(loss_mask)) if chats else None,
+        padding=torch.from_numpy(padding) if padding.any() else None,
         extras={key: torch.from_numpy(values) for key, values in fields.items()},
     )
 

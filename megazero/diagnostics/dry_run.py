@@ -22,6 +22,8 @@ from megazero.training.data_loaders import open_data
 from megazero.training.job import Job
 from megazero.training.trainer import Trainer
 
+EVEN_LOAD = "experts are priced at an even load; a busier rank needs more time and memory"
+
 
 @dataclass(frozen=True)
 class DryRun:
@@ -102,7 +104,7 @@ def report_dry_run(job: Job, rank: int) -> None:
     config, notices = job.config, job.notices
     if config.runtime.compile:
         notices += ("a dry run does not compile: compiled blocks may hold less than it counts",)
-    for notice in notices:
+    for notice in (*notices, *[EVEN_LOAD] * bool(config.model.num_experts)):
         print(prefixed(notice), flush=True)
     run = dry_run(config, rank)
     offloaded = f", and {in_units(run.offloaded_bytes)} offloaded" if run.offloaded_bytes else ""

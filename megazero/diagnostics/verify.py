@@ -16,7 +16,9 @@ from megazero.config.layout import LayoutConfig
 from megazero.config.optimization import PrecisionConfig
 from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.data.tokenizers import load_tokenizer
+from megazero.diagnostics.routes import Routes
 from megazero.distributed.devices import use_device
+from megazero.distributed.group import Group
 from megazero.distributed.rendezvous import leave
 from megazero.distributed.topology import Topology
 from megazero.distributed.watchdog.watchdog import Watchdog
@@ -65,17 +67,20 @@ def verify(config: RunConfig, scratch: Path) -> None:
     """Each rank runs this. It prints the worst deviations, and raises if one is too large."""
     exact = replace(config, precision=PrecisionConfig())
     runs = {run.precision.dtype: run for run in (exact, config)}
-    alone = {dtype: _train_alone(run) for dtype, run in runs.items()}
+    routes = Routes()  # The first run, in fp32, records them.
+    alone = {dtype: _train_alone(run, routes) for dtype, run in runs.items()}
     topology, problems = join_job(config), []
     for dtype, run in runs.items():
-        steps, trainer = _train_with_a_resume(run, topology, scratch)
+        steps, trainer = _train_with_a_resume(run, topology, scratch, routes)
+        ties, misrouted = routes.take_findings(topology.world)
         if dtype == "float32":
             found = _deviations(steps, alone[dtype], fp32_tolerance(trainer.kernel_choice.names))
         else:
             found = _rounding(steps, alone[dtype], alone["float32"])
         found.sort(key=lambda deviation: -deviation.share)
         if topology.world.rank == 0:
-            _show(dtype, found)
+            _show(dtype, found, ties)
+        problems += misrouted[:1]
         if found[0].share > 1:
             problems.append(f"in {dtype}, {found[0].what} differs from one process's")
         if drift := find_drift(trainer.engine.state):
@@ -113,21 +118,27 @@ def _job(config: RunConfig) -> Job:
     return Job(config, load_tokenizer(config.tokenizer).eod, (), {})
 
 
-def _train(run: Run, count: int) -> list[Step]:
+def _train(run: Run, count: int, routes: Routes) -> list[Step]:
+    trainer = run.trainer
+    tolerance = fp32_tolerance(trainer.kernel_choice.names)
+    exact = trainer.config.precision.dtype == "float32"
+    routes.watch(trainer.engine.layers, tolerance if exact else math.inf)
     with run.loaders.training(run.trainer.progress) as batches:
         return [observed_step(run.trainer, next(batches)) for _ in range(count)]
 
 
-def _train_alone(config: RunConfig) -> list[Step]:
+def _train_alone(config: RunConfig, routes: Routes) -> list[Step]:
     """In the plainest way there is. Every rank does it for itself, before it joins the job."""
     size = config.training.batch.final_size
     plain = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
     config = replace(config, layout=plain, runtime=RuntimeConfig("torch"))
-    return _train(start_run(_job(config), _Alone()), config.training.iterations)
+    steps = _train(start_run(_job(config), _Alone()), config.training.iterations, routes)
+    routes.take_findings(Group.alone())
+    return steps
 
 
 def _train_with_a_resume(
-    config: RunConfig, topology: Topology, scratch: Path
+    config: RunConfig, topology: Topology, scratch: Path, routes: Routes
 ) -> tuple[list[Step], Trainer]:
     first, world = topology.world.rank == 0, topology.world
     folder = together(topology, f"writing to {scratch}", lambda: first and _new_folder(scratch))
@@ -136,12 +147,12 @@ def _train_with_a_resume(
     half = config.training.iterations // 2
     try:
         run = start_run(job, topology)
-        steps = _train(run, half)
+        steps = _train(run, half, routes)
         saver = Saver(run, SaveFolder(run, Path(folder)), lambda _: None)
         saver.save(background=config.checkpoint.async_save)
         saver.finish()
         resumed = start_run(job, topology)
-        steps += _train(resumed, config.training.iterations - half)
+        steps += _train(resumed, config.training.iterations - half, routes)
     finally:
         if first:
             shutil.rmtree(folder, ignore_errors=True)
@@ -187,10 +198,12 @@ def _rounding(steps: list[Step], alone: list[Step], exact: list[Step]) -> list[D
     ]
 
 
-def _show(dtype: str, deviations: list[Deviation]) -> None:
+def _show(dtype: str, deviations: list[Deviation], ties: int) -> None:
     worst = {deviation.what: deviation for deviation in reversed(deviations)}
     print(f"\n{'Worst relative errors in ' + dtype:<58} step     error   allowed")
     for row in sorted(worst.values(), key=deviations.index)[:_SHOWN]:
         verdict = "  too large" if row.share > 1 else ""
         print(f"  {row.what:<56} {row.step:4d}  {row.error:8.1e}  {row.allowed:8.1e}{verdict}")
+    if ties:
+        print(f"  Near ties in the router, decided as in one process: {ties}. They are no fault.")
     print(flush=True)

@@ -26,7 +26,7 @@ class FakeTopology(Topology):
                 "or enlarge the world with --nproc or --data-parallel-size"
             )
         self._place = rank, size
-        super().__init__(order=layout.order, timeout=None, **layout.sizes)
+        super().__init__(order=layout.order, timeout=None, expert=layout.expert, **layout.sizes)
         self.comm_stats.recent = deque()
 
     def _join(self, timeout: timedelta | None) -> tuple[int, int, torch.device, Watchdog]:

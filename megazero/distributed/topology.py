@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megazero.config.axes import (
     AXES,
     DEFAULT_ORDER,
+    EXPERT,
     describe_sizes,
     loss_axes,
     sample_axes,
@@ -52,6 +53,8 @@ class Topology:
     - `data`: the ranks that read other samples.
     - `loss`: those that compute the loss of other tokens, and so sum their token counts.
     - `zero`: those that hold the same parameters, sum their gradients and share ZeRO shards.
+
+    The `expert` group is cut out of `zero`, and adds no ranks. Its members hold other experts.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Topology:
         *,
         order: str = DEFAULT_ORDER,
         timeout: timedelta | None = None,
+        expert: int = 1,
         **other_sizes: int,
     ) -> None:
         sizes = {axis.name: 1 for axis in AXES}
@@ -76,7 +80,7 @@ class Topology:
             given = describe_sizes({**sizes, "data": data})
             raise UsageError(f"{given} does not make the {size} ranks of this job")
         self.comm_stats = CommStats()
-        self.grid = RankGrid.ordered(order, **sizes)
+        self.grid = RankGrid.ordered(order, expert=expert, **sizes)
         self.watchdog.name_ranks(self.grid.describe)
         self._groups: dict[GroupKey, Group] = {}
         self.axes = {
@@ -85,6 +89,7 @@ class Topology:
         }
         self.tensor, self.pipeline = self.axes["tensor"], self.axes["pipeline"]
         self.context = self.axes["context"]
+        self.expert = self.flatten(EXPERT, EXPERT, own_communicator=True)
         self.data = self.flatten("data", sample_axes())
         self.zero = self.flatten("zero", zero_axes())
         self.loss = self.flatten("loss", loss_axes())

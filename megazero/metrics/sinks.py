@@ -9,6 +9,7 @@ from megazero.config.run import RunConfig
 from megazero.log import prefixed
 from megazero.metrics.summary import Summary
 from megazero.metrics.time_split import TimeSplit
+from megazero.models.balancing import BY_LAYER
 from megazero.training.evaluation import Losses
 from megazero.training.trainer import StepReport
 
@@ -104,6 +105,7 @@ class LogLines(Sink):
             *(
                 f"{name}: {statistics.fmean(report.metrics[name] for report in trained):.6E}"
                 for name in (trained[0].metrics if trained else ())
+                if not name.startswith(BY_LAYER)
             ),
             f"loss scale: {last.loss_scale:.1f}",
             not last.skipped and f"grad norm: {last.grad_norm:.3f}",

@@ -14,7 +14,9 @@ from megazero.config.layout import LayoutConfig
 from megazero.config.lora import is_adapter
 from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
+from megazero.config.size_limits import block_parameters
 from megazero.config.units import in_units
+from megazero.config.values import listing
 from megazero.data.mixed_samples import DatasetUse
 from megazero.models.cost import flops_per_token
 from megazero.training.trainer import Trainer
@@ -39,7 +41,8 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     parameters = sum(math.prod(spec.shape) for spec in specs)
     in_blocks = (spec.shape for spec in specs if spec.name.startswith("layers."))
     matrices = sum(math.prod(shape) for shape in in_blocks if len(shape) > 1)
-    flops = flops_per_token(model, config.data.seq_length, matrices)
+    idle = block_parameters(model) - block_parameters(model, active=True)
+    flops = flops_per_token(model, config.data.seq_length, matrices - idle)
     adapters = sum(math.prod(spec.shape) for spec in specs if is_adapter(spec.name))
     ranks = topology.world.all_gather_object(_state_bytes(trainer))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -49,6 +52,7 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
             f"{parameters - adapters:,} in {model.num_layers} layers of width {model.hidden_size}, "
             f"{config.precision.dtype}"
         ),
+        **({"experts": _experts(model, parameters - adapters - idle)} if model.num_experts else {}),
         **({"LoRA": _lora(model, adapters)} if adapters else {}),
         "batch": _batch(trainer),
         **({"learning rate": _rate(config)} if config.data.chats else {}),
@@ -64,6 +68,19 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     if device.type == "cuda" and (variables := variables_in_effect()):
         rows["environment"] = variables
     return Summary(parameters, flops, name, find_gpu(name), rows)
+
+
+def _experts(model: ModelConfig, active: int) -> str:
+    means = {
+        "a loss on each sample": model.aux_loss_coefficient or model.seq_aux_loss_coefficient,
+        "a global loss": model.global_aux_loss_coefficient,
+        "a bias": model.expert_bias and model.expert_bias_rate and not model.lora_rank,
+    }
+    return (
+        f"{model.router_topk} of {model.num_experts} per token in {len(model.expert_layers)} "
+        f"layers, {active:,} active parameters, balanced by "
+        f"{listing([name for name, used in means.items() if used] or ['nothing'], 'and')}"
+    )
 
 
 def _lora(model: ModelConfig, parameters: int) -> str:
@@ -103,6 +120,8 @@ def _layout(layout: LayoutConfig) -> str:
         f"ZeRO stage {zero.stage}" + (f" over {zero.shard_size} ranks" if zero.shard_size else ""),
         layout.sequence_parallel and "sequence parallel",
         layout.context > 1 and f"context parallel by {layout.context_kind}",
+        layout.expert > 1 and f"experts over {layout.expert} ranks",
+        not layout.split_experts and "whole experts",
         layout.pipeline > 1 and f"{layout.schedule} schedule",
         layout.chunks > 1 and f"{layout.chunks} chunks per rank",
         recompute != "none" and f"{recompute} recomputation",

@@ -25,6 +25,7 @@ class MicroBatch(Mapping[str, Tensor]):
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [batch, ...] each
     # int64 [count]: all tokens with a loss are among these, and the output layer skips the others.
     scored: Tensor | None = None
+    padding: Tensor | None = None  # bool [batch, seq]: where there is no token. None: nowhere.
     # With context parallelism, seq above counts this rank's tokens. These say where they lie.
     places: Tensor | None = None  # int32 [seq]
     whole_starts: Tensor | None = None  # `document_starts` of whole samples

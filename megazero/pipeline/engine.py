@@ -58,14 +58,18 @@ class PipelineEngine:
         sums = self._run(batches, tasks, grad_scale)
         self.state.finish_gradients()
         count_work.wait()
-        return sums / count.clamp(min=1)
+        means = (sums / count.clamp(min=1)[:, None]).sum(0)
+        for name, share in self.model.step_metrics().items():
+            means[1 + self.metric_names.index(name)] += share
+        return means
 
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
         """This rank's share of [the sum of the losses, the number of tokens]."""
         tasks = {n: {Pass.FORWARD: stage.evaluation_tasks()} for n, stage in self._stages.items()}
         tensor, pipeline = self._topology.tensor, self._topology.pipeline
         counted = tensor.rank == 0 and pipeline.rank == pipeline.size - 1
-        return torch.stack([self._run(batches, tasks, None)[0], _count_tokens(batches) * counted])
+        total, tokens = self._run(batches, tasks, None)[1, 0], _count_tokens(batches)[1]
+        return torch.stack([total, tokens * counted])
 
     def buffers(self) -> dict[str, Tensor]:
         """This rank's layers' saved buffers. Every rank of a stage holds the same values."""
@@ -86,6 +90,7 @@ class PipelineEngine:
         tasks: Mapping[int, Mapping[Pass, Sequence[Task]]],
         grad_scale: Callable[[], Tensor] | None,
     ) -> Tensor:
+        """The sums of the loss and the metrics, in a row for each value of `TokenValues.masked`."""
         training = grad_scale is not None
         program = self._program(len(batches), training)
         computes = [action for action in program if isinstance(action, Compute)]
@@ -95,8 +100,8 @@ class PipelineEngine:
         last_pass = {(c.stage, c.micro): c.kind for c in computes}
         microbatches: dict[tuple[int, int], MicrobatchState] = {}
         names = [LOSS, *self.metric_names]
-        sums = torch.zeros(len(names), dtype=torch.float64, device=self._topology.device)
-        sum_of = dict(zip(names, sums, strict=True))
+        sums = torch.zeros(2, len(names), dtype=torch.float64, device=self._topology.device)
+        sum_of = [dict(zip(names, row, strict=True)) for row in sums]
 
         def compute(action: Compute, received: Tensor | None) -> Tensor | None:
             key = action.stage, action.micro
@@ -111,8 +116,8 @@ class PipelineEngine:
             result, microbatch.value = microbatch.value, None
             if action.kind is last_pass[key]:
                 del microbatches[key]
-                for name, share in microbatch.sums:
-                    sum_of[name].add_(share)
+                for name, masked, share in microbatch.sums:
+                    sum_of[masked][name].add_(share)
             return result
 
         run_program(
@@ -126,4 +131,10 @@ class PipelineEngine:
 
 
 def _count_tokens(batches: Sequence[MicroBatch]) -> Tensor:
-    return torch.cat([batch.loss_mask.flatten() for batch in batches]).sum(dtype=torch.float64)
+    """[all but padding, those with a loss]."""
+    masks = torch.cat([batch.loss_mask.flatten() for batch in batches])
+    scored = masks.sum(dtype=torch.float64)
+    real = torch.full_like(scored, len(masks))
+    if padding := [batch.padding.flatten() for batch in batches if batch.padding is not None]:
+        real -= torch.cat(padding).sum()
+    return torch.stack([real, scored])

@@ -17,11 +17,12 @@ LOSS = "loss"  # The language-model loss, among the names of what layers report.
 
 
 class TokenValues(NamedTuple):
-    """A loss or a metric. It is averaged over the global batch's unmasked tokens."""
+    """A loss or a metric. It is averaged over the global batch's tokens."""
 
     name: str
     values: Tensor  # One for each of this rank's tokens, or a scalar for all of them.
     weight: float  # Its factor in the loss that is differentiated. 0 for a metric.
+    masked: bool = True  # Only tokens with a loss count. Otherwise all but padding do.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class LayerContext:
 
     def token_values(self, key: str) -> Tensor:
         """A [batch, seq, ...] entry of the batch, as rows that match those of x."""
+        raise NotImplementedError
+
+    def counted_tokens(self, masked: bool) -> Tensor:
+        """fp32 [this rank's tokens]: their weights in the mean of such `TokenValues`."""
         raise NotImplementedError
 
     @property
@@ -96,6 +101,9 @@ class PipelineModel(Protocol):
         self, batch: MicroBatch, stage: int, training: bool
     ) -> Mapping[Layer, LayerContext]:
         """For each of the stage's layers."""
+
+    def step_metrics(self) -> Mapping[str, Tensor]:
+        """Collective, after the last backward: this rank's share of metrics of the whole step."""
 
     def activation_buffer(self, batch: MicroBatch) -> Tensor:
         """An empty tensor like those that pass between layers."""

@@ -33,9 +33,10 @@ class MicrobatchState:
     """One micro-batch on its way through a stage."""
 
     contexts: Mapping[Layer, LayerContext]
-    grad_scale: Callable[[], Tensor] | None  # None when evaluating.
+    # The gradient of a token's loss, indexed by `TokenValues.masked`. None when evaluating.
+    grad_scale: Callable[[], Tensor] | None
     value: Tensor | None = None  # The activation going forward, or its gradient going back.
-    sums: list[tuple[str, Tensor]] = field(default_factory=list)  # Of losses and metrics, by name.
+    sums: list[tuple[str, bool, Tensor]] = field(default_factory=list)  # With name and `masked`.
     inputs: dict[Layer, Tensor | None] = field(default_factory=dict)  # Kept for a later forward.
     graphs: dict[Layer, Graph] = field(default_factory=dict)
     deferred: dict[Layer, DeferredGradients] = field(default_factory=dict)
@@ -129,16 +130,16 @@ def _forward(
     context.recomputing = recomputing
     result = layer.forward(x, context)
     if isinstance(result, FusedLoss):
-        microbatch.sums += [] if result.total is None else [(LOSS, result.total)]
+        microbatch.sums += [] if result.total is None else [(LOSS, True, result.total)]
     elif layer.kind == "head":
         context.reported.append(TokenValues(LOSS, result, 1.0))
     if not context.reported:
         return result, []
     reported, context.reported = context.reported, []
     if context.owns_tokens and not recomputing:
-        mask = context.token_values("loss_mask")
-        for name, values, _ in reported:
-            microbatch.sums.append((name, (values.detach() * mask).sum(dtype=torch.float64)))
+        for name, values, _, masked in reported:
+            total = (values.detach() * context.counted_tokens(masked)).sum(dtype=torch.float64)
+            microbatch.sums.append((name, masked, total))
     return result, [loss for loss in reported if loss.weight and loss.values.requires_grad]
 
 
@@ -182,15 +183,15 @@ def _backward(layer: Layer, microbatch: MicrobatchState) -> None:
     context = microbatch.contexts[layer]
     if layer.kind == "head":
         # The head's forward waits until now, so that its loss and its gradient take one pass.
-        x, context.grad_scale = _leaf(microbatch.inputs.pop(layer)), microbatch.grad_scale()
+        x, context.grad_scale = _leaf(microbatch.inputs.pop(layer)), microbatch.grad_scale()[1]
         fused, losses = _forward(layer, microbatch, x)
         y, grad = (fused.hidden, fused.grad) if isinstance(fused, FusedLoss) else (None, None)
     else:
         (x, y, losses), grad = microbatch.graphs.pop(layer), microbatch.value
     # A frozen embedding has no graph.
     outputs, grad_outputs = ([y], [grad]) if y is not None and y.requires_grad else ([], [])
-    for _, values, weight in losses:
-        per_token = context.token_values("loss_mask") * (weight * microbatch.grad_scale())
+    for _, values, weight, masked in losses:
+        per_token = context.counted_tokens(masked) * (weight * microbatch.grad_scale()[int(masked)])
         outputs.append(values.expand_as(per_token))
         grad_outputs.append(per_token)
     torch.autograd.backward(outputs, grad_outputs)

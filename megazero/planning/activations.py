@@ -6,6 +6,7 @@ from megazero.kernels.attention import FEWEST_ROWS, LONGEST_WHOLE_MASK, MASK_ROW
 from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
 from megazero.models.assembly import EMBEDDING
 from megazero.planning.context_costs import context_costs
+from megazero.planning.expert_costs import expert_costs
 from megazero.planning.shares import Shares
 from megazero.tensor_parallel.loss import chunk_tokens
 
@@ -29,7 +30,8 @@ def activations(shares: Shares, number: int) -> Activations:
         sizes,
         saved=sizes.saved + block.saved,
         deferred=sizes.deferred + block.deferred,
-        working=max(0, sizes.working + block.peak - block.saved),
+        working=max(0, sizes.working + block.peak - block.saved)
+        + expert_costs(shares, number).product,
         embedding=embedding.saved,
         output=sizes.output + head.peak,
     )

@@ -1,7 +1,7 @@
 """The machines that a run is planned for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megazero.config.gpus import Gpu
 
@@ -60,6 +60,13 @@ class Cluster:
     @property
     def usable_bytes(self) -> float:
         return self.memory_gib * 2**30 * USABLE_MEMORY
+
+    def all_to_all(self, ranks: int, stride: int) -> Link:
+        """Only what goes to other nodes needs the network card."""
+        link, beside = self.link(ranks, stride, ring=False), max(1, self.gpus_per_node // stride)
+        leaving = max(1, ranks - beside) / max(1, ranks - 1)
+        speed = min(link.bytes_per_second / leaving, self.peer_speed * 1e9)
+        return replace(link, bytes_per_second=speed)
 
     def link(self, ranks: int, stride: int, *, ring: bool = True) -> Link:
         """For groups of N `ranks`, `stride` apart.

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from megazero.config.axes import experts_vary_first
 from megazero.config.layout import RecomputeConfig
 from megazero.distributed.grid import RankGrid
 from megazero.models.cost import keys_seen
 from megazero.planning.cluster import Cluster
 from megazero.planning.context_costs import context_costs
+from megazero.planning.expert_costs import expert_costs
 from megazero.planning.shares import Block, Linear, Matrix, Shares
 from megazero.planning.tracing import Costs
 from megazero.tensor_parallel.loss import chunk_tokens
@@ -20,6 +22,7 @@ FORWARD_CALLS, BACKWARD_CALLS = 35, 45  # A block on one rank.
 _COLLECTIVE_CALLS = 5
 _ROUND_CALLS = 14  # A round of a cut collective: its messages, and its piece of the matmul.
 _GROUP_CALLS = 25  # A group of heads under context parallelism: its messages and its kernels.
+_SYNC_CALLS = 10  # From the host's read of the experts' counts until the GPU has work again.
 _ZERO_CALLS = 15  # A block's gather or reduction, with the views of its parameters.
 
 
@@ -41,6 +44,17 @@ class LayerTimes:
         self._messages = cluster.link(layout.tensor, self._stride("tensor"), ring=False)
         ring = layout.context_kind == "all_gather"
         self._context = cluster.link(layout.context, self._stride("context"), ring=ring)
+        # How far apart the ranks are that hold the same dense parameters, other experts, and the same.
+        self._nearest = min(map(self._stride, ["data", *["context"] * (layout.context > 1)]))
+        apart = (
+            (1, layout.expert)
+            if experts_vary_first(layout.order)
+            else (layout.zero_size // layout.expert, 1)
+        )
+        self._experts = cluster.all_to_all(layout.expert, self._nearest * apart[0])
+        self._same_experts = max(
+            1, self._nearest * apart[1] // (1 if layout.split_experts else layout.tensor)
+        )
         self._overlaps = layout.zero.overlap and not cluster.cpu
         # A search asks about many schedules and recomputations, of which a block feels only two.
         feels = layout.schedule == "zero-bubble", layout.recompute.granularity == "selective"
@@ -83,11 +97,33 @@ class LayerTimes:
         context = context_costs(shares, model.window_of(number))
         ahead = self._with_context(attention, context.forward, context.groups)
         back = self._with_context(2.5 * attention + replayed, context.backward, context.groups)
+        experts = self._expert_passes(number)
         return Passes(
-            matmuls.forward + ahead + moved + more / 3,
-            matmuls.backward + back + 1.5 * moved + more * 2 / 3,
-            matmuls.weights,
+            matmuls.forward + ahead + moved + more / 3 + experts.forward,
+            matmuls.backward + back + 1.5 * moved + more * 2 / 3 + experts.backward,
+            matmuls.weights + experts.weights,
         )
+
+    def _expert_passes(self, number: int) -> Passes:
+        """What the trace lacks: the traffic of the weights, and the messages that nothing hides."""
+        shares, costs = self._shares, expert_costs(self._shares, number)
+        if not costs.waves:
+            return Passes(0, 0)
+        matmuls = costs.flops / (self._cluster.teraflops * 1e12)
+        common = self._moving(costs.elements * shares.element) + costs.exchanges * self._exchange()
+        forward, backward = common, common
+        if costs.sent:
+            each = self._experts.send(costs.sent / costs.waves)
+            others = (costs.waves - 1) / costs.waves * matmuls
+            # Nothing hides the first wave's way there, or in forward the last one's way back.
+            forward += 2 * each + self._beyond(2 * (costs.waves - 1) * each, 2 * others)
+            forward += self._experts.latency + _SYNC_CALLS * self._cluster.overhead_us * 1e-6
+            backward += each + self._beyond((2 * costs.waves - 1) * each, matmuls + 2 * others)
+        if shares.config.model.lora_rank:
+            return Passes(forward, backward)
+        # The trace counted the weights' matmuls with backward.
+        adding = self._moving(costs.elements * (8 + 2 * shares.element * bool(costs.product)))
+        return Passes(forward, backward - matmuls, matmuls + adding)
 
     def _with_context(self, attention: float, sent: float, groups: int) -> float:
         """With its messages, which are copied into order at both ends."""

@@ -139,9 +139,7 @@ class MemoryModel:
         # A tied table's gradient stays open from one end of a single stage to the other.
         shared = set(layers.embedding) & set(layers.output) if stage.first and stage.last else set()
         reduces = final or not shares.gradients_persistent
-        on_wire: deque[UnitSize] = deque(
-            maxlen=_PERSISTENT_SCATTERS if shares.gradients_persistent else 1
-        )
+        on_wire: deque[UnitSize] = deque(maxlen=_PERSISTENT_SCATTERS)
         if not shares.gradients_persistent and not first:
             on_wire.extend(steps[-1][0])  # From the backward before.
         live, moments = 0, []
@@ -151,6 +149,8 @@ class MemoryModel:
             live += before
             moments.append((live + working, gathered + self._on_loan({*units, *shared}, on_wire)))
             live += after
+            if not shares.gradients_persistent:  # Only one layer's are in flight.
+                on_wire.clear()
             if reduces:
                 on_wire.extend(u for u in units if u not in shared or units is layers.embedding)
         moments.append((live, gathered + self._on_loan(set(), on_wire)))
@@ -163,7 +163,11 @@ class MemoryModel:
             return 0
         reads = units if units is not shares.layers.embedding else ()
         ahead = following if shares.layout.zero.overlap else ()
-        return shares.element * sum(unit.whole for unit in (*reads, *ahead))
+        # A unit with one shard is its own whole, unless that is offloaded.
+        offloaded = shares.layout.zero.offload_param
+        return shares.element * sum(
+            u.whole for u in (*reads, *ahead) if offloaded or u.shard < u.whole
+        )
 
     def _on_loan(self, open_units: set[UnitSize], on_wire: deque[UnitSize]) -> int:
         """Whole gradients above stage 1, and on the CPU the slices that a rank receives."""
@@ -172,6 +176,6 @@ class MemoryModel:
         whole = (
             0
             if shares.gradients_persistent
-            else sum(u.whole for u in (*open_units, *sent) if u.trainable)
+            else sum(u.whole for u in (*open_units, *sent) if u.trainable and u.shard < u.whole)
         )
         return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))

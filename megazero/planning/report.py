@@ -8,6 +8,7 @@ from megazero.config.flags import WORKING
 from megazero.config.layout import LayoutConfig
 from megazero.config.units import in_units
 from megazero.config.values import listing
+from megazero.diagnostics.dry_run import EVEN_LOAD
 from megazero.models.cost import flops_per_token
 from megazero.planning.search import Estimate, Planner
 
@@ -21,6 +22,7 @@ def layout_settings(layout: LayoutConfig) -> dict[str, object]:
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
         "context_parallel_size": layout.context,
+        "expert_model_parallel_size": layout.expert,
         "data_parallel_size": layout.data,
         "micro_batch_size": layout.micro_batch_size,
         "sequence_parallel": layout.sequence_parallel,
@@ -34,6 +36,7 @@ def layout_settings(layout: LayoutConfig) -> dict[str, object]:
         "num_virtual_stages_per_pipeline_rank": layout.chunks if layout.chunks > 1 else None,
         "account_for_embedding_in_pipeline_split": layout.extra_layers > 1,
         "account_for_loss_in_pipeline_split": layout.extra_layers > 0,
+        "expert_tensor_parallel_size": None if layout.split_experts else 1,
         "recompute_method": recompute.method,
         "recompute_num_layers": recompute.num_layers,
         "zero_shard_size": zero.shard_size,
@@ -69,6 +72,7 @@ def describe(planner: Planner, estimates: Sequence[Estimate]) -> str:
         f"peers {cluster.peer_speed:.4g}, network {cluster.network_speed:.4g}",
         f"run: {tokens:,} tokens in steps of {config.training.batch.final_size} x "
         f"{config.data.seq_length}, {config.precision.dtype}",
+        *([EVEN_LOAD] if config.model.num_experts else []),
         *([f"fixed: {listing(map(dashed, fixed), 'and')}"] if fixed else []),
         "",
     ]
@@ -91,6 +95,8 @@ def _column(planner: Planner, place: int, estimate: Estimate) -> dict[str, str]:
         "estimates": f"#{place}",
         "TP x PP x DP": f"{layout.tensor} x {layout.pipeline} x {layout.data}",
         "context parallel": f"{layout.context}, {layout.context_kind}" * (layout.context > 1),
+        "expert parallel": f"{layout.expert}{'' if layout.split_experts else ', whole'}"
+        * bool(config.model.num_experts),
         "sequence parallel": "yes" if layout.sequence_parallel else "",
         "ZeRO stage": f"{zero.stage} over {zero.shard_size}"
         if zero.shard_size

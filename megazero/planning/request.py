@@ -38,10 +38,11 @@ class Request:
     notices: tuple[str, ...] = ()
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
-        """Whether each stage has a layer, and the optimizer's instances divide its ranks."""
+        """Whether each stage has a layer, and the fixed sizes within the axes suit them."""
         extra = sum(bool(value) for name, value in self.fixed.items() if "account_for" in name)
         instances = self.fixed.get("num_distributed_optimizer_instances", 1)
         divides = sizes["data"] * sizes["context"] % instances == 0
+        divides &= self.fixed.get("expert_tensor_parallel_size", 1) in (1, sizes["tensor"])
         return divides and sizes["pipeline"] <= self.config.model.num_layers + extra
 
     def layout(self, sizes: Mapping[str, int]) -> LayoutConfig:
@@ -59,7 +60,7 @@ def read_request(argv: Sequence[str], gpus: int) -> Request:
     settings = gather_settings(argv, _DEFAULTS)
     settings.attempt(resolve_world, gpus)
     settings.attempt(apply_deepspeed, gpus)
-    settings.drop_ineffective()
+    settings.drop_ineffective(LAYOUT.flags)
     for name in ("compile", "dry_run"):
         settings.ignore(name, "on a plan")
     if settings.attempt(reads_chats):  # They are not read: a plan is for full samples.

@@ -81,7 +81,7 @@ class Planner:
         for bound, layout in self._by_promise():
             if len(ranked) >= count and bound >= ranked[count - 1].timing.seconds:
                 break
-            kind = *layout.sizes.values(), layout.schedule, layout.zero.stage
+            kind = *layout.sizes.values(), layout.expert, layout.schedule, layout.zero.stage
             to_beat = found[kind].timing.seconds if kind in found else math.inf
             promising = tried[kind] < _TRIES and bound < to_beat
             if promising and self.fits(layout) and not self.problems(layout):
@@ -136,6 +136,18 @@ class Planner:
 
     def grids(self) -> Iterator[LayoutConfig]:
         """Those that divide the batch and agree with the fixed flags."""
+        fixed, experts = self.request.fixed, self.request.config.model.num_experts
+        for grid in self._dense_grids():
+            sizes, splits = [grid.expert], [grid.split_experts]
+            if experts and "expert_model_parallel_size" not in fixed:
+                sizes = divisors(math.gcd(experts, grid.zero_size))
+            if experts and grid.tensor > 1 and "expert_tensor_parallel_size" not in fixed:
+                splits.append(False)
+            for size, split in itertools.product(sizes, splits):
+                if grid.zero_size % size == 0:
+                    yield replace(grid, expert=size, split_experts=split)
+
+    def _dense_grids(self) -> Iterator[LayoutConfig]:
         fixed = self.request.fixed
         for sizes in self._sizes():
             flags = {key_of(axis.flag): sizes[axis.name] for axis in AXES}
@@ -178,9 +190,10 @@ class Planner:
 
     def _zeros(self, grid: LayoutConfig) -> list[ZeroConfig]:
         zero, fixed = grid.zero, self.request.fixed
+        shared = max(grid.zero_size, grid.expert_zero_size) > 1
         # Stage 0 sends no less than stage 1, and holds and updates more.
-        least = max(zero.least_stage, int(grid.zero_size > 1))
-        stages = range(least, 4) if grid.zero_size > 1 else [least]
+        least = max(zero.least_stage, int(shared))
+        stages = range(least, 4) if shared else [least]
         zeros = [zero] if "zero_stage" in fixed else [replace(zero, stage=s) for s in stages]
         node = self.cluster.gpus_per_node // grid.tensor
         if zeros[-1].stage == 3 and not zero.shard_size and node in divisors(grid.zero_size)[1:-1]:

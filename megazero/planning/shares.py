@@ -13,6 +13,7 @@ import torch
 from megazero.config.layout import LayoutConfig, RecomputeConfig, ScheduleName
 from megazero.config.optimization import BatchSchedule
 from megazero.config.run import RunConfig
+from megazero.config.validation import divisors
 from megazero.diagnostics.dry_run import blank_step
 from megazero.distributed.fake import FakeTopology
 from megazero.kernels.selection.backends import torch_kernels
@@ -23,8 +24,7 @@ from megazero.pipeline.actions import Schedule
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.schedules import make_schedule
-from megazero.planning.tracing import Costs, extra_costs
-from megazero.tensor_parallel.linear_function import ParallelLinear
+from megazero.planning.tracing import Costs, extra_costs, plain, split_linears
 from megazero.zero.flat import FlatLayout
 
 _NOTHING = Costs()
@@ -38,6 +38,7 @@ class UnitSize(NamedTuple):
     whole: int
     shard: int
     trainable: bool
+    of_experts: bool  # It is held, and sharded, by other ranks than the rest.
 
 
 Units = tuple[UnitSize, ...]
@@ -65,7 +66,7 @@ class Layers:
     blocks: tuple[Block, ...]
     output: Units
     table: Matrix
-    # The built-in block's. A user's block is priced by how it differs from that.
+    # The plain built-in block's. Any other is priced by how it differs from that.
     qkv: Matrix
     out: Matrix
     up: Matrix
@@ -99,7 +100,7 @@ class Partitioner:
     def _kind(self, number: int) -> object:
         """Blocks cost the same if they have the same modules, shapes, switches and windows."""
         if self.spec.block is None:
-            return self.config.model.window_of(number)
+            return self.config.model.window_of(number), self.config.model.has_experts(number)
         return tuple(
             (
                 (path, type(module)),
@@ -107,32 +108,35 @@ class Partitioner:
                 tuple(x for x in vars(module).values() if isinstance(x, bool | None)),
                 getattr(module, "window", None),
             )
-            for path, module in self._layer(True, 1, 1, number).module.named_modules()
+            for path, module in self._layer(True, LayoutConfig(), number).module.named_modules()
         )
 
-    def _build(self, own: bool, tensor: int, vocab_multiple: int, number: int) -> Layer:
-        layout = LayoutConfig(tensor=tensor, vocab_multiple=vocab_multiple)
-        config = replace(self.config, layout=layout)
+    def _build(self, own: bool, layout: LayoutConfig, number: int) -> Layer:
+        config = replace(self.config if own else plain(self.config), layout=layout)
         build = build_context(config, FakeTopology(layout), torch_kernels())
         return make_layer(self.spec if own else DECODER, build, number, seed=0)[0]
 
-    def _layers(self, tensor: int, vocab_multiple: int, shards: int) -> Layers:
+    def _layers(self, layout: LayoutConfig, shards: int, expert_shards: int) -> Layers:
+        """`layout` says only what shapes a rank's parameters."""
+
         def layer(number: int, own: bool = True) -> Layer:
-            return self._layer(own and self.spec.has_own_layers, tensor, vocab_multiple, number)
+            return self._layer(own, layout, number)
 
         def units(layer: Layer) -> Units:
             shapes = defaultdict(list)
             for owner, sharded_params in layer.params_by_bucket.items():
-                for param in (sharded.param for sharded in sharded_params):
-                    shapes[owner, param.requires_grad].append(tuple(param.shape))
-            flats = {key: FlatLayout(own, 0, shards) for key, own in shapes.items()}
-            return tuple(UnitSize(k[0], x.size, x.shard_size, k[1]) for k, x in flats.items())
+                for sharded in sharded_params:
+                    key = owner, sharded.param.requires_grad, bool(sharded.spec.own_experts)
+                    shapes[key].append(tuple(sharded.param.shape))
+            flats = {
+                k: FlatLayout(x, 0, expert_shards if k[2] else shards) for k, x in shapes.items()
+            }
+            return tuple(UnitSize(k[0], x.size, x.shard_size, *k[1:]) for k, x in flats.items())
 
         def linears(layer: Layer) -> tuple[Linear, ...]:
-            found = (x for x in layer.module.modules() if isinstance(x, ParallelLinear))
             return tuple(
-                Linear(tuple(x.sharded_params[0].param.shape), x.splits_output, x.lora is not None)
-                for x in found
+                Linear(tuple(x.sharded_params[0].param.shape), bool(x.splits_output), bool(x.lora))
+                for x in split_linears(layer)
             )
 
         return Layers(
@@ -174,10 +178,15 @@ class Shares:
         self.config, self.layout, self.cpu = config, layout, cpu
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
-        self.shards = (zero.shard_size or layout.zero_size) if zero.stage else 1
-        self.gradients_persistent = zero.keeps_whole_gradients(self.shards)
-        self.weights_persistent = zero.keeps_whole_weights(self.shards)
-        self.layers = partitioner.layers(layout.tensor, layout.vocab_multiple, self.shards)
+        self.shards, self.expert_shards = map(
+            zero.shards_among, (layout.zero_size, layout.expert_zero_size)
+        )
+        most = max(self.shards, self.expert_shards)
+        self.gradients_persistent = zero.keeps_whole_gradients(most)
+        self.weights_persistent = zero.keeps_whole_weights(most)
+        self.layers = partitioner.layers(
+            self._shaping(layout.expert), self.shards, self.expert_shards
+        )
         # No rank holds or does more than one of the `key_ranks`.
         self.stages, self.key_ranks = partitioner.stages(layout.pipeline, layout.chunks)
         samples = config.training.batch.final_size // layout.data
@@ -196,21 +205,38 @@ class Shares:
         optimizer = self.config.optimizer
         return (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (self.element < 4)
 
+    def _shaping(self, expert: int) -> LayoutConfig:
+        """The settings that shape a rank's parameters, on the fewest ranks."""
+        layout = self.layout
+        return LayoutConfig(
+            tensor=layout.tensor,
+            data=expert,
+            expert=expert,
+            split_experts=layout.split_experts,
+            vocab_multiple=layout.vocab_multiple,
+        )
+
     def extra(self, number: int) -> Costs:
-        """What a micro-batch costs in that layer beyond the built-in one."""
-        layout, length = self.layout, self.config.data.seq_length
-        if is_built_in(self._partitioner.spec, number, self.config.model.num_layers):
+        """What a micro-batch costs in that layer beyond the plain built-in one."""
+        layout, model, length = self.layout, self.config.model, self.config.data.seq_length
+        is_block = 0 <= number < model.num_layers
+        sparse = is_block and model.has_experts(number)
+        usual = not (sparse or (is_block and model.latent_attention))
+        if usual and is_built_in(self._partitioner.spec, number, model.num_layers):
             return _NOTHING
+        # At an even load, all sizes that leave a rank several experts give it the same rows.
+        expert = layout.expert if sparse else 1
+        if 1 < expert < (model.num_experts or 0):
+            expert = divisors(model.num_experts or 0)[1]
         # Costs grow with the samples, so as few are traced as the layout allows.
         samples = (
             layout.tensor // math.gcd(layout.tensor, length) if layout.sequence_parallel else 1
         )
-        felt = LayoutConfig(
-            tensor=layout.tensor,
+        felt = replace(
+            self._shaping(expert),
             micro_batch_size=samples,
             sequence_parallel=layout.sequence_parallel,
             schedule="zero-bubble" if layout.schedule == "zero-bubble" else "1f1b",
-            vocab_multiple=layout.vocab_multiple,
             recompute=RecomputeConfig("selective" if self.selective else "none"),
         )
         one = self._partitioner.traced(felt, number, self.fused and find_spec("triton") is not None)

@@ -1,5 +1,6 @@
 """How long a step takes: a cost for each pass of each stage, played through the simulator."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,8 +9,9 @@ from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
 from megazero.planning.cluster import Cluster
 from megazero.planning.context_costs import context_costs
+from megazero.planning.expert_costs import expert_costs
 from megazero.planning.layer_times import BACKWARD_CALLS, LayerTimes, Passes
-from megazero.planning.shares import Shares, StageShape, Units
+from megazero.planning.shares import Shares, StageShape, Units, UnitSize
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,13 @@ class TimeModel(LayerTimes):
         super().__init__(shares, cluster)
         layout, stride = shares.layout, self._stride
         self._pipeline = cluster.link(layout.pipeline, stride("pipeline"), ring=False)
-        nearest = min(map(stride, ["data", *["context"] * (layout.context > 1)]))
-        self._shards = cluster.link(shares.shards, nearest)
-        self._replicas = cluster.link(layout.zero_size // shares.shards, nearest * shares.shards)
+        holders = [
+            (layout.zero_size, shares.shards, self._nearest),
+            (layout.expert_zero_size, shares.expert_shards, self._same_experts),
+        ]
+        # By `UnitSize.of_experts`.
+        self._shards = [cluster.link(shards, apart) for _, shards, apart in holders]
+        self._replicas = [cluster.link(n // shards, apart * shards) for n, shards, apart in holders]
         self._passes = cache(self._with_messages)
 
     def in_any_schedule(self) -> float:
@@ -70,25 +76,39 @@ class TimeModel(LayerTimes):
         """In a step, by axis."""
         shares, layers = self._shares, self._shares.layers
         stages, units, count = shares.stages_of(rank), shares.units_of(rank), shares.micro_batches
-        whole = sum(unit.whole * copies for unit, copies in units.items())
+        experts = [expert_costs(shares, block.number) for block in layers.blocks]
         # Gathers and scatters of an activation: a linear's all-reduce is two. Under sequence
         # parallelism a column-parallel one gathers its input again. A recomputation repeats half.
         each_block = [
             sum(2 + (x.column_parallel and shares.layout.sequence_parallel) for x in block.linears)
-            for block in layers.blocks
+            + 2 * own.exchanges
+            for block, own in zip(layers.blocks, experts, strict=True)
         ]
         halves = sum(
             sum(each_block[kind] for kind in s.blocks)
-            + sum(len(layers.blocks[kind].linears) for kind in s.blocks[: shares.recomputed(s)[0]])
+            + sum(
+                len(layers.blocks[kind].linears) + experts[kind].exchanges
+                for kind in s.blocks[: shares.recomputed(s)[0]]
+            )
             + 2 * (s.first + s.last)
             for s in stages
         )
+
+        def among_shards(moved: Iterable[UnitSize]) -> float:
+            return sum(self._shards[unit.of_experts].sent(unit.whole) for unit in moved)
+
+        whole = among_shards(units.elements())
         gathered = shares.element * whole
         if not shares.weights_persistent:
-            reads = sum(u.whole for s in stages for units in self._reads(s) for u in units)
+            reads = among_shards(u for s in stages for units in self._reads(s) for u in units)
             gathered = count * shares.element * reads
         scattered = 4 * whole * (1 if shares.gradients_persistent else count)
-        summed = 2 * self._replicas.sent(4 * whole / shares.shards)
+        summed = sum(2 * self._replicas[u.of_experts].sent(4 * u.shard) for u in units.elements())
+        dispatched = sum(
+            sum(4 * experts[kind].sent for kind in s.blocks)
+            + sum(2 * experts[kind].sent for kind in s.blocks[: shares.recomputed(s)[0]])
+            for s in stages
+        )
         messages = count * sum(2 - stage.first - stage.last for stage in stages)
         tied = 4 * layers.embedding[0].shard * self._sums_tied_table(rank)
         window_of = shares.config.model.window_of
@@ -102,7 +122,8 @@ class TimeModel(LayerTimes):
             "tensor": count * halves * self._tensor.sent(shares.whole_activation),
             "context": count * attending,
             "pipeline": messages * shares.activation + tied,
-            "data": self._shards.sent(gathered + scattered) + summed,
+            "expert": count * dispatched,
+            "data": gathered + scattered + summed,
         }
 
     def _busy(self, rank: int) -> float:
@@ -156,13 +177,13 @@ class TimeModel(LayerTimes):
         passes = [self._passes(stage) for stage in shares.stages_of(rank)]
         shard, largest = sum(unit.shard for unit in units), max(units, key=lambda u: u.whole)
 
-        summing = 2 * self._replicas.gather(4 * shard, len(units))
+        summing = self._sum_replicas(units)
         summing += self._scatter(units) if shares.gradients_persistent else 0
         seconds = self._beyond(summing, sum(each.backward + each.weights for each in passes))
         gathering = self._gather(units, shares.element * shares.weights_persistent)
         seconds += self._beyond(gathering, sum(each.forward for each in passes))
         if self._overlaps:  # Nothing is left to hide the last reduction, or the first gather.
-            last = self._scatter((largest,)) + 2 * self._replicas.gather(4 * largest.shard)
+            last = self._scatter((largest,)) + self._sum_replicas((largest,))
             seconds = max(seconds, last + self._gather((largest,), shares.element))
         if self._sums_tied_table(rank):
             seconds += self._pipeline.send(4 * shares.layers.embedding[0].shard)
@@ -181,13 +202,29 @@ class TimeModel(LayerTimes):
     def _gather(self, units: Units, element: int) -> float:
         if not element:
             return 0.0
-        size = element * sum(unit.whole for unit in units)
-        fetched = size / self._shares.shards * self._shares.layout.zero.offload_param
-        return self._shards.gather(size, len(units)) + fetched / (self._cluster.host_speed * 1e9)
+        seconds = 0.0
+        for of_experts, whole, shard, count in _by_holders(units):
+            seconds += self._shards[of_experts].gather(element * whole, count)
+            fetched = element * shard * self._shares.layout.zero.offload_param
+            seconds += fetched / (self._cluster.host_speed * 1e9)
+        return seconds
 
     def _scatter(self, units: Units) -> float:
-        size = 4 * sum(unit.whole for unit in units)
-        # Sums that are passes of their own: of what the CPU receives, and into a kept shard.
-        added = self._shards.sent(size) * self._cluster.cpu
-        added += size / self._shares.shards * (not self._shares.gradients_persistent)
-        return self._shards.gather(size, len(units)) + self._moving(3 * added)
+        seconds = 0.0
+        for of_experts, whole, shard, count in _by_holders(units):
+            # Sums that are passes of their own: of what the CPU receives, and into a kept shard.
+            added = (whole - shard) * self._cluster.cpu
+            added += shard * (shard < whole and not self._shares.gradients_persistent)
+            seconds += self._shards[of_experts].gather(4 * whole, count) + self._moving(12 * added)
+        return seconds
+
+    def _sum_replicas(self, units: Units) -> float:
+        totals = _by_holders(units)
+        return sum(2 * self._replicas[kind].gather(4 * shard, n) for kind, _, shard, n in totals)
+
+
+def _by_holders(units: Units) -> Iterator[tuple[bool, int, int, int]]:
+    """For dense units, then for experts': their elements whole and in a shard, and their number."""
+    for of_experts in (False, True):
+        if own := [unit for unit in units if unit.of_experts == of_experts]:
+            yield of_experts, sum(u.whole for u in own), sum(u.shard for u in own), len(own)

@@ -1,6 +1,6 @@
-"""What a user's layer costs, from one forward and backward on tensors without values.
+"""What a user's layer, or one with experts or latents, costs: from one forward and backward on tensors without values.
 
-The built-in layer in the same place is traced too. The planner knows that one in detail, on a CPU
+The plain built-in layer in the same place is traced too. The planner knows that one in detail, on a CPU
 as on a GPU, and adds the difference.
 """
 
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megazero.config.experts import ExpertConfig
+from megazero.config.latent import LatentConfig
 from megazero.config.run import RunConfig
 from megazero.diagnostics.dry_run import dry_run_kernels
 from megazero.diagnostics.meta_gpu import MetaGpu
@@ -27,7 +29,7 @@ from megazero.pipeline.layers import Layer
 from megazero.pipeline.stage import MicrobatchState, Stage
 from megazero.tensor_parallel.linear_function import ParallelLinear
 
-_MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
+_MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
 
 
 class Costs(NamedTuple):
@@ -43,7 +45,7 @@ class Costs(NamedTuple):
 
 
 def extra_costs(config: RunConfig, number: int, batch: MicroBatch, fused: bool) -> Costs:
-    """What layer `number` of the user's model costs beyond the built-in one, in `config.layout`."""
+    """What the model's layer `number` costs beyond the plain built-in one, in `config.layout`."""
     try:
         theirs = _trace(config.plugins.spec, config, number, batch, fused)
     except (RuntimeError, NotImplementedError) as error:
@@ -51,8 +53,13 @@ def extra_costs(config: RunConfig, number: int, batch: MicroBatch, fused: bool) 
             f"layer {number} of the model cannot be priced, as it does not run on tensors "
             f"without values: {str(error).splitlines()[0]}"
         ) from None
-    ours = _trace(DECODER, config, number, batch, fused)
+    ours = _trace(DECODER, plain(config), number, batch, fused)
     return Costs._make(a - b for a, b in zip(theirs, ours, strict=True))
+
+
+def plain(config: RunConfig) -> RunConfig:
+    """With the same sizes, in blocks that have an MLP and the usual attention."""
+    return replace(config, model=config.model.without(ExpertConfig, LatentConfig))
 
 
 class _Counting(MetaGpu):
@@ -64,7 +71,11 @@ class _Counting(MetaGpu):
         if op._opname in _MATMULS:
             left, right = [x for x in args if isinstance(x, Tensor)][-2:]
             self.flops += 2 * left.numel() * right.shape[-1]
-        return super()._run(op, args, kwargs)
+        result = super()._run(op, args, kwargs)
+        if op._opname == "_grouped_mm" and result.dim() == 3:
+            # A weight gradient does not grow with the tokens, as all that is traced must.
+            self._count(result.untyped_storage(), 0)
+        return result
 
     def _count(self, storage: torch.UntypedStorage, size: int | None = None) -> None:
         before = self.current
@@ -93,7 +104,7 @@ def _trace(
         for sharded in layer.sharded_params:
             sharded.bind(torch.empty_like(sharded.param))
             sharded.main_grad = torch.empty_like(sharded.param, dtype=torch.float32)
-        batch, scale = batch.to(topology.device), torch.ones((), device=topology.device)
+        batch, scale = batch.to(topology.device), torch.ones(2, device=topology.device)
         state = MicrobatchState(decoder.contexts(batch, 0, training=True), lambda: scale)
         split = config.layout.schedule == "zero-bubble"
         whole = replace(config.layout.recompute, granularity="none")
@@ -111,5 +122,9 @@ def _trace(
 
 
 def _in_linears(layer: Layer) -> int:
+    return sum(linear.sharded_params[0].param.numel() for linear in split_linears(layer))
+
+
+def split_linears(layer: Layer) -> list[ParallelLinear]:
     linears = (module for module in layer.module.modules() if isinstance(module, ParallelLinear))
-    return sum(linear.sharded_params[0].param.numel() for linear in linears)
+    return [linear for linear in linears if linear.splits_output is not None]

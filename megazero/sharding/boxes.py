@@ -87,6 +87,8 @@ def chunks_of(
     for local in cut_range(spec.local_shape(ranks), start, start + flat.numel()):
         view = flat[offset : offset + local.numel].view(local.shape)
         offset += local.numel
+        if spec.own_experts:
+            local = local.along(0, local.start[0] + spec.own_experts.start, local.shape[0])
         if (dim := spec.split_dim) is None:
             (unsplit,) = spec.flat_tp_slices(rank, ranks)
             yield LocalChunk(spec, local, view, unsplit.is_first_copy(rank))

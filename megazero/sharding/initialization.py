@@ -30,9 +30,12 @@ def initialize(part: LocalChunk, seed: int) -> None:
 
 def _drawn(part: LocalChunk, seed: int, draw: Callable[..., Any]) -> Tensor:
     spec, values = part.spec, torch.empty(part.box.shape)
-    spans = [range(s.start // _TILE * _TILE, s.stop, _TILE) for s in part.box.slices]
+    edges = [1, _TILE, _TILE] if spec.own_experts else [_TILE] * len(spec.shape)
+    spans = [
+        range(s.start // n * n, s.stop, n) for s, n in zip(part.box.slices, edges, strict=True)
+    ]
     for corner in itertools.product(*spans):
-        shape = [min(_TILE, size - at) for size, at in zip(spec.shape, corner, strict=True)]
+        shape = [min(n, size - at) for n, size, at in zip(edges, spec.shape, corner, strict=True)]
         tile = Box(corner, tuple(shape))
         stream = np.random.default_rng(digest(seed, spec.name, *corner, bits=128) % 2**128)
         drawn = torch.from_numpy(draw(stream, tile.shape, dtype=np.float32))

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from megazero.config.axes import EXPERT_DATA, zero_axes
+
 DEFAULT_GROUP = "default"
 
 
@@ -59,9 +61,16 @@ class ParamSpec:
     tied: bool = False  # Held by the first pipeline stage and the last.
     embedding: bool = False  # An embedding or the output layer.
     optimizer_group: str = DEFAULT_GROUP  # Chooses its update rule.
-    # Its gradient is summed, and ZeRO shards it, over these axes. None: all of `Topology.zero`'s.
-    # Along one that is left out, ranks hold parameters of other names, as pipeline stages do.
-    gradient_axes: tuple[str, ...] | None = None
+    # For a stack of matrices, [experts, outputs, inputs]: the experts that this rank holds.
+    own_experts: range | None = None
+
+    @property
+    def gradient_axes(self) -> tuple[str, ...]:
+        """Its gradient is summed, and ZeRO shards it, over these axes."""
+        if self.own_experts is None:
+            return zero_axes()
+        # Experts are too large to copy. If they are whole, tensor-parallel ranks share ZeRO shards.
+        return (EXPERT_DATA,) if self.split_dim else ("tensor", EXPERT_DATA)
 
     @property
     def decays(self) -> bool:
@@ -84,11 +93,12 @@ class ParamSpec:
 
     def local_shape(self, ranks: int) -> tuple[int, ...]:
         """The same on every rank, so that tensor-parallel peers have equal flat buffers."""
+        shape = self.shape if self.own_experts is None else (len(self.own_experts), *self.shape[1:])
         if self.split_dim is None:
-            return self.shape
+            return shape
         longest = sum(tp_slice.length for tp_slice in self.tp_slices(ranks - 1, ranks))
         padded = -(-longest // self.pad_to) * self.pad_to
-        return (*self.shape[: self.split_dim], padded, *self.shape[self.split_dim + 1 :])
+        return (*shape[: self.split_dim], padded, *shape[self.split_dim + 1 :])
 
     def flat_tp_slices(self, rank: int, ranks: int) -> list[TPSlice]:
         """The slices, counted in elements of the flattened parameter."""
@@ -103,5 +113,5 @@ class ParamSpec:
                 )
                 for tp_slice in self.tp_slices(rank, ranks)
             ]
-        copies = ranks if self.split_dim is None else 1
+        copies = ranks if self.split_dim is None and self.own_experts is None else 1
         return [TPSlice(0, 0, math.prod(self.local_shape(ranks)), copies)]

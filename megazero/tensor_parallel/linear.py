@@ -175,3 +175,28 @@ class RowParallelLinear(_Linear):
             self.lora.add_gradients(grad_x, gathered, x, seeds)
         accumulate_wgrad(self.sharded_params[0], gathered.T, x)
         return grad_x
+
+
+class ReplicatedLinear(_Linear):
+    """[this rank's tokens, in_features] -> [the same, out_features], for a matrix too small to split."""
+
+    splits_output = None
+
+    def __init__(self, build: Build, in_features: int, out_features: int) -> None:
+        shape, partial = (out_features, in_features), build.parallel.sequence_parallel
+        weight = ParamSpec("", shape, Normal(build.init_std), partial_gradient=partial)
+        super().__init__(build.parallel, weight, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x, self.weight, None, x.shape[0], None)
+
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, seeds: Tensor | None
+    ) -> Tensor:
+        return matmul(x, weight.T)
+
+    def matmul_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, biased: bool, seeds: Tensor | None
+    ) -> Tensor:
+        accumulate_wgrad(self.sharded_params[0], grad.T, x)
+        return matmul(grad, weight)

@@ -19,7 +19,7 @@ _layers: weakref.WeakValueDictionary[int, "ParallelLinear"] = weakref.WeakValueD
 
 
 class ParallelLinear(nn.Module):
-    splits_output: bool  # Otherwise its input is split.
+    splits_output: bool | None  # False if its input is split, and None if nothing is.
 
     def __init__(self, sharded_params: list[ShardedParam]) -> None:
         super().__init__()

@@ -10,7 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from megazero.config.run import RunConfig
-from megazero.config.size_limits import length_flags, matrix_parameters, model_flags
+from megazero.config.size_limits import (
+    expert_parameters,
+    length_flags,
+    matrix_parameters,
+    model_flags,
+)
 from megazero.errors import UsageError
 
 _GIB = 2**30
@@ -100,22 +105,33 @@ def _indexed_samples(config: RunConfig) -> Iterator[tuple[str, int]]:
 
 def _state_bytes(config: RunConfig) -> int:
     """The weights, gradients and optimizer state on an average rank's device."""
-    layout, zero, optimizer = config.layout, config.layout.zero, config.optimizer
-    element, shards = _element_bytes(config), zero.shard_size or layout.zero_size
+    model, layout = config.model, config.layout
+    rows = max(model.vocab_size, layout.vocab_multiple * layout.tensor)
+    routed = len(model.expert_layers) * (model.num_experts or 0) * expert_parameters(model)
+    dense = matrix_parameters(replace(model, vocab_size=rows)) - routed
+    size = dense * _parameter_bytes(config, layout.zero_size) / layout.tensor
+    holders = layout.expert * (layout.tensor if layout.split_experts else 1)
+    size += routed * _parameter_bytes(config, max(1, layout.expert_zero_size)) / holders
+    return int(size) // layout.pipeline
+
+
+def _parameter_bytes(config: RunConfig, ranks: int) -> float:
+    """On each of the `ranks` that hold a parameter."""
+    zero, optimizer = config.layout.zero, config.optimizer
+    element, shards = _element_bytes(config), zero.shards_among(ranks)
     copies = (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (element < 4)
     size = 0.0 if zero.offload_param else element / (shards if zero.stage == 3 else 1)
     if not (config.training.skip_train or config.model.lora_rank):
         size += 4 / (shards if zero.stage >= 2 else 1)
-        size += 0 if zero.offload_optimizer else 4 * copies / (shards if zero.stage else 1)
-    rows = max(config.model.vocab_size, layout.vocab_multiple * layout.tensor)
-    parameters = matrix_parameters(replace(config.model, vocab_size=rows))
-    return int(size * parameters) // (layout.tensor * layout.pipeline)
+        size += 0 if zero.offload_optimizer else 4 * copies / shards
+    return size
 
 
 def _activation_bytes(config: RunConfig) -> int:
     """Of one micro-batch: what one block holds, and what the others keep for backward."""
     model, layout = config.model, config.layout
-    block = 4 * model.hidden_size + 2 * model.num_heads * model.head_size + model.ffn_hidden_size
+    block = 4 * model.hidden_size + 2 * model.num_heads * model.head_size
+    block += min(model.ffn_hidden_size, model.expert_ffn_size or model.ffn_hidden_size)
     keeps = layout.recompute.granularity != "full" and not config.training.skip_train
     blocks = max(1, model.num_layers // layout.pipeline) if keeps else 1
     tokens = layout.micro_batch_size * layout.own_length(config.data.seq_length)

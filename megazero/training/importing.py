@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from megazero.checkpoint.errors import on_first_rank
 from megazero.checkpoint.huggingface import HuggingFaceWeights
+from megazero.config.huggingface import HfConfig, read_quantization
 from megazero.config.lora import is_adapter
 from megazero.config.resolve_model import source_config
 from megazero.config.run import RunConfig
@@ -19,7 +20,8 @@ def open_weights(source: str, own: ModelSpec) -> HuggingFaceWeights:
     config_json = source_config(source)
     tied = model_from_hf(config_json, own).tied_embeddings
     family = own if own.hf_names else family_of(config_json, own)
-    return HuggingFaceWeights(source, family, tied=tied)
+    block = read_quantization(HfConfig(config_json))
+    return HuggingFaceWeights(source, family, tied=tied, scaled_block=block)
 
 
 def must_untie(config: RunConfig, topology: Topology) -> bool:

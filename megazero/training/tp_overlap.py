@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from megazero.config.experts import ExpertConfig
 from megazero.config.run import RunConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
@@ -73,9 +74,12 @@ def _name(rounds: int) -> str:
 def _block_step(
     config: RunConfig, topology: Topology, kernels: Kernels, rounds: int
 ) -> Callable[[], None]:
-    """A built-in block's forward and backward, on scratch weights."""
+    """A built-in dense block's forward and backward, on scratch weights."""
     build, device = build_context(config, topology, kernels, rounds), topology.device
-    plain = replace(build, recompute_attention=False, context_parallel=ContextParallel())
+    dense = config.model.without(ExpertConfig)
+    plain = replace(
+        build, config=dense, recompute_attention=False, context_parallel=ContextParallel()
+    )
     (block, _), layout = make_layer(DECODER, plain, 0, seed=0), config.layout
     dtype, shape = build.dtype, (layout.micro_batch_size, layout.own_length(config.data.seq_length))
     generator = torch.Generator(device).manual_seed(0)

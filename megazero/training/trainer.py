@@ -22,7 +22,7 @@ from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW, Hyperparameters, MomentumSgd
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.engine import PipelineEngine
-from megazero.sharding.boxes import LocalChunk
+from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec, Segment
 from megazero.training.importing import mismatches, open_weights
@@ -65,7 +65,7 @@ def join_job(config: RunConfig) -> Topology:
     if config.runtime.deterministic:
         set_deterministic_env()
     init_distributed(config.runtime.distributed_backend, timeout=timeout)
-    return Topology(order=layout.order, timeout=timeout, **layout.sizes)
+    return Topology(order=layout.order, timeout=timeout, expert=layout.expert, **layout.sizes)
 
 
 class Trainer:
@@ -144,7 +144,11 @@ class Trainer:
         source, notices = self.config.training.init_from_hf, []
         weights = open_weights(source, self.config.plugins.spec) if source else None
         if source and weights:
-            notices = mismatches(weights, self.parameter_specs(), source)
+            shapes = {name: buffer.shape for name, buffer in self.engine.buffers().items()}
+            buffers = self.engine.state.gather_by_name(shapes).items()
+            named = [ParamSpec(name, tuple(shape)) for name, shape in buffers]
+            specs = [*self.parameter_specs(), *filter(weights.knows, named)]
+            notices = mismatches(weights, specs, source)
 
         def fill(chunk: LocalChunk) -> None:
             (weights.read if weights and weights.knows(chunk.spec) else self.model.initialize)(
@@ -152,6 +156,9 @@ class Trainer:
             )
 
         self.engine.state.fill(fill)
+        for name, buffer in self.engine.buffers().items():
+            if weights and weights.knows(spec := ParamSpec(name, tuple(buffer.shape))):
+                weights.read(LocalChunk(spec, Box.whole(spec.shape), buffer, True))
         self.model.initial_values.clear()
         return notices
 

@@ -1,6 +1,5 @@
 """A unit: the parameters that are all-gathered, reduced and updated together. Usually a block."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,10 +42,10 @@ class Placement:
         return cls(config, topology, axes, *groups, OffloadStreams(device), BufferPool(device))
 
     def over(self, axes: tuple[str, ...]) -> "Placement":
-        """The same over fewer axes. The whole world calls this together."""
+        """The same over an expert's axes. The whole world calls this together."""
         if axes == self.axes:
             return self
-        group, shards, replicas = _groups(self.config, self.topology, axes, f"/{'-'.join(axes)}")
+        group, shards, replicas = _groups(self.config, self.topology, axes, "/experts")
         return replace(self, axes=axes, group=group, shards=shards, replicas=replicas)
 
 
@@ -54,8 +53,7 @@ def _groups(
     config: ZeroConfig, topology: Topology, axes: tuple[str, ...], suffix: str
 ) -> tuple[Group, Group, Group]:
     group = topology.flatten(f"zero{suffix}", axes)
-    # The shard size is chosen for `topology.zero`, and need not divide a smaller group.
-    size = math.gcd(config.shard_size or group.size, group.size) if config.stage else 1
+    size = config.shards_among(group.size)
     shards = topology.blocks(f"shard{suffix}", axes, size)
     return group, shards, topology.across_blocks(f"replica{suffix}", axes, size)
 

@@ -60,10 +60,13 @@ class StaticPrefetcher:
         for unit in transient:
             if not any(unit in reads for reads in soon):
                 unit.parameters.release()
-        for unit in access.completes:
-            last = self._last_write[unit] == index
-            if last or not unit.gradients.persistent:
-                self._state.reductions.start(unit, last=last)
+        due = {
+            unit: last
+            for unit in access.completes
+            if (last := self._last_write[unit] == index) or not unit.gradients.persistent
+        }
+        if due:
+            self._state.reductions.start(due)
 
 
 def _expect_unsharded(unit: FlatParamGroup) -> None:

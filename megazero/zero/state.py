@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megazero.config.axes import zero_axes
 from megazero.sharding.boxes import LocalChunk
 from megazero.zero.param_group import FlatParamGroup, Placement
 from megazero.zero.reductions import Reductions
@@ -22,15 +21,10 @@ class ShardedState:
         self.placement = placement
         self.reductions = Reductions(placement.config.overlap)
         self.replicated = ReplicatedGradSync(units, placement.topology)
-        topology = placement.topology
-        ours = {axis for unit in units for axis in zero_axes() if axis not in unit.placement.axes}
-        unshared = set().union(*topology.pipeline.all_gather_object(sorted(ours)))
-        # The ranks that hold other parameters. Between them they have every name in the model.
-        self._model_group = topology.flatten("model", ["pipeline", *unshared])
 
     def gather_by_name(self, ours: Mapping[str, Any]) -> dict[str, Any]:
         """From a JSON value for each of this rank's parameters, that of each in the model."""
-        everyone = self._model_group.all_gather_object(ours)
+        everyone = self.placement.topology.pipeline.all_gather_object(ours)
         return {name: value for theirs in everyone for name, value in theirs.items()}
 
     def fill(self, source: Callable[[LocalChunk], None]) -> None:

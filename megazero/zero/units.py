@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from megazero.config.values import listing
-from megazero.errors import UsageError
 from megazero.sharding.parameter import ShardedParam
-from megazero.sharding.spec import ParamSpec
 from megazero.zero.param_group import FlatParamGroup, Placement
 
 
@@ -42,8 +39,8 @@ def make_units(
     for name, sharded_params in layers.items():
         for sharded in sharded_params:
             spec, param = sharded.spec, sharded.param
-            axes = _gradient_axes(spec, placement)
-            kind = _Kind(axes, dtype or param.dtype, param.requires_grad, spec.optimizer_group)
+            stored = dtype or param.dtype
+            kind = _Kind(spec.gradient_axes, stored, param.requires_grad, spec.optimizer_group)
             kinds[name][kind].append(sharded)
 
     # Stages hold different parameters, but all of them must help to make each group.
@@ -66,18 +63,6 @@ def make_units(
             for number, (kind, bucket) in enumerate(buckets)
         )
     return units
-
-
-def _gradient_axes(spec: ParamSpec, placement: Placement) -> tuple[str, ...]:
-    """In the placement's order, so that equal sets are equal keys."""
-    if spec.gradient_axes is None:
-        return placement.axes
-    if others := set(spec.gradient_axes) - set(placement.axes):
-        raise UsageError(
-            f"the gradient of {spec.name} cannot be summed over the axis {min(others)}; "
-            f"its gradient_axes may name only {listing(placement.axes, 'and')}"
-        )
-    return tuple(axis for axis in placement.axes if axis in spec.gradient_axes)
 
 
 def _buckets(params: Sequence[ShardedParam], capacity: float) -> Iterator[list[ShardedParam]]:

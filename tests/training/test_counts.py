@@ -129,9 +129,9 @@ def bytes_held(flags):
     trainer.step(own_batches(trainer, 0))
     between, during, start = live_bytes(), [], trainer.engine.state.reductions.start
 
-    def measure_and_start(unit, *, last):
+    def measure_and_start(units):
         during.append(live_bytes())
-        start(unit, last=last)
+        start(units)
 
     trainer.engine.state.reductions.start = measure_and_start
     trainer.step(own_batches(trainer, 1))

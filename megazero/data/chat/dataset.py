@@ -94,6 +94,7 @@ class PackedChats:
             fields["tokens"][own], fields["labels"][own] = ids[:-1], ids[1:]
             fields["loss_mask"][own], fields["positions"][own] = trained[1:], range(len(ids) - 1)
         fields["positions"][at:] = range(self._length - at)  # The padding is a document too.
+        fields["padding"][at:] = True
         return fields
 
     def contents(self, sample: int) -> Iterator[tuple[int, MaskedTokens]]:
@@ -110,7 +111,8 @@ class PackedChats:
     def _blank(self) -> Fields:
         integers = {key: np.zeros(self._length, np.int64) for key in ("tokens", "labels")}
         mask, positions = np.zeros(self._length, np.float32), np.arange(self._length)
-        return {**integers, "loss_mask": mask, "positions": positions}
+        padding = np.zeros(self._length, bool)
+        return {**integers, "loss_mask": mask, "positions": positions, "padding": padding}
 
 
 @dataclass(frozen=True)

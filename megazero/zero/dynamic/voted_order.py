@@ -166,7 +166,7 @@ class VotedOrder:
         number, move = divmod(operation, len(_MOVES))
         unit = self._state.units[number]
         if move != _GATHER:
-            self._state.reductions.start(unit, last=move == _REDUCE_LAST)
+            self._state.reductions.start({unit: move == _REDUCE_LAST})
             return
         if wanted and unit.parameters.unsharded is None:
             unit.parameters.start_gather()
