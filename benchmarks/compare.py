@@ -54,7 +54,7 @@ RACES = {
     "zero1": Race(
         "M", "DP2, ZeRO-1", _ZERO1, "DDP + ZeroRedundancyOptimizer", peers.sharded_ddp, 1.3
     ),
-    "deepspeed": Race("M", "DP2, ZeRO-3", _ZERO3, "DeepSpeed ZeRO-3", peers.deepspeed_zero3, 1.6),
+    "deepspeed": Race("M", "DP2, ZeRO-3", _ZERO3, "DeepSpeed ZeRO-3", peers.deepspeed_zero, 1.6),
     "fsdp2": Race("M", "DP2, ZeRO-3", _ZERO3, "FSDP2", peers.fsdp2, None),
     "tensor": Race("M", "TP2", _TENSOR, "DTensor", peers.dtensor, 1.5),
     "pipeline": Race(

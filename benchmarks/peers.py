@@ -26,9 +26,10 @@ from megazero.training.job import prepare_job
 ADAMW: dict[str, Any] = {"lr": LEARNING_RATE, "betas": BETAS, "weight_decay": 0.0, "fused": True}
 
 
-def _joined(workload: Workload) -> PlainGpt:
+def _joined(workload: Workload, make: Callable[[Any], Any] = PlainGpt) -> Any:
+    """`make` gives a module from tokens to logits, with its `blocks`."""
     dist.init_process_group("gloo")
-    return PlainGpt(workload)
+    return make(workload)
 
 
 def _own_micro_batches(workload: Workload, batch: Tensor) -> tuple[Tensor, ...]:
@@ -79,10 +80,10 @@ def sharded_ddp(workload: Workload) -> Step:
     return _data_parallel(workload, ddp, optimizer)
 
 
-def fsdp2(workload: Workload) -> Step:
+def fsdp2(workload: Workload, make: Callable[[Any], Any] = PlainGpt) -> Step:
     from torch.distributed.fsdp import fully_shard
 
-    model = _joined(workload)
+    model = _joined(workload, make)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
@@ -102,16 +103,18 @@ def unlink_deepspeeds_memory() -> None:
         segment.unlink(missing_ok=True)
 
 
-def deepspeed_zero3(workload: Workload) -> Step:
+def deepspeed_zero(
+    workload: Workload, make: Callable[[Any], Any] = PlainGpt, stage: int = 3
+) -> Step:
     prepare_deepspeed()
     import deepspeed
 
-    model = _joined(workload)
+    model = _joined(workload, make)
     config = {
         "train_batch_size": workload.global_batch,
         "train_micro_batch_size_per_gpu": workload.micro_batch,
         "gradient_clipping": CLIP,
-        "zero_optimization": {"stage": 3, "reduce_bucket_size": 5_000_000},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 5_000_000},
     }
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]

@@ -25,12 +25,17 @@ class Workload:
         generator = torch.Generator().manual_seed(step)
         return torch.randint(self.vocab, (self.global_batch, self.seq + 1), generator=generator)
 
+    def model_flags(self) -> str:
+        return (
+            f"--num-layers {self.layers} --hidden-size {self.hidden} --no-bias-gelu-fusion "
+            f"--num-attention-heads {self.heads} --vocab-size {self.vocab}"
+        )
+
     def flags(self) -> str:
         return (
-            f"--num-layers {self.layers} --hidden-size {self.hidden} --seq-length {self.seq} "
-            f"--num-attention-heads {self.heads} --vocab-size {self.vocab} --mock-data "
+            f"{self.model_flags()} --seq-length {self.seq} --mock-data "
             f"--micro-batch-size {self.micro_batch} --global-batch-size {self.global_batch} "
-            "--no-bias-gelu-fusion --hidden-dropout 0 --attention-dropout 0 --weight-decay 0 "
+            "--hidden-dropout 0 --attention-dropout 0 --weight-decay 0 "
             f"--lr {LEARNING_RATE} --lr-decay-style constant --adam-beta2 {BETAS[1]} "
             f"--clip-grad {CLIP} --seed {SEED} --train-iters 1000"
         )

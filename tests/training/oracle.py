@@ -29,6 +29,23 @@ FAMILIES = {
         | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
     ),
 }
+# Twelve experts, so that two or three ranks can divide them, in one wave or two.
+MIXTURES = {
+    "mixtral": ("mixtral", {"num_local_experts": 12, "sliding_window": 5}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+        | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 6}
+        | {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "first_k_dense_replace": 1}
+        | {"q_lora_rank": 10, "kv_lora_rank": 14, "qk_nope_head_dim": 4, "v_head_dim": 6}
+        | {"qk_rope_head_dim": 8, "num_key_value_heads": 12}
+        | {"rope_parameters": _YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}},
+    ),
+}
 
 
 def tiny_model(style, *, tied=True, layers=7, kv_heads=6, positions=LENGTH + 3):
@@ -41,13 +58,15 @@ def tiny_model(style, *, tied=True, layers=7, kv_heads=6, positions=LENGTH + 3):
         sizes = {"n_layer": layers, "n_embd": 24, "n_head": 12, "n_positions": positions}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **shared))
     elif style != "llama":
-        kind, own = FAMILIES[style]
+        kind, own = (FAMILIES | MIXTURES)[style]
         sizes = {"hidden_size": 24, "intermediate_size": 36, "num_attention_heads": 12}
         sizes |= {"num_key_value_heads": kv_heads, "head_dim": 8, "max_position_embeddings": 128}
         settings = sizes | shared | {"num_hidden_layers": layers} | copy.deepcopy(own)
         config = transformers.AutoConfig.for_model(kind, **settings)
         # The others would leave out Gemma 2's soft cap.
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
     else:
         # An original length of 16 puts rotary pairs in each of the scaling's three bands.
         rope = {"rope_type": "llama3", "rope_theta": 30.0, "factor": 8.0}
@@ -67,7 +86,21 @@ def tiny_model(style, *, tied=True, layers=7, kv_heads=6, positions=LENGTH + 3):
     with torch.no_grad():
         for parameter in model.parameters():  # No bias is 0, and no gain is 1.
             parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += 0.1 * torch.randn_like(buffer)
     return model.eval()
+
+
+_LATENT = {
+    "q": "q_proj",
+    "q_down": "q_a_proj",
+    "q_norm": "q_a_layernorm",
+    "q_up": "q_b_proj",
+    "kv_down": "kv_a_proj_with_mqa",
+    "kv_norm": "kv_a_layernorm",
+    "kv_up": "kv_b_proj",
+}
 
 
 def in_our_names(model, value):
@@ -101,7 +134,12 @@ def in_our_names(model, value):
     for number, block in enumerate(model.model.layers):
         attention, mlp = block.self_attn, block.mlp
         add(f"layers.{number}.attention_norm", block.input_layernorm)
-        add(f"layers.{number}.attention.qkv", attention.q_proj, attention.k_proj, attention.v_proj)
+        if hasattr(attention, "kv_b_proj"):
+            for ours, theirs in _LATENT.items():
+                add(f"layers.{number}.attention.{ours}", getattr(attention, theirs, None))
+        else:
+            qkv = attention.q_proj, attention.k_proj, attention.v_proj
+            add(f"layers.{number}.attention.qkv", *qkv)
         add(f"layers.{number}.attention.out", attention.o_proj)
         add(f"layers.{number}.attention.q_norm", getattr(attention, "q_norm", None))
         add(f"layers.{number}.attention.k_norm", getattr(attention, "k_norm", None))
@@ -111,8 +149,15 @@ def in_our_names(model, value):
             add(f"layers.{number}.post_mlp_norm", block.post_feedforward_layernorm)
         else:
             add(f"layers.{number}.mlp_norm", block.post_attention_layernorm)
-        add(f"layers.{number}.mlp.up", mlp.gate_proj, mlp.up_proj)
-        add(f"layers.{number}.mlp.down", mlp.down_proj)
+        name = f"layers.{number}.mlp"
+        if hasattr(mlp, "experts"):
+            add(f"{name}.router", mlp.gate)
+            found[f"{name}.experts.up"] = value(mlp.experts.gate_up_proj)
+            found[f"{name}.experts.down"] = value(mlp.experts.down_proj)
+            name, mlp = f"{name}.shared", getattr(mlp, "shared_experts", None)
+        if mlp is not None:
+            add(f"{name}.up", mlp.gate_proj, mlp.up_proj)
+            add(f"{name}.down", mlp.down_proj)
     return found
 
 

@@ -1,0 +1,1 @@
+from tests.finetune.conftest import shelf  # noqa: F401
