@@ -34,7 +34,9 @@ def chip_of(device: torch.device) -> Chip:
     return "large" if torch.cuda.get_device_capability(device)[0] in (9, 10) else "small"
 
 
-def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool, tma: bool) -> Tiles:
+def tiles_for(
+    chip: Chip, width: int, dtype: torch.dtype, masks: bool, dropout: bool, tma: bool
+) -> Tiles:
     """`width` is the head size rounded up to a power of two.
 
     The large chips' tiles spill no registers on an H100 up to width 128. The `masks` of
@@ -56,7 +58,8 @@ def tiles_for(chip: Chip, width: int, dtype: torch.dtype, masks: bool, tma: bool
         case "large", 64:
             return Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3))
         case "large", 128 if masks:
-            return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(128, 32, 8, 3))
+            keys = Tile(128, 32, 8, 2 if dropout else 3)
+            return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), keys)
         case "large", 128:
             return Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
         case "large", _:

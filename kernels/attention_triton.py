@@ -67,7 +67,7 @@ def _plan(
         raise UsageError(f"Triton attention takes heads of up to {LARGEST_HEAD}, not {size}")
     group, width = heads // kv_heads, max(16, next_power_of_2(size))
     masks = documents or dropout > 0 or window is not None or softcap is not None
-    tiles = attention_tiles.tiles_for(chip, width, dtype, masks, tma)
+    tiles = attention_tiles.tiles_for(chip, width, dtype, masks, dropout > 0, tma)
 
     def blocks(tile: attention_tiles.Tile, positions: int) -> int:
         return batch * heads * ceil_div(positions, tile.ROWS)

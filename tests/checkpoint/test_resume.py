@@ -148,7 +148,7 @@ def test_every_setting_of_the_model_and_the_optimizer_has_a_name():
     }
     for section, kind in sections.items():
         assert (
-            kind.__dataclass_fields__.keys() - {"init_std", "unit", "stated"}
+            kind.__dataclass_fields__.keys() - {"init_std", "lora_targets", "unit", "stated"}
             == changes.NAMES[section].keys()
         )
     names = " ".join(name for fields in changes.NAMES.values() for name in fields.values())

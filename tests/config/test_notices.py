@@ -28,7 +28,7 @@ IDLE = [
     ("--use-distributed-optimizer", "", "--dp 2", "one data-parallel rank"),
     ("--pipeline-schedule gpipe", "", "--pp 2", "--pipeline-model-parallel-size 1"),
     ("--account-for-loss-in-pipeline-split", "--pp 2", "--pp 13", "a layer for every stage"),
-    ("--order dp-tp-pp", "--tp 2", "--tp 2 --dp 2", "two of tp, pp and dp"),
+    ("--order dp-tp-pp", "--tp 2", "--tp 2 --dp 2", "two of tp, cp, pp and dp"),
     ("--tp-comm-overlap", "--tp 2 --no-overlap", "--tp 2", "--no-overlap"),
     ("--no-overlap", "", "--dp 2", "on one rank"),
     ("--replica-check-interval 5", "", "--dp 2", "on one rank"),

@@ -80,7 +80,7 @@ def miss_a_tensor_parallel_reduction():
 
 
 def forget_the_moments_on_resume():
-    resuming.load_state = lambda checkpoint, state, _: reader.load_state(checkpoint, state)
+    resuming.load_state = lambda checkpoint, state, *_, **__: reader.load_state(checkpoint, state)
 
 
 def verify_with(plant, flags):

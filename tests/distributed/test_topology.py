@@ -17,10 +17,10 @@ from tests.transports import use_late_transport, use_native_collectives
 
 
 def test_the_default_order_is_megatrons():
-    grid = RankGrid.ordered("tp-dp-pp", tensor=2, data=3, pipeline=5)
-    for tp, dp, pp in itertools.product(range(2), range(3), range(5)):
-        place = {"tensor": tp, "data": dp, "pipeline": pp}
-        assert grid.coordinates(tp + 2 * (dp + 3 * pp)) == place
+    grid = RankGrid.ordered("tp-dp-pp", tensor=2, context=4, data=3, pipeline=5)
+    for tp, cp, dp, pp in itertools.product(range(2), range(4), range(3), range(5)):
+        place = {"tensor": tp, "context": cp, "data": dp, "pipeline": pp}
+        assert grid.coordinates(tp + 2 * (cp + 4 * (dp + 3 * pp))) == place
 
 
 @pytest.mark.parametrize("order", ["-".join(p) for p in itertools.permutations(["tp", "dp", "pp"])])

@@ -1,7 +1,4 @@
-"""What is compiled for each chip, and the two processes that share the work."""
-
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+"""What is compiled for each chip."""
 
 import torch
 
@@ -10,7 +7,6 @@ from megazero.kernels.selection.backends import triton_kernels
 from megazero.kernels.selection.probes import probes
 from tests.kernels.ahead_of_time import TARGETS, compile_launches
 from tests.kernels.workloads import workload
-from tests.ranks import run_ranks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # Head size, type, document masks, dropout. Each chip gets its tiles that take the most memory.
@@ -72,31 +68,9 @@ def launch_the_rest():
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
 
 
-def compile_unclaimed(claims):
-    """Each process takes the next case that no other has."""
+def compile_cases():
     compiled = {}
-    for number, (target, case) in enumerate(CASES):
-        try:
-            (claims / str(number)).mkdir()
-        except FileExistsError:
-            continue
+    for target, case in CASES:
         launch = launch_the_rest if case is None else lambda case=case: launch_attention(*case)
         compiled[target, case] = compile_launches(target, launch)
     return compiled
-
-
-@contextmanager
-def compiling(claims):
-    """One process starts now. The function given adds a second, and returns the work of both."""
-
-    def work():
-        environment = {"TRITON_INTERPRET": "0"}
-        return run_ranks(1, compile_unclaimed, claims, timeout=1200, environment=environment)[0]
-
-    with ThreadPoolExecutor(1) as pool:
-        early = pool.submit(work)
-        try:
-            yield lambda: work() | early.result()
-        finally:
-            for number in range(len(CASES)):  # An interrupted run waits for one case at most.
-                (claims / str(number)).mkdir(exist_ok=True)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
-from tests.kernels.compiling import compiling
 
 
 @pytest.fixture(params=[torch_kernels, triton_kernels], ids=["torch", "triton"])
@@ -18,9 +17,3 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(scope="package")
-def compiled(tmp_path_factory):
-    with compiling(tmp_path_factory.mktemp("claims")) as finish:
-        return finish()

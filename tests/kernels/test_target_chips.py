@@ -1,18 +1,29 @@
-"""Every kernel compiles for each chip, fits it, and uses it well.
-
-This file's name sorts last, so that the compiling goes on beside the folder's other tests.
-"""
+"""Every kernel compiles for each chip, fits it, and uses it well."""
 
 import re
 
 import pytest
 
 from tests.kernels.ahead_of_time import TARGETS
-from tests.kernels.compiling import ATTENTION_CASES, BF16, CASES, EXACT, FP32, TMA_CASES
+from tests.kernels.compiling import (
+    ATTENTION_CASES,
+    BF16,
+    CASES,
+    EXACT,
+    FP32,
+    TMA_CASES,
+    compile_cases,
+)
+from tests.ranks import run_ranks
 
 ATTENTION_KERNELS = ["attend", "query_gradient", "key_value_gradients"]
 
 pytestmark = pytest.mark.timeout(1300)  # The first test waits for all the compiling.
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return run_ranks(1, compile_cases, timeout=1200, environment={"TRITON_INTERPRET": "0"})[0]
 
 
 @pytest.mark.parametrize(("target", "case"), CASES, ids=str)

@@ -22,6 +22,7 @@ MODEL = (
     "--num-layers 12 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096 "
     "--vocab-size 32000 --bf16"
 )
+ONE_RANK = LayoutConfig().sizes
 
 
 def planner(flags, gpus, **figures):
@@ -64,7 +65,7 @@ def test_no_layout_that_fits_beats_the_first_choice(memory_gib, network_speed):
 @pytest.mark.parametrize("batch", [24, 27])
 def test_a_short_schedule_stands_for_the_whole_one(schedule, batch, monkeypatch):
     search = planner(f"--global-batch-size {batch} --pipeline-schedule {schedule}", 4)
-    layout = search.request.layout(1, 4, 1)
+    layout = search.request.layout(ONE_RANK | {"pipeline": 4})
     short = search.estimate(layout)
     monkeypatch.setattr(shares, "_steady_count", lambda _, ranks, count: count)
     whole = search.estimate(layout)
@@ -76,7 +77,7 @@ def test_a_short_schedule_stands_for_the_whole_one(schedule, batch, monkeypatch)
 def test_the_bubble_of_even_stages_is_the_textbook_one():
     ideal = {"latency_us": 0, "overhead_us": 0, "peer_speed": 1e9, "memory_speed": 1e9}
     search = planner("--global-batch-size 30 --vocab-size 1", 4, **ideal)
-    layout = search.request.layout(1, 4, 1)
+    layout = search.request.layout(ONE_RANK | {"pipeline": 4})
     assert search.estimate(layout).timing.bubble == pytest.approx(3 / 30, rel=0.02)
     interleaved = replace(layout, schedule="interleaved", chunks=3)
     assert search.estimate(interleaved).timing.bubble == pytest.approx(1 / 30, rel=0.05)
@@ -110,7 +111,7 @@ def test_the_shipped_topologies_are_the_plans_first_choices(topology):
 def test_cutting_is_planned_where_it_hides_more_than_it_costs_the_host():
     def seconds(flags, **figures):
         search = planner(f"--global-batch-size 8 --sequence-parallel {flags}", 8, **figures)
-        return search.estimate(search.request.layout(8, 1, 1)).timing.seconds
+        return search.estimate(search.request.layout(ONE_RANK | {"tensor": 8})).timing.seconds
 
     assert seconds("--tp-comm-overlap", overhead_us=0) == seconds("", overhead_us=0)
     assert seconds("", overhead_us=0) < 0.9 * seconds("--no-overlap", overhead_us=0)

@@ -51,7 +51,7 @@ def test_one_kind_keeps_the_layers_name_and_layout_and_several_are_numbered():
 
 def test_a_gradient_is_summed_only_over_axes_that_share_parameters():
     layer = [declare(ParamSpec("gain", (3,), gradient_axes=("tensor",)))]
-    with pytest.raises(UsageError, match=r"gain cannot be summed over the axis tensor.*only data"):
+    with pytest.raises(UsageError, match=r"gain cannot be summed over the axis tensor.*and data"):
         make_units({"layer": layer}, Placement.of(ZeroConfig(), Topology()))
 
 
@@ -124,9 +124,8 @@ def train_on_four_axes(folder):
     layer = ShardedLayer([expert if staged.pipeline.rank else shared], None, ZeroConfig(3), staged)
     assert_same(layer.weights(), PlainLayer(layer_with_experts(range(2)), None, 0).masters)
 
-    # Ranks along the fourth axis read the same samples, and share the shards.
-    engine = Pair(Routed(), settings(3), topology).train(steps=2)
-    assert (engine._model.state.placement.shards.size, engine.train_batch_size()) == (4, 16)
+    with pytest.raises(UsageError, match="initialize cannot split a model's attention"):
+        Pair(Routed(), settings(3), topology)
 
 
 def test_each_unit_is_summed_and_sharded_over_its_own_axes(tmp_path):
