@@ -85,7 +85,9 @@ def main() -> int:
     for name, steps in zip(theirs | ours, results, strict=True):
         # Rounding decides a near tie in a router either way, so the losses drift a little.
         if abs(steps[-1].loss / fastest[-1].loss - 1) > 1e-4:
-            raise SystemExit(f"{name}: unequal work, losses {steps[-1].loss} and {fastest[-1].loss}")
+            raise SystemExit(
+                f"{name}: unequal work, losses {steps[-1].loss} and {fastest[-1].loss}"
+            )
         speed, peak = median_ratio(fastest, steps), steps[-1].peak_bytes >> 20
         print_row(name, f"{median_seconds(steps):.2f}", f"{speed:.2f}x", f"{peak:,}")
     return 0 if median_ratio(fastest, results[-1]) >= _TARGET else 1

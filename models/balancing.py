@@ -45,9 +45,8 @@ class Balancing(nn.Module):
         self.previous_load = nn.Buffer(torch.full((self._experts,), 1 / self._experts))
 
     def forward(self, routing: Routing, context: ForwardContext) -> None:
-        values, probabilities = {}, None
-        if self.losses.keys() - {_Z}:
-            probabilities = _probabilities(routing)
+        values: dict[str, Tensor] = {}
+        probabilities = _probabilities(routing) if self.losses.keys() - {_Z} else None
         shares = context.once(self, lambda: self._count(routing.choices, probabilities, context))
         if probabilities is not None and shares is not None:
             own_samples = _samples(context).T @ (shares * self._experts)
@@ -72,7 +71,7 @@ class Balancing(nn.Module):
     def _count(
         self, choices: Tensor, probabilities: Tensor | None, context: ForwardContext
     ) -> Tensor | None:
-        """Adds to the step's counts. Gives each sample's f, [batch, experts], if a loss needs it."""
+        """Adds to the step's counts. Gives each sample's f, [batch, experts], if it is needed."""
         samples = _samples(context)
 
         def by_sample(chosen: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ class Balancing(nn.Module):
         routed = plain = by_sample(choices)
         if self.top_k is not None:
             plain = by_sample(self.top_k(probabilities, context))
-        self.counts += torch.stack([routed, plain]).sum(1, dtype=torch.int64)
+        self.counts.add_(torch.stack([routed, plain]).sum(1, dtype=torch.int64))
         if self.losses.keys().isdisjoint(_OF_SAMPLES):
             return None
         self._sample_group.all_reduce(plain)

@@ -25,7 +25,7 @@ from megazero.tensor_parallel.regions import (
 
 
 class Experts(nn.Module):
-    """The routed experts' matrices, stacked. A rank holds some experts, whole or a slice of each."""
+    """The routed experts' matrices, stacked. A rank holds some, whole or a slice of each."""
 
     def __init__(self, build: BuildContext, count: int) -> None:
         super().__init__()

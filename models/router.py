@@ -54,9 +54,9 @@ class Router(ReplicatedLinear):
         assert config.num_experts is not None
         super().__init__(build, config.hidden_size, config.num_experts)
         self.top_k = TopK(config, by_groups=bool(config.router_groups))
-        self.expert_bias = None
-        if config.expert_bias:  # In 16 bits, a bias near 1 would not move by its rate.
-            self.expert_bias = nn.Buffer(torch.zeros(config.num_experts, dtype=torch.float32))
+        # In 16 bits, a bias near 1 would not move by its rate.
+        bias = torch.zeros(config.num_experts, dtype=torch.float32)
+        self.expert_bias = nn.Buffer(bias) if config.expert_bias else None
 
     def route(self, x: Tensor, context: ForwardContext) -> Routing:
         config, logits = self.config, self(x)

@@ -26,7 +26,7 @@ class ZeroConfig:
     overlap: bool = True
 
     def shards_among(self, ranks: int) -> int:
-        """The shard size is chosen for the dense parameters, and need not divide an expert's ranks."""
+        """The shard size is for the dense parameters, and need not divide an expert's ranks."""
         return math.gcd(self.shard_size or ranks, ranks) if self.stage else 1
 
     def keeps_whole_weights(self, shards: int) -> bool:

@@ -44,7 +44,7 @@ class LayerTimes:
         self._messages = cluster.link(layout.tensor, self._stride("tensor"), ring=False)
         ring = layout.context_kind == "all_gather"
         self._context = cluster.link(layout.context, self._stride("context"), ring=ring)
-        # How far apart the ranks are that hold the same dense parameters, other experts, and the same.
+        # The distance between ranks with the same dense parameters, other experts, and the same.
         self._nearest = min(map(self._stride, ["data", *["context"] * (layout.context > 1)]))
         apart = (
             (1, layout.expert)

@@ -1,7 +1,7 @@
-"""What a user's layer, or one with experts or latents, costs: from one forward and backward on tensors without values.
+"""What a user's layer costs, or one with experts or latents: from a pass on the meta device.
 
-The plain built-in layer in the same place is traced too. The planner knows that one in detail, on a CPU
-as on a GPU, and adds the difference.
+The plain built-in layer in the same place is traced too. The planner knows that one in detail, on
+a CPU as on a GPU, and adds the difference.
 """
 
 from collections import defaultdict

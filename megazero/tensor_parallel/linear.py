@@ -178,7 +178,7 @@ class RowParallelLinear(_Linear):
 
 
 class ReplicatedLinear(_Linear):
-    """[this rank's tokens, in_features] -> [the same, out_features], for a matrix too small to split."""
+    """[this rank's tokens, in] -> [the same, out], for a matrix too small to split."""
 
     splits_output = None
 

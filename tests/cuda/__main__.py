@@ -16,6 +16,7 @@ ON_THE_CPU = """
     tests/engine/test_construction.py
     tests/engine/test_optimizers.py
     tests/engine/test_paths.py
+    tests/experts/test_balancing.py
     tests/kernels/test_composition.py
     tests/kernels/test_optimizer.py
     tests/tensor_parallel

@@ -6,23 +6,23 @@ SANITIZED = {"STAND_IN_SANITIZE": 1}  # A race then fails the run.
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
 
-def assert_sound(run, *, cards, warm_up=0):
+def assert_sound(run, *, cards, warm_up=0, syncs=1):
     assert run.cards == list(range(cards))
-    assert_steady(run, warm_up)
+    assert_steady(run, warm_up, syncs)
     assert_quiet(run)
     assert_matched(run)
 
 
-def assert_steady(run, warm_up=0):
+def assert_steady(run, warm_up=0, syncs=1):
     """From the end of the first step on, with loading and reporting included."""
     for card in run.cards:
         steps = run.steps(card)[warm_up:]
         assert len(steps) >= 2, f"card {card} has too few steps to judge"
         for step in steps:
             assert step.matmuls, f"card {card} did not compute: {step}"
-            assert step.syncs == 1, f"card {card} made {step.syncs} host syncs in a step"
-            # The one read is that of the step's sums.
-            assert step.pageable_reads <= 1, f"card {card} was read {step.pageable_reads} times"
+            assert step.syncs == syncs, f"card {card} made {step.syncs} host syncs in a step"
+            # One read is that of the step's sums, and any others are of experts' loads.
+            assert step.pageable_reads <= syncs, f"card {card} was read {step.pageable_reads} times"
             assert not step.pageable_copies, f"card {card} got a copy from pageable memory"
 
 

@@ -77,6 +77,15 @@ def _find_no_deviation(original, _, args, kwargs):
     return [Deviation("nothing: this is the stand-in", step=0, error=0.0, allowed=1.0)]
 
 
+@_replace("megazero.expert_parallel.dispatch", "read_counts")
+def _read_an_even_load(original, _, args, kwargs):
+    from megazero.expert_parallel.dispatch import even_counts
+
+    original(*args, **kwargs)
+    counts, rows, rank = args
+    return even_counts(counts.shape, rows, rank)
+
+
 @_replace("tests.engine.support", "assert_close")
 def _find_weights_close(original, _, args, kwargs):
     """For the tests of `make gpu-check`, which test_gpu_check.py rehearses."""

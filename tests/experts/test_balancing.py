@@ -77,7 +77,9 @@ def test_gradients_metrics_and_the_bias_follow_the_formulas(style, tmp_path):
     wanted = train_plainly(model, steps=3, loss_of=formulas)
     for step, metrics in zip(steps, formulas.metrics, strict=True):
         assert step.metrics == pytest.approx(metrics, rel=1e-5)
-    added = [sum(x[name] * factor for name, factor in COEFFICIENTS.items()) for x in formulas.metrics]
+    added = [
+        sum(x[name] * factor for name, factor in COEFFICIENTS.items()) for x in formulas.metrics
+    ]
     assert_agree(  # Our loss is the language model's alone.
         steps,
         [

@@ -13,15 +13,16 @@ from safetensors.torch import load_file, save_file
 import megazero
 import megazero.nn as mz
 from megazero import cli
+from megazero.diagnostics import verify
 from megazero.models import router
 from megazero.models.generation import Generator
 from megazero.models.registry import model_from_hf
-from tests.experts.support import EVERYTHING, EXPERTS, alone, assert_same_run, train, train_each
+from tests.experts.support import EVERYTHING, EXPERTS, alone, assert_same_run, train
 from tests.finetune import support as chats
 from tests.models.commands import STEP, lines_of, run
 from tests.models.test_importing import DATA, transformers_loss
 from tests.ranks import run_ranks
-from tests.training.harness import LLAMA, assert_agree, global_batch
+from tests.training.harness import assert_agree, global_batch
 from tests.training.oracle import MIXTURES, in_our_names, tiny_model, train_plainly
 
 LATENT = (
@@ -87,12 +88,14 @@ def test_generation_gives_transformers_logits(style):
 
 
 def quantise(source, target, settings):
-    """Block-scaled FP8 as DeepSeek stores it. `source` then gets the values that this stands for."""
+    """Block-scaled FP8 as DeepSeek stores it. `source` gets the values that it stands for."""
     tensors, stored = load_file(source / "model.safetensors"), {}
     for name, tensor in tensors.items():
         stored[name] = tensor
         if "proj" in name:
-            blocks = [math.ceil(size / edge) for size, edge in zip(tensor.shape, (5, 7), strict=True)]
+            blocks = [
+                math.ceil(size / edge) for size, edge in zip(tensor.shape, (5, 7), strict=True)
+            ]
             scales = torch.rand(blocks) / 100 + 0.01
             spread = scales.repeat_interleave(5, 0).repeat_interleave(7, 1)
             spread = spread[: tensor.shape[0], : tensor.shape[1]]
@@ -153,7 +156,10 @@ class ParallelBlock(torch.nn.Module):
     def __init__(self, build, layer):
         super().__init__()
         self.norm = mz.Norm(build)
-        self.attention, self.mlp = mz.LatentAttention(build, layer), mz.MixtureOfExperts(build, layer)
+        self.attention, self.mlp = (
+            mz.LatentAttention(build, layer),
+            mz.MixtureOfExperts(build, layer),
+        )
 
     def forward(self, x, context):
         normed = self.norm(x)
@@ -171,14 +177,14 @@ def test_a_users_block_may_hold_experts_and_latent_attention():
 
 def verify_with(noise, flags):
     """All scores nearly tie, and the layout's are off by `noise`."""
-    route = router.Router.forward
+    route, join, joined = router.Router.forward, verify.join_job, []
 
     def noisy(self, x):
         logits = route(self, x)
-        split = torch.distributed.is_initialized()
-        return 1 + logits * 1e-7 + split * noise * torch.rand_like(logits)
+        return logits - logits.detach() + 1 + len(joined) * noise * torch.rand_like(logits)
 
     router.Router.forward = noisy
+    verify.join_job = lambda config: joined.append(config) or join(config)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(out):
         return cli.main(["verify", *flags.split()]), out.getvalue()
 
@@ -188,9 +194,9 @@ def verify_with(noise, flags):
     [(1e-6, 0, "They are no fault"), (1e-2, 1, "which is no near tie")],
 )
 def test_verify_tells_a_near_tie_from_a_fault(noise, status, words, tmp_path):
-    flags = f"{EXPERTS} --ep 2 --save {tmp_path}"
+    flags = f"{EXPERTS} --ep 2 --save {tmp_path} --seq-length 12"
     outcomes = run_ranks(2, verify_with, noise, flags)
-    assert [ended for ended, _ in outcomes] == [status] * 2
+    assert [ended for ended, _ in outcomes] == [status] * 2, outcomes[0][1]
     assert words in outcomes[0][1]
 
 

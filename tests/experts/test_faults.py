@@ -7,8 +7,7 @@ import torch
 
 from megazero.diagnostics.verify import observed_step
 from megazero.kernels import grouped_matmul
-from megazero.models import router
-from megazero.tensor_parallel import loss
+from megazero.models import lm_head, router
 from megazero.training.replicas import find_drift
 from tests.experts.support import (
     BIAS,
@@ -62,12 +61,12 @@ def test_the_norm_counts_every_parameter_once_and_copies_stay_equal():
 
 
 def without_the_main_loss(*runs):
-    fused = loss.fused_linear_cross_entropy
+    fused = lm_head.fused_linear_cross_entropy
 
-    def nothing(hidden, *rest):
-        return fused(hidden * 0, *rest)
+    def nothing(hidden, table, labels, mask, grad_scale, *rest):
+        return fused(hidden, table, labels, mask, grad_scale * 0, *rest)
 
-    loss.fused_linear_cross_entropy = nothing
+    lm_head.fused_linear_cross_entropy = nothing
     return [train(flags, steps=1)[0] for flags in runs]
 
 
@@ -177,20 +176,13 @@ def test_a_skipped_step_moves_neither_the_bias_nor_the_load():
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-class OnlyCopies(HostCopies):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function == torch.Tensor.is_cpu.__get__:  # The CPU has no matmul with fp32 output.
-            return function(*args)
-        return super().__torch_function__(function, types, args, kwargs)
-
-
 def reads_in_a_step(*runs):
     take_the_fused_path()
     found = []
     for flags in runs:
         trainer, reads = make_trainer(flags), []
         batches = own_batches(trainer, 0)
-        with OnlyCopies(reads), Scalars(reads):
+        with HostCopies(reads), Scalars(reads):
             trainer.step(batches)
         found.append(reads)
     return found

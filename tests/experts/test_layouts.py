@@ -91,11 +91,11 @@ def test_a_run_resumes_and_evaluates_at_other_expert_and_micro_batch_sizes(tmp_p
     run(tmp_path, f"{flags} --ep 2 --tp 2 --zero-stage 3 --micro-batch-size 3", ranks=4)
     run(tmp_path, f"{flags} --pp 2 --micro-batch-size 6", ranks=2)
     whole, parts = (lines_of(tmp_path / name) for name in ("whole", "parts"))
-    names = [name for name in whole[0] if "loss" in name.replace("loss_scale", "") or "load" in name]
-    assert {"global_load_balancing_loss", "moe/z_loss_layer_1", "load_imbalance"} < {*names}
-    for name in (*names, "grad_norm"):
-        wanted = [line.get(name) for line in whole]
-        assert [line.get(name) for line in parts] == pytest.approx(wanted, rel=1e-5), name
+    assert {"global_load_balancing_loss", "moe/z_loss_layer_1"} < whole[0]["metrics"].keys()
+    for got, want in zip(parts, whole, strict=True):
+        assert got["metrics"] == pytest.approx(want["metrics"], rel=1e-5)
+        assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
+        assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-5)
     assert parts[-1]["test_loss"] == pytest.approx(whole[-1]["test_loss"], rel=1e-5)
 
 

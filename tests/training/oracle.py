@@ -152,8 +152,8 @@ def in_our_names(model, value):
         name = f"layers.{number}.mlp"
         if hasattr(mlp, "experts"):
             add(f"{name}.router", mlp.gate)
-            found[f"{name}.experts.up"] = value(mlp.experts.gate_up_proj)
-            found[f"{name}.experts.down"] = value(mlp.experts.down_proj)
+            found[f"{name}.experts.up"] = value(mlp.experts.gate_up_proj).clone()
+            found[f"{name}.experts.down"] = value(mlp.experts.down_proj).clone()
             name, mlp = f"{name}.shared", getattr(mlp, "shared_experts", None)
         if mlp is not None:
             add(f"{name}.up", mlp.gate_proj, mlp.up_proj)
