@@ -110,7 +110,8 @@ class MemoryModel:
     def _held(self, stage: StageShape) -> int:
         """What a stage's forward leaves for its backward."""
         recomputed, run = self._shares.recomputed(stage)
-        kept = (1 + -(-recomputed // run)) * self._shares.activation
+        keeps_output = stage.last or recomputed < len(stage.blocks)
+        kept = (keeps_output + -(-recomputed // run)) * self._shares.activation
         saved = sum(self._blocks[kind].saved for kind in stage.blocks[recomputed:])
         return kept + saved + self._sizes.context + self._sizes.embedding * stage.first
 

@@ -69,7 +69,7 @@ class _Counting(MetaGpu):
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op._opname in _MATMULS:
-            left, right = [x for x in args if isinstance(x, Tensor)][-2:]
+            left, right = [x for x in args if isinstance(x, Tensor) and x.dim() > 1][-2:]
             self.flops += 2 * left.numel() * right.shape[-1]
         result = super()._run(op, args, kwargs)
         if op._opname == "_grouped_mm" and result.dim() == 3:

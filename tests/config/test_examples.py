@@ -1,6 +1,8 @@
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from megazero.config.parse import parse_run
 from megazero.models.registry import hf_from_model
@@ -10,10 +12,14 @@ from tests.config.runs import config, reloaded
 FOLDER = Path(__file__).parents[2] / "examples"
 RECIPES = sorted((FOLDER / "recipes").iterdir())
 TOPOLOGIES = sorted((FOLDER / "topologies").iterdir())
+# What the makers state, where the name does not.
+STATED = {"qwen3-8b": "8.2b", "mixtral-8x7b": "46.7b", "deepseek-v3-671b": "671b"}
 PLANNED = {
     "tp4-pp2": ("llama3-70b", 512),
     "tp4-pp4": ("llama3-70b", 64),
     "tp4-pp16": ("gpt3-175b", 1024),
+    "ep8": ("qwen3-30b-a3b", 32),
+    "ep8-pp16": ("deepseek-v3-671b", 2048),
 }
 WORLDS = PLANNED | {"tp2-cp4": ("llama3-8b-128k", 8)}
 WORLDS |= {"tp8-pp4": ("llama3-70b", 512), "tp8-pp16": ("gpt3-175b", 1024)}
@@ -31,12 +37,11 @@ def test_megatron_command_line_parses_and_survives_saving(name, tmp_path):
 def test_recipe_has_the_size_in_its_name(recipe):
     run = parse_run(["--config", str(recipe), "--mock-data"], world_size=8)
     model, size = run.config.model, recipe.stem.split("-")[1]
-    size = {"qwen3-8b": "8.2b"}.get(recipe.stem, size)  # Its makers round it down.
+    size = STATED.get(recipe.stem, size)
     assert hf_from_model(model)["model_type"][:3] == recipe.stem[:3]
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    mlp = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
-    vocabulary = (1 if model.tied_embeddings else 2) * model.vocab_size
-    weights = model.hidden_size * (model.num_layers * (attention + mlp) + vocabulary)
+    with torch.device("meta"):
+        exported = transformers.AutoConfig.for_model(**hf_from_model(model))
+        weights = transformers.AutoModelForCausalLM.from_config(exported).num_parameters()
     assert weights == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.02)
     assert run.notices == ()
 
