@@ -87,7 +87,7 @@ def _default(flag: Flag) -> str | None:
     if value is None or isinstance(value, bool):
         return "on" if value else None
     if isinstance(value, list):
-        return " ".join(value)
+        return " ".join(map(str, value))
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 

@@ -53,7 +53,8 @@ class RankGrid:
         """Every set of ranks that differ only along `axes`, each in ascending order."""
         whole = [axis for axis in axes if axis not in _CUTS]
         parts, fixed = [self._ranks_along(whole)], self.sizes.keys() - whole
-        for axis in _CUTS.intersection(axes):
+        if cuts := _CUTS.intersection(axes):
+            (axis,) = cuts  # Both together are the ZeRO axes.
             parts = [sorted(a + b for a in parts[0] for b in part) for part in self._cut(axis)]
             fixed -= set(zero_axes())
         firsts = self._ranks_along(fixed)

@@ -136,6 +136,11 @@ def _topology_for(model: nn.Module, topology: Topology | None) -> Topology:
             f"the topology has {topology.context.size} context-parallel ranks, and initialize "
             "cannot split a model's attention; use context=1, or pretrain_gpt.py"
         )
+    if topology is not None and topology.expert.size > 1:
+        raise UsageError(
+            f"the topology has {topology.expert.size} expert-parallel ranks, and initialize "
+            "cannot divide a model's experts; use expert=1, or pretrain_gpt.py"
+        )
     if topology is not None and topology.pipeline.size > 1:
         raise UsageError(
             f"the topology has {topology.pipeline.size} pipeline stages, and initialize cannot cut "

@@ -22,6 +22,13 @@ FULL = "--recompute-granularity full"
 WSD = "--lr-decay-style WSD --lr-wsd-decay-iters 5"
 CHATS = "--init-from-hf model --data a"
 LORA = "--init-from-hf model --lora-rank 4"
+MOE = "--num-experts 4"
+GROUPS = "--num-experts 8 --moe-router-num-groups 2 --moe-router-group-topk 1"
+SIGMOID = f"{MOE} --moe-router-score-function sigmoid"
+BIAS = f"{SIGMOID} --moe-router-enable-expert-bias"
+SHARED = f"{MOE} --moe-shared-expert-intermediate-size 8"
+AUX = f"{MOE} --moe-aux-loss-coeff 0.5"
+MLA = "--multi-latent-attention"
 BPE = "--vocab-file v --merge-file m"
 
 # The flag with a value, the field that it decides, that field's value, and flags that it needs.
@@ -30,6 +37,43 @@ EFFECTS = [
     ("--topology stage.json", "layout.zero.stage", 2),
     ("--deepspeed_config deepspeed.json", "optimizer.clip_norm", 0.5),
     ("--nproc 3", "layout.data", 3),
+    (MOE, "model.num_experts", 4),
+    ("--moe-ffn-hidden-size 8", "model.expert_ffn_size", 8, MOE),
+    ("--moe-layer-freq 2", "model.expert_pattern", (True, False), MOE),
+    ("--moe-shared-expert-intermediate-size 8", "model.shared_expert_size", 8, MOE),
+    ("--moe-shared-expert-gate", "model.shared_expert_gate", True, SHARED),
+    ("--moe-router-topk 3", "model.router_topk", 3, MOE),
+    ("--moe-router-score-function sigmoid", "model.router_score", "sigmoid", MOE),
+    ("--moe-router-pre-softmax", "model.router_normalizes", False, MOE),
+    ("--moe-router-topk-scaling-factor 2.5", "model.router_scale", 2.5, MOE),
+    ("--moe-router-num-groups 4", "model.router_groups", 4, GROUPS),
+    ("--moe-router-group-topk 2", "model.router_group_best", 1, f"{GROUPS} --moe-router-num-groups 4"),
+    ("--moe-router-enable-expert-bias", "model.expert_bias", True, SIGMOID),
+    ("--moe-router-bias-update-rate 0.5", "model.expert_bias_rate", 0.5, BIAS),
+    ("--moe-router-load-balancing-type seq_aux_loss", "model.seq_aux_loss_coefficient", 0.5, AUX),
+    ("--moe-aux-loss-coeff 0.5", "model.aux_loss_coefficient", 0.5, MOE),
+    ("--moe-z-loss-coeff 0.5", "model.z_loss_coefficient", 0.5, MOE),
+    ("--moe-per-layer-logging", "logging.losses_by_layer", True, f"{MOE} --moe-z-loss-coeff 1"),
+    ("--expert-model-parallel-size 2", "layout.expert", 2, MOE),
+    (
+        "--expert-tensor-parallel-size 1",
+        "layout.split_experts",
+        False,
+        f"{MOE} --tp 2 --sequence-parallel",
+    ),
+    (MLA, "model.latent_attention", True),
+    ("--rope-type rope", "model.rope_scaling", None, f"{MLA} --rotary-scaling-factor 4"),
+    ("--q-lora-rank 8", "model.q_lora_rank", 8, MLA),
+    ("--kv-lora-rank 8", "model.kv_lora_rank", 8, MLA),
+    ("--qk-head-dim 8", "model.head_size", 72, MLA),
+    ("--qk-pos-emb-head-dim 8", "model.rotary_size", 8, MLA),
+    ("--v-head-dim 8", "model.v_head_dim", 8, MLA),
+    (
+        "--attention-latent-norm-epsilon 0.5",
+        "model.attention_latent_norm_epsilon",
+        0.5,
+        f"{MLA} --qk-layernorm",
+    ),
     ("--num-layers 5", "model.num_layers", 5),
     ("--hidden-size 48", "model.ffn_hidden_size", 192),
     ("--num-attention-heads 4", "model.head_size", 24),

@@ -118,7 +118,7 @@ def test_optimizer_instances_divide_the_replicas():
     ("flag", "advice"),
     [
         ("--no-fp8-wgrad", "use --bf16"),
-        ("--disable-moe-token-dropping", "train a dense model"),
+        ("--moe-token-dropping", "no token is ever dropped"),
         ("--softmax-type learnable", "has a plain softmax"),
         ("--cpu-offloading-num-layers 2", "--recompute-granularity"),
         ("--muon-momentum 0.9", "--optimizer adam"),

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 
+from megazero.config.axes import EXPERT, EXPERT_DATA
 from megazero.config.layout import LayoutConfig, ZeroConfig, local_layout
 from megazero.distributed.fake import FakeTopology
 from megazero.distributed.grid import RankGrid
@@ -95,8 +96,8 @@ def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout():
     assert grid.describe(7) == "rank 7 (tensor 0, context 1, data 1, pipeline 0)"
     assert grid.lines("context", "data") == [[0, 1, 2, 6, 7, 8], [3, 4, 5, 9, 10, 11]]
     assert "context" not in RankGrid.ordered("tp-dp-pp", data=2).describe(1)
-    for order in ("tp-cp-dp", "tp-cp-cp-dp-pp", "tp-ep-dp-pp"):
-        with pytest.raises(UsageError, match="once each, and may name cp once, as in tp-cp-dp-pp"):
+    for order in ("tp-cp-dp", "tp-cp-cp-dp-pp", "tp-xp-dp-pp"):
+        with pytest.raises(UsageError, match="once each, and may name cp and ep once, as in"):
             RankGrid.ordered(order)
 
     layout = LayoutConfig(8, 4, 16, context=4, zero=ZeroConfig(3, shard_size=8))
@@ -105,6 +106,17 @@ def test_a_fourth_axis_joins_the_order_the_grid_and_the_layout():
     assert (fake.data.rank, fake.axes["context"].rank, fake.zero.rank) == (1, 1, 5)
     small = local_layout(layout)
     assert (set(small.sizes.values()), small.zero.shard_size) == ({2}, 2)
+
+
+@pytest.mark.parametrize(
+    ("order", "other_experts", "same_experts"),
+    [("tp-cp-ep-dp-pp", [0, 2, 4], [0, 6]), ("tp-cp-dp-ep-pp", [0, 4, 8], [0, 2])],
+)
+def test_experts_divide_the_data_and_context_ranks(order, other_experts, same_experts):
+    grid = RankGrid.ordered(order, tensor=2, context=2, data=3, pipeline=2, expert=3)
+    assert (grid.lines(EXPERT)[0], grid.lines(EXPERT_DATA)[0]) == (other_experts, same_experts)
+    for axes in ([EXPERT], [EXPERT_DATA], ["tensor", EXPERT_DATA]):
+        assert sorted(itertools.chain(*grid.lines(*axes))) == list(range(24))
 
 
 def test_of_two_equal_axes_the_models_shrinks_first():

@@ -49,12 +49,6 @@ def test_one_kind_keeps_the_layers_name_and_layout_and_several_are_numbered():
     assert units["empty"] == ()
 
 
-def test_a_gradient_is_summed_only_over_axes_that_share_parameters():
-    layer = [declare(ParamSpec("gain", (3,), gradient_axes=("tensor",)))]
-    with pytest.raises(UsageError, match=r"gain cannot be summed over the axis tensor.*and data"):
-        make_units({"layer": layer}, Placement.of(ZeroConfig(), Topology()))
-
-
 def train_mixed_and_resume(folder):
     topology = Topology()
     plain = PlainLayer(mixed_layer(), mixed_loss, topology.loss.size)
@@ -83,25 +77,20 @@ def test_a_bf16_layer_with_fp32_scalar_and_frozen_parameters_equals_pytorch(tmp_
     assert (stored["temperature"].shape, stored["temperature"].steps) == ((), 8)
 
 
-def layer_with_experts(numbers):
-    return [
-        declare(ParamSpec("shared", (WIDTH, WIDTH), INIT)),
-        *(
-            declare(ParamSpec(f"expert.{number}", (15, WIDTH), INIT, gradient_axes=("data",)))
-            for number in numbers
-        ),
-    ]
+def layer_with_experts(own):
+    experts = ParamSpec("experts", (2, 15, WIDTH), INIT, own_experts=own)
+    return [declare(ParamSpec("shared", (WIDTH, WIDTH), INIT)), declare(experts)]
 
 
 def expert_loss(params, step, rank):
-    """In the default order, a rank's place along the fourth axis is its parity."""
-    hidden = torch.tanh(inputs(step, rank) @ params["shared"])
-    return (hidden @ params[f"expert.{rank % 2}"].T).square().mean()
+    """In the default order, a rank's expert is its parity."""
+    hidden, experts = torch.tanh(inputs(step, rank) @ params["shared"]), params["experts"]
+    return (hidden @ experts[rank % len(experts)].T).square().mean()
 
 
-def train_on_four_axes(folder):
-    topology = Topology(context=2)
-    own = [topology.axes["context"].rank]
+def train_with_experts(folder):
+    topology = Topology(context=2, expert=2)
+    own = range(topology.expert.rank, topology.expert.rank + 1)
     plain = PlainLayer(layer_with_experts(range(2)), expert_loss, 4)
     optimizer = torch.optim.AdamW(plain.masters.values(), **ADAMW)
     shard_sizes = []
@@ -116,20 +105,21 @@ def train_on_four_axes(folder):
     assert shard_sizes == [[4, 2], [2, 2], [1, 1]]
     if topology.world.rank == 3:
         layer.units[1].weights[0] += 1
-    assert find_drift(layer.state).startswith("expert.1 differs")
+    assert find_drift(layer.state).startswith("experts differs")
 
     # Only the last stage has experts, but the first must help to make their groups.
-    staged = Topology(pipeline=2, context=2)
-    shared, expert = layer_with_experts([staged.axes["context"].rank])
-    layer = ShardedLayer([expert if staged.pipeline.rank else shared], None, ZeroConfig(3), staged)
+    staged = Topology(pipeline=2, expert=2)
+    shared, experts = layer_with_experts(range(staged.expert.rank, staged.expert.rank + 1))
+    layer = ShardedLayer([experts if staged.pipeline.rank else shared], None, ZeroConfig(3), staged)
     assert_same(layer.weights(), PlainLayer(layer_with_experts(range(2)), None, 0).masters)
 
-    with pytest.raises(UsageError, match="initialize cannot split a model's attention"):
-        Pair(Routed(), settings(3), topology)
+    for other, words in ((topology, "a model's attention"), (Topology(expert=2), "expert")):
+        with pytest.raises(UsageError, match=words):
+            Pair(Routed(), settings(3), other)
 
 
 def test_each_unit_is_summed_and_sharded_over_its_own_axes(tmp_path):
-    run_ranks(4, train_on_four_axes, tmp_path)
+    run_ranks(4, train_with_experts, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex128])
