@@ -71,7 +71,7 @@ class Trace(TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result, name = op(*args, **kwargs or {}), op._opname
-        if name in ("mm", "addmm", "addmm_") or "scaled_dot_product" in name:
+        if name in ("mm", "addmm", "addmm_", "_scaled_mm_v2") or "scaled_dot_product" in name:
             self.events.append(Event("matmul", name))
         elif not (op.is_view or name in _NO_LAUNCH):
             read = args[1:] if "copy_" in name else args

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -146,6 +147,19 @@ class LogitGradients(Protocol):
         """Overwrite the logits with (softmax - one-hot) * weights[row], and padding with 0."""
 
 
+Scaling = Literal["1x128", "128x128", "1x32"]  # The block of a matrix that shares a scale.
+
+
+class Fp8Cast(Protocol):
+    def __call__(
+        self, x: Tensor, dtype: torch.dtype, scaling: Scaling, plain: bool, transposed: bool
+    ) -> tuple[Tensor, ...]:
+        """The bytes and the scales of the matrix x if `plain`, then those of x.T if `transposed`.
+
+        kernels/fp8.py defines both, and every backend gives the same bits.
+        """
+
+
 @dataclass(frozen=True)
 class AdamSettings:
     learning_rate: float
@@ -202,5 +216,6 @@ class Kernels:
     split_qkv: SplitQkv
     logit_statistics: LogitStatistics
     logit_gradients: LogitGradients
+    fp8_cast: Fp8Cast
     sum_squares: SumSquares
     adamw: AdamWKernel

@@ -44,13 +44,14 @@ def _widened(x: Any) -> Any:
 
 
 @contextmanager
-def _true_bfloat16() -> Iterator[None]:
+def _true_rounding() -> Iterator[None]:
     """The interpreter multiplies bf16 matrices as integers, and truncates where a GPU rounds.
 
-    The kernels here do all other arithmetic in fp32, so these two are all there is to mend.
+    It rounds to FP8 wrongly too. The kernels here do all other arithmetic in fp32.
     """
     builder = interpreter.interpreter_builder
     plain_dot, plain_cast = builder.create_dot, builder.cast_impl
+    plain_to_fp8 = builder.create_fp_to_fp
 
     def dot(a: Any, b: Any, *rest: Any) -> Any:
         return plain_dot(_widened(a), _widened(b), *rest)
@@ -61,7 +62,18 @@ def _true_bfloat16() -> Iterator[None]:
         rounded = torch.from_numpy(x.data.astype(np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    with _replaced(builder, "create_dot", dot), _replaced(builder, "cast_impl", cast):
+    def to_fp8(x: Any, dtype: Any, rounding: Any) -> Any:
+        if not dtype.scalar.is_fp8():
+            return plain_to_fp8(x, dtype, rounding)
+        kind = torch.float8_e4m3fn if dtype.scalar.is_fp8e4nv() else torch.float8_e5m2
+        rounded = torch.from_numpy(x.data.copy()).to(kind)
+        return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), dtype.scalar)
+
+    with (
+        _replaced(builder, "create_dot", dot),
+        _replaced(builder, "cast_impl", cast),
+        _replaced(builder, "create_fp_to_fp", to_fp8),
+    ):
         yield
 
 
@@ -72,7 +84,7 @@ def run(kernel: JITFunction, programs: int, *args: Any, **options: Any) -> None:
         stack.enter_context(_replaced(JITFunction, "__call__", _call))
         # A launch prepares the kernel's own view of the language, but not that of tl.sum's module.
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
-        stack.enter_context(_true_bfloat16())
+        stack.enter_context(_true_rounding())
         # Otherwise each integer operation is repeated in 64 bits, for an assertion that is off.
         builder = interpreter.interpreter_builder
         unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)

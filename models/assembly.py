@@ -13,15 +13,17 @@ from megazero.models.block import TransformerBlock
 from megazero.models.context import BuildContext
 from megazero.models.dropout import Dropout
 from megazero.models.embedding import Embedding
+from megazero.models.fp8 import use_fp8
 from megazero.models.initial_values import RecordInitialization
 from megazero.models.lm_head import LMHead
 from megazero.models.lora import add_adapters
 from megazero.models.mlp import MLP
+from megazero.models.router import Router
 from megazero.models.spec import ModelSpec
 from megazero.pipeline.layers import Layer
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.randomness import digest
-from megazero.sharding.spec import ParamSpec, Segment
+from megazero.sharding.spec import MUON_GROUP, ParamSpec, Segment
 
 EMBEDDING = -1  # Layers are numbered as blocks are. The head is number `num_layers`.
 _ADOPTED = "megazero_name"  # An attribute that marks a plain parameter as one layer's.
@@ -52,6 +54,10 @@ def make_layer(
     if build.config.lora_rank:
         add_adapters(layer, build)
     initial = _find_parameters(layer, build)
+    if build.fp8 and build.fp8.covers(number, build.config.num_layers):
+        use_fp8(layer, build)
+    if layer.kind == "block" and build.optimizer.kind == "muon":
+        _give_matrices_to_muon(layer, build.optimizer.muon_skips_router)
     for path, part in module.named_modules(prefix=layer.name):
         for key, buffer in list(part.named_buffers(recurse=False)):
             setattr(part, key, buffer.to(build.parallel.device))
@@ -60,6 +66,15 @@ def make_layer(
         if isinstance(part, TransformerBlock | SelfAttention | MLP):
             part.fuses = all(_is_stock(getattr(part, name)) for name in part.FUSED_PARTS)
     return layer, initial
+
+
+def _give_matrices_to_muon(layer: Layer, skip_routers: bool) -> None:
+    routers = (x for x in layer.module.modules() if isinstance(x, Router) and skip_routers)
+    skipped = [router.sharded_params[0] for router in routers]
+    for sharded in layer.sharded_params:
+        spec = sharded.spec
+        if (len(spec.shape) == 2 or spec.own_experts) and sharded not in skipped:
+            sharded.spec = replace(spec, optimizer_group=MUON_GROUP)
 
 
 def _is_stock(part: nn.Module) -> bool:

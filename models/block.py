@@ -28,7 +28,7 @@ class TransformerBlock(nn.Module):
         super().__init__()
         post_norms = build.config.post_norms
         self.kernels, self.dropout = build.kernels, build.config.hidden_dropout
-        self.single_rank = build.tp_size == 1
+        self.adds_in_matmul = build.tp_size == 1
         self.attention_norm = Norm(build)
         usual = LatentAttention if build.config.latent_attention else SelfAttention
         self.attention = usual(build, layer) if attention is None else attention
@@ -71,7 +71,7 @@ class TransformerBlock(nn.Module):
             normed, x = second.with_residual(x)
             return add(mlp(normed, context, add_bias=False), down_bias, x, dropout, seeds.mlp_rows)
         # Without dropout, a branch's last bias can join the residual while its norm reads that.
-        if self.single_rank and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self.adds_in_matmul:
             # With no sum over ranks in between, the branch's last matmul adds to the residual.
             normed, x = first.with_residual(x, next_bias=out_bias, copy=True)
             x = attention(normed, context, add_bias=False, add_to=x)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from megazero.config.fp8 import Fp8Config
 from megazero.config.model import ModelConfig
+from megazero.config.optimization import OptimizerConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
@@ -35,6 +37,8 @@ class BuildContext:
     context_parallel: ContextParallel = field(default_factory=ContextParallel)
     expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
     losses_by_layer: bool = False
+    fp8: Fp8Config | None = None
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
     @property
     def tp_size(self) -> int:

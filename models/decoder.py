@@ -68,6 +68,8 @@ def build_context(
         ),
         expert_parallel=_expert_parallel(config, topology),
         losses_by_layer=config.logging.losses_by_layer,
+        fp8=config.precision.fp8,
+        optimizer=config.optimizer,
     )
 
 

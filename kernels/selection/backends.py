@@ -11,6 +11,7 @@ from megazero.kernels import (
     attention,
     cross_entropy,
     dropout,
+    fp8,
     norm,
     optimizer,
     rope,
@@ -38,6 +39,7 @@ def torch_kernels() -> Kernels:
         split_qkv=rope.split_qkv,
         logit_statistics=cross_entropy.logit_statistics,
         logit_gradients=cross_entropy.logit_gradients,
+        fp8_cast=fp8.fp8_cast,
         sum_squares=optimizer.sum_squares,
         adamw=optimizer.adamw,
     )
@@ -50,6 +52,7 @@ def triton_kernels() -> Kernels:
         attention_triton,
         cross_entropy_triton,
         dropout_triton,
+        fp8_triton,
         norm_triton,
         optimizer_triton,
         rope_triton,
@@ -67,6 +70,7 @@ def triton_kernels() -> Kernels:
         split_qkv=rope_triton.split_qkv,
         logit_statistics=cross_entropy_triton.logit_statistics,
         logit_gradients=cross_entropy_triton.logit_gradients,
+        fp8_cast=fp8_triton.fp8_cast,
         sum_squares=optimizer_triton.sum_squares,
         adamw=optimizer_triton.adamw,
     )

@@ -14,6 +14,7 @@ from megazero.kernels.interface import Kernels
 from megazero.kernels.selection import backends
 from megazero.kernels.selection.attention_backends import attention_backends
 from megazero.kernels.selection.backends import Backend, torch_kernels
+from megazero.kernels.selection.fp8_check import check_fp8
 from megazero.kernels.selection.probes import probes
 from megazero.kernels.selection.timings import Timings
 from megazero.kernels.selection.trial import Verdict, describe, try_out
@@ -48,6 +49,8 @@ def choose_kernels(
         raise UsageError("--kernel-backend apex needs a GPU; use auto, torch or triton")
     if on_gpu:
         check_wgrad(workload, device, group)
+        if workload.fp8:
+            check_fp8(workload.fp8, workload.dtype, device, group)
         _forget_trials(device)
     # PyTorch's kernels are the reference, and on the CPU they repeat: there is nothing to try.
     if (backend != "triton" and not on_gpu) or (backend == "torch" and not deterministic):

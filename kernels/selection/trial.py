@@ -30,6 +30,10 @@ def mismatch(results: list[Tensor], expected: list[Tensor]) -> str | None:
     for actual, wanted in zip(results, expected, strict=True):
         if actual.shape != wanted.shape:
             return f"it gives shape {tuple(actual.shape)} for {tuple(wanted.shape)}"
+        if not actual.is_floating_point():
+            if not torch.equal(actual, wanted):
+                return "its bits are not the reference's"
+            continue
         error, limit = actual.float() - wanted, TOLERANCE[actual.dtype]
         scale = wanted.square().mean().sqrt().clamp(min=SMALLEST_SCALE)
         overall = error.square().mean().sqrt() / scale

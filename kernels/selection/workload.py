@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megazero.config.fp8 import Fp8Config
 from megazero.config.model import ModelConfig
 
 OPTIMIZER_OPERATIONS = ("sum_squares", "adamw")
@@ -26,6 +27,7 @@ class Workload:
     document_masks: bool
     context_size: int = 1  # A rank has this share of each sample.
     has_past: bool = False  # Attention gets more keys than queries.
+    fp8: Fp8Config | None = None
 
     @classmethod
     def of(
@@ -39,9 +41,10 @@ class Workload:
         document_masks: bool,
         context_size: int = 1,
         has_past: bool = False,
+        fp8: Fp8Config | None = None,
     ) -> "Workload":
         sizes = micro_batch_size, seq_length, tensor_size
-        return cls(model, dtype, *sizes, document_masks, context_size, has_past)
+        return cls(model, dtype, *sizes, document_masks, context_size, has_past, fp8)
 
     @classmethod
     def optimizer_only(cls, dtype: torch.dtype = torch.bfloat16) -> "Workload":
@@ -80,5 +83,6 @@ class Workload:
             "split_qkv",
             "logit_statistics",
             "logit_gradients",
+            *(("fp8_cast",) if self.fp8 else ()),
             *OPTIMIZER_OPERATIONS,
         )

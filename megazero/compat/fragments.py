@@ -98,10 +98,10 @@ def _needed_gradient(param: Tensor) -> _Fragment:
 
 def _state(param: Tensor, key: str) -> _Fragment:
     model, unit, index = _locate(param)
-    if key not in model.optimizer_state:
-        kept = listing(model.optimizer_state or ["nothing"], "and")
+    if key not in (state := model.optimizer_state(unit)):
+        kept = listing(state or ["nothing"], "and")
         raise UsageError(f"the optimizer keeps {kept} for each element, and not {key!r}")
-    return _Fragment(unit, index, unit.add_state(key, model.optimizer_state[key]))
+    return _Fragment(unit, index, unit.add_state(key, state[key]))
 
 
 def _started_state(param: Tensor, key: str) -> _Fragment:

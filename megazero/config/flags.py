@@ -18,6 +18,7 @@ from megazero.config.experts import ExpertConfig
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
 from megazero.config.latent import LatentConfig
+from megazero.config.fp8 import FP8_FLAGS
 from megazero.config.layout import LayoutConfig, ScheduleName
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import OptimizerConfig
@@ -155,6 +156,7 @@ PRECISION = FlagGroup("Precision", (
     Flag("loss_scale_window", SIZE, "Good steps in a row that double it.", 1000, needs=_FP16),
     Flag("hysteresis", COUNT, "Overflows before it halves.", 2, needs=_FP16),
     Flag("consecutive_hysteresis", SWITCH, "Count only overflows in a row, as DeepSpeed's key does.", needs=_FP16),
+    *FP8_FLAGS,
 ))
 
 DATA = FlagGroup("Data", (

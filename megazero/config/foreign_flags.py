@@ -62,6 +62,16 @@ HINTS = (
         ep-overlap-early-attn-memory-release high-priority-a2a-comm-stream use-tutel
         create-moe-param-group""",
     ),
+    *_hints(
+        "an FP8 scale is always that of its own block's present values",
+        "fp8-margin fp8-interval fp8-amax-history-len fp8-amax-compute-algo",
+    ),
+    *_hints(
+        "weights are gathered in 16 bits, and cast to FP8 once while they stay gathered",
+        "fp8-param-gather keep-fp8-transpose-cache",
+    ),
+    *_hints("Muon always takes whole matrices, in every layout", "muon-tp-mode"),
+    *_hints("Muon iterates in bf16, or in fp32 with --muon-fp32", "muon-fp32-matmul-prec"),
     *_hints("the router always computes in fp32", "moe-router-dtype"),
     *_hints("no token is ever dropped", "moe-token-drop-policy disable-moe-token-dropping"),
     *_hints("--recompute-granularity full recomputes whole blocks", "moe-layer-recompute"),
@@ -233,9 +243,8 @@ HINTS = (
 
 REFUSED = (
     *_refused(
-        "FP8 and FP4 are not supported; use --bf16",
-        """fp8* fp4* first-last-layers-bf16 num-layers-at-start-in-bf16 num-layers-at-end-in-bf16
-        cross-entropy-mxfp8-grad keep-fp8-transpose-cache te-precision-config-file kitchen-*
+        "FP8 has only the flags that --help lists, and there is no FP4; use --bf16",
+        """fp8* fp4* cross-entropy-mxfp8-grad te-precision-config-file kitchen-*
         use-kitchen* stream-ckpt-dequant*""",
     ),
     *_refused(
@@ -336,7 +345,10 @@ REFUSED = (
         """use-precision-aware-optimizer main-grads-dtype=fp32 main-params-dtype=fp32
         exp-avg-dtype=fp32 exp-avg-sq-dtype=fp32""",
     ),
-    *_refused("Muon and Lion are not supported; use --optimizer adam or sgd", "muon-* lion-*"),
+    *_refused(
+        "the optimizers are --optimizer adam, sgd and muon, with the flags that --help lists",
+        "muon-scalar-optimizer=adam muon-* lion-*",
+    ),
     *_refused(
         "weight decay is constant, and for matrices only; use --weight-decay",
         """start-weight-decay end-weight-decay weight-decay-incr-style=constant

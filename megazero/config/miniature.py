@@ -15,8 +15,10 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     spec, custom = config.plugins.spec, bool(config.data.custom or config.data.chats)
     # A user's dataset or chats decide the samples' length and tokens.
     unit = layout.tensor * (2 * layout.context if layout.context > 1 else 1)
+    if fp8 := config.precision.fp8:
+        unit = math.lcm(layout.tensor, unit // layout.tensor * fp8.block)
     seq_length = config.data.seq_length if custom else unit * -(-24 // unit)
-    micro_batch_size = min(layout.micro_batch_size, 2)
+    micro_batch_size = layout.micro_batch_size if custom and fp8 else min(layout.micro_batch_size, 2)
     if layout.sequence_parallel and micro_batch_size * seq_length % layout.tensor:
         micro_batch_size = layout.tensor
     layout = replace(
@@ -27,6 +29,7 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     )
     model = _small_model(config.model, config.layout.tensor, layout, seq_length)
     model = _small_experts(_small_latents(model), layout)
+    model = _in_whole_blocks(model, fp8.block, layout.tensor) if fp8 else model
     # Stages that hold only the embedding or the loss stay so.
     if (blockless := config.layout.pipeline * config.layout.chunks - config.model.num_layers) > 0:
         model = replace(model, num_layers=max(1, layout.pipeline * layout.chunks - blockless))
@@ -60,11 +63,32 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         # Long steps show a wrong update in the next gradient, and with this epsilon Adam does not
         # blow rounding up into one.
         learning_rate=LearningRateConfig(0.01, 1, style="constant"),
-        optimizer=replace(config.optimizer, epsilon=1e-3),
-        precision=replace(config.precision, loss_scale=scale and replace(scale, initial=256.0)),
+        # In bf16, Muon's iteration would: it turns 1e-7 in a gradient into 1e-2 in the update.
+        optimizer=replace(config.optimizer, epsilon=1e-3, muon_fp32=True),
+        precision=replace(
+            config.precision,
+            loss_scale=scale and replace(scale, initial=256.0),
+            fp8=fp8 and replace(fp8, spared_first=min(1, fp8.spared_first), spared_last=0),
+        ),
         checkpoint=CheckpointConfig(async_save=config.checkpoint.async_save),
         logging=LoggingConfig(),
     )
+
+
+def _in_whole_blocks(model: ModelConfig, block: int, tensor: int) -> ModelConfig:
+    model = replace(
+        model,
+        hidden_size=block,
+        head_size=block,
+        ffn_hidden_size=block * tensor,
+        num_kv_heads=max(model.num_kv_heads, tensor),
+        shared_expert_size=model.shared_expert_size and block * tensor,
+        init_std=0.05,
+    )
+    if not model.latent_attention:
+        return model
+    latents = {"q_lora_rank": model.q_lora_rank and block, "kv_lora_rank": block}
+    return replace(model, qk_pos_emb_head_dim=block // 2, v_head_dim=block // 2, **latents)
 
 
 def _small_latents(model: ModelConfig) -> ModelConfig:

@@ -52,6 +52,13 @@ def _model(settings: Settings, config: RunConfig) -> Iterator[Rule]:
         "has no effect beside --moe-router-load-balancing-type none",
     )
     yield "moe_router_bias_update_rate", model.lora_rank, "has no effect: LoRA freezes the router"
+    fp8 = config.precision.fp8
+    yield "fp8_format", model.num_experts, "leaves the routed experts and the router out of FP8"
+    yield (
+        "first_last_layers_bf16",
+        fp8 and fp8.spared_first + fp8.spared_last >= model.num_layers,
+        "leaves no layer in FP8",
+    )
     yield "reset_position_ids", model.positions == "none", "has no effect without positions"
     yield (
         "window_size",

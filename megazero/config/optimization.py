@@ -3,19 +3,39 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from megazero.config import limits
+from megazero.config.fp8 import Fp8Config
 from megazero.config.setting import option
-from megazero.config.values import NON_NEGATIVE, PROBABILITY, choice
+from megazero.config.values import NON_NEGATIVE, PROBABILITY, SWITCH, Kind, choice, integer
 
-_ADAM = ("optimizer", "adam")
+_ADAM, _MUON = ("optimizer", ("adam", "muon")), ("optimizer", "muon")
+# By --muon-coefficient-type: a, b and c for each step of the iteration, over and over.
+NEWTON_SCHULZ = {
+    "simple": ((3.4445, -4.775, 2.0315),),
+    "quintic": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+def _muon(name: str, kind: Kind, help: str, default: object = None, **details: Any) -> Any:
+    return option(name, kind, help, default, needs=_MUON, resume="free", **details)
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    kind: Literal["adam", "sgd"] = option(
-        "optimizer", choice("adam", "sgd"), "adam is AdamW.", "adam", resume="free"
+    kind: Literal["adam", "sgd", "muon"] = option(
+        "optimizer",
+        choice("adam", "sgd", "muon"),
+        "adam is AdamW. muon leaves to AdamW all but the blocks' matrices.",
+        "adam",
+        resume="free",
     )
     weight_decay: float = option(
         "weight_decay",
@@ -48,6 +68,41 @@ class OptimizerConfig:
         1.0,
         resume="free",
     )
+    muon_momentum: float = _muon("muon_momentum", PROBABILITY, "Decay of Muon's momentum.", 0.9)
+    muon_nesterov: bool = _muon(
+        "muon_nesterov", SWITCH, "Look ahead, as Nesterov does.", aliases=("muon_use_nesterov",)
+    )
+    muon_steps: int = _muon("muon_num_ns_steps", integer(1, 99), "Steps of Newton-Schulz.", 5)
+    muon_coefficients: str = _muon(
+        "muon_coefficient_type", choice(*NEWTON_SCHULZ), "Theirs. simple is PyTorch's.", "quintic"
+    )
+    muon_scale: str = _muon(
+        "muon_scale_mode",
+        choice("spectral", "shape_scaling", "unit_rms_norm"),
+        "An update's factor: the root of max(rows, columns), of max(1, rows / columns), or of "
+        "rows / columns.",
+        "spectral",
+    )
+    muon_extra_scale: float = _muon(
+        "muon_extra_scale_factor",
+        limits.DIVISOR,
+        "A further factor. With spectral, 0.2 suits AdamW's learning rate.",
+        1.0,
+    )
+    muon_whole_qkv: bool = _muon("muon_no_split_qkv", SWITCH, "Take q, k and v as one matrix.")
+    muon_by_head: bool = _muon("muon_split_qkv_per_head", SWITCH, "Take each of their heads apart.")
+    muon_skips_router: bool = option(
+        "moe_router_skip_muon", SWITCH, "Leave routers to AdamW.", needs=_MUON, resume="free"
+    )
+    muon_fp32: bool = _muon("muon_fp32", SWITCH, "Iterate in fp32, and not in bf16.")
+
+    @property
+    def muon_qkv(self) -> Literal["whole", "apart", "heads"]:
+        return "whole" if self.muon_whole_qkv else "heads" if self.muon_by_head else "apart"
+
+    def state_copies(self, muon: bool) -> int:
+        """The fp32 values that it keeps for an element: of Muon's matrices, or of the rest."""
+        return 1 if muon else int(bool(self.momentum)) if self.kind == "sgd" else 2
 
 
 @dataclass(frozen=True)
@@ -84,6 +139,11 @@ class LossScaleConfig:
 class PrecisionConfig:
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     loss_scale: LossScaleConfig | None = None
+    fp8: Fp8Config | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype} with FP8 ({self.fp8.recipe})" if self.fp8 else self.dtype
 
 
 @dataclass(frozen=True)

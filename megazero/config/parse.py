@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.destinations import check_paths, check_wandb
 from megazero.config.limits import LONGEST_WAIT_MINUTES
 from megazero.config.notices import idle_flags
+from megazero.config.fp8 import BY_TENSOR, Fp8Config
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
@@ -98,8 +99,8 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
         "learning_rate": attempt(resolve_lengths, attempt(resolve_rates), training),
         "data": attempt(resolve_data),
         "tokenizer": attempt(resolve_tokenizer, model),
-        "optimizer": attempt(Settings.build, OptimizerConfig),
-        "precision": attempt(_precision),
+        "optimizer": attempt(_optimizer),
+        "precision": (precision := attempt(_precision)),
         "checkpoint": attempt(resolve_checkpoint),
         "logging": attempt(_logging),
         "runtime": attempt(_runtime),
@@ -113,7 +114,7 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     elif model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
         assert plugins is not None
         settings.problems += check_layout(
-            model, layout, seq_length=length, batch=batch, world_size=world, spec=plugins.spec
+            model, layout, seq_length=length, batch=batch, world_size=world, spec=plugins.spec, fp8=precision and precision.fp8
         )
     if settings.problems:
         raise refusal(settings.problems)
@@ -139,7 +140,37 @@ def gather_settings(
     return settings
 
 
+def _optimizer(settings: Settings) -> OptimizerConfig:
+    settings.one_of("muon_no_split_qkv", "muon_split_qkv_per_head")
+    if settings["optimizer"] == "muon" and settings["lora_rank"]:
+        settings.fail(
+            "--optimizer muon does not go with --lora-rank, as an adapter's two factors are not "
+            "the matrix that it changes; use --optimizer adam"
+        )
+    return settings.build(OptimizerConfig)
+
+
+def _fp8(settings: Settings) -> Fp8Config | None:
+    if not settings["fp8_format"]:
+        return None
+    if settings["lora_rank"]:
+        settings.fail("--fp8-format does not go with --lora-rank; leave one of them out")
+    if (recipe := settings["fp8_recipe"]) in BY_TENSOR:
+        settings.notices.append(
+            f"--fp8-recipe {recipe} runs as blockwise: a scale for a whole tensor would make the "
+            "result depend on the micro-batch and the layout"
+        )
+        settings.settle({"fp8_recipe": "blockwise"})
+    ends = settings["num_layers_at_start_in_bf16"], settings["num_layers_at_end_in_bf16"]
+    spared = ends if settings["first_last_layers_bf16"] else (0, 0)
+    return Fp8Config(settings["fp8_recipe"], settings["fp8_format"], settings["fp8_wgrad"], *spared)
+
+
 def _precision(settings: Settings) -> PrecisionConfig:
+    return replace(_float_types(settings), fp8=_fp8(settings))
+
+
+def _float_types(settings: Settings) -> PrecisionConfig:
     if settings.one_of("bf16", "fp16") != "fp16":
         return PrecisionConfig("bfloat16" if settings["bf16"] else "float32")
     if settings["loss_scale"]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from megazero.config.axes import AXES, order_problem
 from megazero.config.experts import router_problems
 from megazero.config.flag import spelled
+from megazero.config.fp8 import Fp8Config, fp8_problems
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import BatchSchedule
@@ -25,6 +26,7 @@ def check_layout(
     batch: BatchSchedule,
     world_size: int | None = None,
     spec: ModelSpec = DECODER,
+    fp8: Fp8Config | None = None,
 ) -> list[str]:
     """Every problem. The last one ends with a nearby layout for this world, if one works.
 
@@ -38,6 +40,7 @@ def check_layout(
         yield from _tensor_problems(model, candidate, seq_length)
         yield from _context_problems(model, candidate, seq_length, spec)
         yield from _pipeline_problems(model, candidate)
+        yield from fp8_problems(fp8, model, candidate, seq_length) if fp8 else ()
         yield from spec.check_layout(model, candidate) if spec.check_layout else ()
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
@@ -46,7 +49,10 @@ def check_layout(
 
     problems = list(problems_of(layout))
     if problems:
-        candidates = sorted(_candidates(model, layout, batch, world), key=_distance_from(layout))
+        # FP8 needs whole blocks of tokens, which may take a larger micro-batch.
+        unit = fp8.block // math.gcd(fp8.block, seq_length) if fp8 else 1
+        wanted = replace(layout, micro_batch_size=-(-layout.micro_batch_size // unit) * unit)
+        candidates = sorted(_candidates(model, wanted, batch, world), key=_distance_from(layout))
         nearby = next((c for c in candidates if next(problems_of(c), None) is None), None)
         if nearby:
             ranks = "1 rank" if world == 1 else f"{world} ranks"

@@ -66,7 +66,7 @@ class _Alone(Topology):
 def verify(config: RunConfig, scratch: Path) -> None:
     """Each rank runs this. It prints the worst deviations, and raises if one is too large."""
     exact = replace(config, precision=PrecisionConfig())
-    runs = {run.precision.dtype: run for run in (exact, config)}
+    runs = {run.precision.name: run for run in (exact, config)}
     routes = Routes()  # The first run, in fp32, records them.
     alone = {dtype: _train_alone(run, routes) for dtype, run in runs.items()}
     topology, problems = join_job(config), []
@@ -121,7 +121,7 @@ def _job(config: RunConfig) -> Job:
 def _train(run: Run, count: int, routes: Routes) -> list[Step]:
     trainer = run.trainer
     tolerance = fp32_tolerance(trainer.kernel_choice.names)
-    exact = trainer.config.precision.dtype == "float32"
+    exact = trainer.config.precision.name == "float32"
     routes.watch(trainer.engine.layers, tolerance if exact else math.inf)
     with run.loaders.training(run.trainer.progress) as batches:
         return [observed_step(run.trainer, next(batches)) for _ in range(count)]
@@ -186,7 +186,7 @@ def _deviations(steps: list[Step], reference: list[Step], tolerance: float) -> l
 
 
 def _rounding(steps: list[Step], alone: list[Step], exact: list[Step]) -> list[Deviation]:
-    """In 16 bits, a layout may err against fp32 by twice as much as one process does."""
+    """In 16 bits or FP8, a layout may err against fp32 by twice as much as one process does."""
 
     def error(got: Step, want: Step) -> float:
         errors = [(got.gradients[name] - grad).norm() for name, grad in want.gradients.items()]

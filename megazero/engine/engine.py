@@ -14,6 +14,7 @@ from megazero.config.deepspeed.parse import EngineConfig
 from megazero.config.optimization import LossScaleConfig
 from megazero.distributed.topology import Topology
 from megazero.engine import saving
+from megazero.engine.muon import muon_parameters, runs_as_muon
 from megazero.engine.optimizers import disable_own_step, groups_by_parameter
 from megazero.engine.sharded_model import ShardedModel
 from megazero.engine.update import EngineUpdate
@@ -22,6 +23,9 @@ from megazero.errors import UsageError
 from megazero.kernels.selection.choice import choose_kernels
 from megazero.kernels.selection.workload import Workload
 from megazero.optim.loss_scaler import LossScaler
+from megazero.optim.matrices import stacked_matrices
+from megazero.optim.muon import Muon
+from megazero.sharding.spec import MUON_GROUP
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW
 from megazero.optim.torch_rule import TorchRule
@@ -46,7 +50,9 @@ class Engine(EngineUpdate, nn.Module):
     ) -> None:
         super().__init__()
         # Before the model is touched, so that a refusal leaves it as it was.
-        self._torch_rule = None if optimizer is None else TorchRule(optimizer, topology.device)
+        self._torch_rule, muon = None, runs_as_muon(optimizer)
+        if optimizer is not None and not muon:
+            self._torch_rule = TorchRule(optimizer, topology.device)
         self.module, self.topology = module, topology
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
         self.training, self.device = module.training, topology.device
@@ -56,7 +62,7 @@ class Engine(EngineUpdate, nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._config = config
         trained = {} if optimizer is None else groups_by_parameter(optimizer)
-        self._shards = ShardedModel(module, config, topology, trained)
+        self._shards = ShardedModel(module, config, topology, trained, muon_parameters(optimizer))
         choice = choose_kernels(
             "auto",
             Workload.optimizer_only(getattr(torch, config.precision.dtype)),
@@ -65,8 +71,9 @@ class Engine(EngineUpdate, nn.Module):
             group=topology.world,
         )
         self._adamw = AdamW(choice.kernels)
+        rules = {MUON_GROUP: Muon(topology, stacked_matrices)} if muon else {}
         self._sharded = ShardedOptimizer(
-            self._model.state, self._adamw, choice.kernels, config.clip_norm
+            self._model.state, self._adamw, choice.kernels, config.clip_norm, group_rules=rules
         )
         if optimizer is None:
             self._shards.followers.add(self)
@@ -84,10 +91,11 @@ class Engine(EngineUpdate, nn.Module):
         self._updated = set()
         self._bad_steps = 0
         topology.watchdog.step = 1
-        if optimizer is not None and self._torch_rule is not None:
+        if optimizer is not None:
             disable_own_step(optimizer)
             self._show_loss_scale(overflow=False)
-            self._model.optimizer_state = self._torch_rule.state
+            rule = self._torch_rule
+            self._model.optimizer_state = (lambda _: rule.state) if rule else self._sharded.state_of
             for owner in (module, optimizer):
                 self._model.watch(owner, "zero_grad", self._zeroing, inner=True)
         for notice in (*config.notices, *choice.notices):

@@ -1,5 +1,8 @@
 """Moves a caller's parameters into flat buffers, and makes its replicas equal."""
 
+from collections.abc import Container
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +17,7 @@ from megazero.engine.wrap_policy import (
     wrap_layers,
 )
 from megazero.errors import UsageError
+from megazero.sharding.spec import MUON_GROUP
 from megazero.zero.checksum import checksum
 from megazero.zero.dynamic.construction import Shards
 from megazero.zero.dynamic.coordinator import ParamCoordinator
@@ -25,7 +29,7 @@ from megazero.zero.units import make_units
 
 
 def flatten_model(
-    model: nn.Module, config: EngineConfig, topology: Topology, *, with_masters: bool
+    model: nn.Module, config: EngineConfig, topology: Topology, *, with_masters: bool, for_muon: Container[Tensor],
 ) -> tuple[ShardedState, dict[FlatParamGroup, nn.Module | None]]:
     """Returns the state, and for each unit the module whose call all-gathers it.
 
@@ -36,15 +40,16 @@ def flatten_model(
     placement, capacity = Placement.of(config.zero, topology), bucket_size(model, config)
     owners: dict[FlatParamGroup, nn.Module | None] = {}
     copies: dict[str, int] = {}
+
+    def guarded(param: nn.Parameter) -> GuardedParam:
+        spec = spec_of(param, names[param], topology.tensor.size)
+        group = MUON_GROUP if param in for_muon else spec.optimizer_group
+        return GuardedParam(replace(spec, optimizer_group=group), param)
+
     for layer in layers:
         name = names[layer.params[0]]
         units = make_units(
-            {
-                name: [
-                    GuardedParam(spec_of(p, names[p], topology.tensor.size), p)
-                    for p in layer.params
-                ]
-            },
+            {name: list(map(guarded, layer.params))},
             placement,
             dtype=training_dtype(config),
             persistent=layer.owner is None,

@@ -69,7 +69,7 @@ def initialize(
 
     parameters = model.parameters() if model_parameters is None else model_parameters
     if optimizer is None and settings.optimizer:
-        optimizer = build_optimizer(settings.optimizer, parameters)
+        optimizer = build_optimizer(settings.optimizer, model, parameters)
     elif callable(optimizer) and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(parameters)
     if optimizer is not None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from megazero.config.deepspeed.parse import EngineOptimizer
+from megazero.engine.muon import MuonWithAuxAdam
 from megazero.engine.ops import DeepSpeedCPUAdam, FusedAdam, replace_groups, stand_in
 from megazero.errors import UsageError
 from megazero.optim.rules import Hyperparameters
@@ -18,7 +19,9 @@ from megazero.optim.shared_state import named_state
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 
 
-def build_optimizer(config: EngineOptimizer, parameters: Iterable[Any]) -> Optimizer:
+def build_optimizer(config: EngineOptimizer, model: nn.Module, parameters: Iterable[Any]) -> Optimizer:
+    if config.kind == "Muon":
+        return MuonWithAuxAdam(model, parameters, **config.params)
     optimizer = getattr(torch.optim, config.kind)([stand_in()], **config.params)
     replace_groups(optimizer, list(parameters))
     return optimizer

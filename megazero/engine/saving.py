@@ -98,7 +98,7 @@ class Checkpoints:
         self._begin(Fence.LOAD_CHECKPOINT, tag)
         root = self._local(root, "load_dir")
         topology = self.engine.topology
-        with_state = wanted.optimizer and self.rule is not None
+        with_state = wanted.optimizer and self.engine.optimizer is not None
         checkpoint = self._open(root, tag, with_state)
         if checkpoint is None:
             self.log(f"{root} has no checkpoint yet, so nothing was loaded")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 from weakref import WeakSet
@@ -48,6 +48,7 @@ class ShardedModel:
         config: EngineConfig,
         topology: Topology,
         trained: Container[Tensor],
+        for_muon: Container[Tensor],
     ) -> None:
         """A model with no `trained` parameters gets no fp32 master weights."""
         self.module = module
@@ -56,7 +57,7 @@ class ShardedModel:
         formers = {model for param in self.names if (model := model_of(param))}
         for former in formers:
             former.retire()
-        self.state, owners = flatten_model(module, config, topology, with_masters=bool(trained))
+        self.state, owners = flatten_model(module, config, topology, with_masters=bool(trained), for_muon=for_muon)
         self._order = VotedOrder(self.state)
         self.coordinator = ParamCoordinator(self.state, self._order, self)
         self._mark_parameters(config.zero.stage)
@@ -68,7 +69,8 @@ class ShardedModel:
             if former.module is module:
                 self.followers |= former.followers
         self.loss_scale = 1.0  # Of the gradients that are held.
-        self.optimizer_state: Mapping[str, float] = {}  # Its names, with what they start from.
+        # For a unit: its names, with what they start from.
+        self.optimizer_state: Callable[[FlatParamGroup], Mapping[str, float]] = lambda _: {}
         self._hooks: list[RemovableHandle] = []
         self._watched: list[WatchedForward] = []
         # Gradients that a forward has made, until a backward gives them the loss's weight.

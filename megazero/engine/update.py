@@ -75,7 +75,6 @@ class EngineUpdate(EngineSettings):
             )
 
     def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
-        assert self._torch_rule is not None
         model = self._model
         model.coordinator.check_not_gathered("step")
         model.check_parameters()
@@ -86,7 +85,8 @@ class EngineUpdate(EngineSettings):
             self._log(f"step {self.global_steps + 1} changes nothing: no parameter has a gradient")
         model.keep_all_edits()
         groups = groups_by_parameter(optimizer)
-        self._sharded.rule = self._adamw if is_adamw(optimizer) else self._torch_rule
+        torch_rule = None if is_adamw(optimizer) else self._torch_rule
+        self._sharded.rule = torch_rule or self._adamw
         result = self._sharded.step(
             lambda sharded: groups.get(sharded.param) if sharded in used else None,
             self._scaler.scale,
@@ -103,8 +103,8 @@ class EngineUpdate(EngineSettings):
         if result.skipped:
             self._report_skip()
         else:
-            if self._sharded.rule is self._torch_rule:
-                self._torch_rule.advance(self._updated)
+            if torch_rule:
+                torch_rule.advance(self._updated)
             self._bad_steps = 0
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs)

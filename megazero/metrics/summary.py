@@ -50,7 +50,7 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
         "layout": f"{config.layout.world_size} x {name}: {_layout(config.layout)}",
         "parameters": (
             f"{parameters - adapters:,} in {model.num_layers} layers of width {model.hidden_size}, "
-            f"{config.precision.dtype}"
+            f"{config.precision.name}"
         ),
         **({"experts": _experts(model, parameters - adapters - idle)} if model.num_experts else {}),
         **({"LoRA": _lora(model, adapters)} if adapters else {}),

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +10,16 @@ from torch import Tensor
 
 from megazero.distributed.work import Work
 from megazero.kernels.interface import Kernels
+from megazero.optim.muon import MOMENTUM, Muon
 from megazero.optim.rules import Hyperparameters, Update, UpdateRule
 from megazero.sharding.parameter import ShardedParam
+from megazero.sharding.spec import MUON_GROUP
 from megazero.zero.param_group import FlatParamGroup
 from megazero.zero.replicated import ranges_of
 from megazero.zero.state import ShardedState
 
 _WEIGHTS = "weights"  # Among a unit's buffers: its parameter shard.
+_Needed = Callable[[FlatParamGroup, str], bool]  # Whether a pass uses that buffer of the unit.
 
 
 @dataclass(frozen=True)
@@ -78,19 +81,19 @@ class ShardedOptimizer:
         inverse_clip_coeff = (norm + 1e-6) / (self._clip_norm or math.inf)
         divisor = (inverse_clip_coeff.clamp(min=1) * loss_scale).float()
 
-        # Offloaded buffers pass through the device: one unit arrives and one leaves while a third
-        # is updated.
-        arriving, leaving = deque(map(self._fetch, units[:1])), Work()
-        for index, unit in enumerate(units):
-            arriving.extend(map(self._fetch, units[index + 1 : index + 2]))
-            buffers, arrival = arriving.popleft()
-            arrival.wait()
-            self._update(
-                unit, buffers, [hyperparameters_of(s) for s in unit.sharded_params], divisor, skip
-            )
-            left, leaving = leaving, self._store(unit, buffers)
-            left.wait()
-        leaving.wait()
+        settings = {unit: list(map(hyperparameters_of, unit.sharded_params)) for unit in units}
+        muon = self._group_rules.get(MUON_GROUP)
+        matrices = {unit: settings[unit] for unit in units if self.rule_of(unit) is muon}
+        if isinstance(muon, Muon) and matrices:
+            for unit, buffers in self._on_device(list(matrices), lambda _, name: name == MOMENTUM):
+                muon.advance(unit, buffers[MOMENTUM], settings[unit], divisor, skip)
+            muon.orthogonalize(matrices)
+
+        def needed(unit: FlatParamGroup, name: str) -> bool:
+            return name != MOMENTUM or unit not in matrices
+
+        for unit, buffers in self._on_device(units, needed):
+            self._update(unit, buffers, settings[unit], divisor, skip)
         self._state.clear_gradients()
         grad_norm, *summed = totals.tolist()
         return StepResult(grad_norm, summed)
@@ -120,26 +123,39 @@ class ShardedOptimizer:
         zero = torch.zeros(1, dtype=torch.float32, device=self._state.placement.offload.device)
         return torch.cat([zero, *self._squares.values()]).sum(0, keepdim=True, dtype=torch.float64)
 
-    def _offloaded(self, unit: FlatParamGroup) -> dict[str, Tensor]:
+    def _on_device(
+        self, units: Sequence[FlatParamGroup], needed: _Needed
+    ) -> Iterator[tuple[FlatParamGroup, dict[str, Tensor]]]:
+        """Each unit's buffers. Of offloaded ones, a unit's arrive and another's leave meanwhile."""
+        arriving, leaving = deque(self._fetch(unit, needed) for unit in units[:1]), Work()
+        for index, unit in enumerate(units):
+            arriving.extend(self._fetch(each, needed) for each in units[index + 1 : index + 2])
+            buffers, arrival = arriving.popleft()
+            arrival.wait()
+            yield unit, buffers
+            left, leaving = leaving, self._store(unit, buffers, needed)
+            left.wait()
+        leaving.wait()
+
+    def _offloaded(self, unit: FlatParamGroup, needed: _Needed) -> dict[str, Tensor]:
         on_host = dict(unit.state) if unit.placement.config.offload_optimizer else {}
         if unit.parameters.offloaded:
             on_host[_WEIGHTS] = unit.parameters.shard
-        return on_host
+        return {name: buffer for name, buffer in on_host.items() if needed(unit, name)}
 
-    def _fetch(self, unit: FlatParamGroup) -> tuple[dict[str, Tensor], Work]:
-        """A unit's buffers on the device."""
+    def _fetch(self, unit: FlatParamGroup, needed: _Needed) -> tuple[dict[str, Tensor], Work]:
         self.add_state(unit)
         unit.parameters.wait()  # An all-gather in flight still reads the shard.
         unit.parameters.release()
         offload = unit.placement.offload
         buffers, arrivals = {_WEIGHTS: unit.parameters.shard, **unit.state}, []
-        for name, host in self._offloaded(unit).items():
+        for name, host in self._offloaded(unit, needed).items():
             buffers[name] = torch.empty_like(host, device=offload.device)
             arrivals.append(offload.fetch(buffers[name], host))
         return buffers, Work(*(arrival.wait for arrival in arrivals))
 
-    def _store(self, unit: FlatParamGroup, buffers: dict[str, Tensor]) -> Work:
-        offload, offloaded = unit.placement.offload, self._offloaded(unit)
+    def _store(self, unit: FlatParamGroup, buffers: dict[str, Tensor], needed: _Needed) -> Work:
+        offload, offloaded = unit.placement.offload, self._offloaded(unit, needed)
         return Work(*(offload.store(host, buffers[name]).wait for name, host in offloaded.items()))
 
     def _update(

@@ -166,7 +166,8 @@ class TorchRule:
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(
             f"the optimizer {self._name} cannot be sharded: {reason}. Use one that treats each "
-            "element on its own, such as torch.optim.AdamW, SGD, Adagrad or RMSprop"
+            "element on its own, such as torch.optim.AdamW, SGD, Adagrad or RMSprop, or else "
+            "torch.optim.Muon"
         )
 
 

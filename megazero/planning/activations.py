@@ -1,5 +1,6 @@
 """The bytes that one micro-batch's tensors take in a layer: what the kernels save and allocate."""
 
+import math
 from dataclasses import dataclass, replace
 
 from megazero.kernels.attention import FEWEST_ROWS, LONGEST_WHOLE_MASK, MASK_ROWS, MOST_BLOCKS
@@ -7,7 +8,7 @@ from megazero.kernels.cross_entropy import CPU_BLOCK, DEVICE_BLOCK
 from megazero.models.assembly import EMBEDDING
 from megazero.planning.context_costs import context_costs
 from megazero.planning.expert_costs import expert_costs
-from megazero.planning.shares import Shares
+from megazero.planning.shares import Block, Shares
 from megazero.tensor_parallel.loss import chunk_tokens
 
 
@@ -21,10 +22,10 @@ class Activations:
     embedding: int = 0  # By a user's embedding, from its forward to its backward.
 
 
-def activations(shares: Shares, number: int) -> Activations:
-    """With block `number` as the block."""
-    model = shares.config.model
+def activations(shares: Shares, kind: Block) -> Activations:
+    model, number = shares.config.model, kind.number
     sizes, block = _built_in(shares, model.window_of(number)), shares.extra(number)
+    sizes = _in_fp8(shares, kind, sizes) if shares.fp8_bytes(number) else sizes
     embedding, head = shares.extra(EMBEDDING), shares.extra(model.num_layers)
     return replace(
         sizes,
@@ -34,6 +35,26 @@ def activations(shares: Shares, number: int) -> Activations:
         + expert_costs(shares, number).product,
         embedding=embedding.saved,
         output=sizes.output + head.peak,
+    )
+
+
+def _in_fp8(shares: Shares, block: Block, sizes: Activations) -> Activations:
+    """A linear keeps its input in FP8, unless collectives are cut or it must gather that again."""
+    fp8, layout, tokens = shares.config.precision.fp8, shares.layout, shares.tokens
+    element, cast = shares.element, shares.fp8_bytes(block.number)
+    outputs, inputs = max((linear.matrix for linear in block.linears), key=math.prod)
+    # The widest gradient's casts, and a weight gradient on its way into the sum.
+    working = (2 - layout.sequence_parallel) * cast * tokens * outputs + 4 * outputs * inputs
+    sizes = replace(sizes, working=sizes.working + int(working))
+    if layout.sequence_parallel or not (fp8 and fp8.wgrad) or shares.config.runtime.compile:
+        return sizes
+    spared = tokens * (element - cast)
+    widths = [linear.matrix[1] for linear in block.linears]
+    attended = shares.layers.out[1] * tokens * element  # Attention keeps that anyway.
+    return replace(
+        sizes,
+        saved=sizes.saved - int(spared * sum(widths)) + attended,
+        deferred=sizes.deferred - int(spared * sum(sum(x.matrix) for x in block.linears)),
     )
 
 

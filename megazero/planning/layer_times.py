@@ -15,6 +15,7 @@ from megazero.planning.tracing import Costs
 from megazero.tensor_parallel.loss import chunk_tokens
 
 _ATTENTION_RATE = 0.6  # As a share of a large matmul's.
+_FP8_RATE = 1.7  # The same. The data sheets say 2, and scales by blocks cost some of that.
 _INTERFERENCE = 0.1  # The share of hidden communication that compute still pays for.
 # The host's work, in calls of a PyTorch operator: one stands for about 14 of the Python calls that
 # benchmarks/block_costs.py counts.
@@ -22,6 +23,7 @@ FORWARD_CALLS, BACKWARD_CALLS = 35, 45  # A block on one rank.
 _COLLECTIVE_CALLS = 5
 _ROUND_CALLS = 14  # A round of a cut collective: its messages, and its piece of the matmul.
 _GROUP_CALLS = 25  # A group of heads under context parallelism: its messages and its kernels.
+_FP8_CALLS = 15  # A linear's casts, with their buffers.
 _SYNC_CALLS = 10  # From the host's read of the experts' counts until the GPU has work again.
 _ZERO_CALLS = 15  # A block's gather or reduction, with the views of its parameters.
 
@@ -74,9 +76,13 @@ class LayerTimes:
         if shares.cpu or shares.config.runtime.deterministic:
             options = options[:1]
         linears = [(x, self._matmuls(x.matrix, shares.tokens, x.adapted)) for x in block.linears]
+        in_fp8 = bool(shares.fp8_bytes(block.number))
+        if in_fp8:
+            linears = [(x, self._fp8_matmuls(x.matrix, plain)) for x, plain in linears]
         compute = self._block_compute(block.number, [passes for _, passes in linears])
         groups = context_costs(shares, None).groups
         calls = shares.extra(block.number).calls + 2 * groups * _GROUP_CALLS
+        calls += in_fp8 * _FP8_CALLS * len(linears)
         return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
 
     def _block_compute(self, number: int, linears: list[Passes]) -> Passes:
@@ -224,6 +230,21 @@ class LayerTimes:
             return Passes(reading + thin, reading + 2 * thin)
         passes = 4 if self._cluster.cpu else 2  # On the CPU it goes by way of a temporary.
         return Passes(reading, reading, common + self._moving(passes * 4 * weights))
+
+    def _fp8_matmuls(self, matrix: Matrix, plain: Passes) -> Passes:
+        shares, (outputs, inputs), fp8 = self._shares, matrix, self._shares.config.precision.fp8
+        assert fp8 is not None
+        gain = 0 if shares.cpu else 1 - 1 / _FP8_RATE
+        saved = gain * 2 * shares.tokens * outputs * inputs / (self._cluster.teraflops * 1e12)
+        # A cast reads a tensor once for both forms, or once for each. The matmuls read less.
+        cast = (shares.element + 1) * (2 if shares.layout.sequence_parallel else 1) - 1
+        weight = 0 if shares.weights_persistent else (shares.element + 2) * outputs * inputs
+        adding = self._moving(8 * outputs * inputs) - saved
+        return Passes(
+            plain.forward - saved + self._moving(cast * shares.tokens * inputs + weight),
+            plain.backward - saved + self._moving(cast * shares.tokens * outputs + weight),
+            plain.weights + adding * fp8.wgrad,
+        )
 
     def _exchange(self) -> float:
         """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""

@@ -6,6 +6,7 @@ from functools import cache
 
 from megazero.pipeline.actions import Pass
 from megazero.planning.activations import activations
+from megazero.planning.muon_costs import muon_costs
 from megazero.planning.shares import Shares, StageShape, Units, UnitSize
 
 _BATCH_BYTES = 28  # For a token: itself, its label, its position and its mask.
@@ -42,7 +43,7 @@ class MemoryModel:
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._blocks = [activations(shares, block.number) for block in shares.layers.blocks]
+        self._blocks = [activations(shares, block) for block in shares.layers.blocks]
         self._sizes = self._blocks[0]  # For what is not a block's.
         self._split = shares.layout.schedule == "zero-bubble"
         self._surge = cache(self._backward_surge)
@@ -51,8 +52,11 @@ class MemoryModel:
         shares, state = self._shares, self._between_steps(rank)
         # Offloaded state passes through the update three units at a time.
         shards = sorted(unit.shard for unit in shares.units_of(rank).elements())
-        update = 0, state.offloaded * sum(shards[-3:]) // sum(shards)
-        live, buffers = max(self._busiest_moment(rank), update, key=sum)
+        passing = state.offloaded * sum(shards[-3:]) // sum(shards)
+        casts = self._cast_weights(rank)
+        live, buffers = self._busiest_moment(rank)
+        update = 0, max(passing, muon_costs(shares, rank).working + casts * shares.weights_persistent)
+        live, buffers = max((live, buffers + casts), update, key=sum)
         batches = _BATCH_BYTES * shares.tokens * shares.micro_batches
         return replace(state, activations=live + batches, buffers=buffers)
 
@@ -61,6 +65,13 @@ class MemoryModel:
         shares = self._shares
         started = min(shares.micro_batches, shares.layout.pipeline)
         return self._between_steps(0).peak + started * sum(map(self._held, shares.stages_of(0)))
+
+    def _cast_weights(self, rank: int) -> int:
+        """In FP8, for as long as they are gathered."""
+        shares, blocks = self._shares, self._shares.layers.blocks
+        kinds = (kind for stage in shares.stages_of(rank) for kind in stage.blocks)
+        sizes = [shares.cast_weight_bytes(blocks[kind]) for kind in kinds]
+        return sum(sizes) if shares.weights_persistent else max(sizes, default=0)
 
     def _between_steps(self, rank: int) -> Memory:
         shares, zero = self._shares, self._shares.layout.zero
@@ -71,7 +82,7 @@ class MemoryModel:
         if frozen := [(unit, count) for unit, count in units.items() if not unit.trainable]:
             whole -= sum(unit.whole * count for unit, count in frozen)
             shard -= sum(unit.shard * count for unit, count in frozen)
-        optimizer = 4 * shares.optimizer_copies * shard
+        optimizer = sum(shares.optimizer_bytes(unit) * count for unit, count in units.items())
         return Memory(
             weights=0 if zero.offload_param else weights,
             gradients=4 * (whole if shares.gradients_persistent else shard),

@@ -71,7 +71,7 @@ def describe(planner: Planner, estimates: Sequence[Estimate]) -> str:
         f"sustained: {cluster.teraflops:.4g} TFLOP/s; GB/s: memory {cluster.memory_speed:.4g}, "
         f"peers {cluster.peer_speed:.4g}, network {cluster.network_speed:.4g}",
         f"run: {tokens:,} tokens in steps of {config.training.batch.final_size} x "
-        f"{config.data.seq_length}, {config.precision.dtype}",
+        f"{config.data.seq_length}, {config.precision.name}",
         *([EVEN_LOAD] if config.model.num_experts else []),
         *([f"fixed: {listing(map(dashed, fixed), 'and')}"] if fixed else []),
         "",

@@ -71,6 +71,7 @@ class Planner:
             batch=config.training.batch,
             world_size=self.cluster.gpus,
             spec=config.plugins.spec,
+            fp8=config.precision.fp8,
         )
 
     def best(self, count: int) -> list[Estimate]:

@@ -20,6 +20,8 @@ from megazero.kernels.selection.backends import torch_kernels
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
 from megazero.models.decoder import build_context, stage_blocks
 from megazero.models.spec import DECODER
+from megazero.optim.matrices import fused_matrices
+from megazero.sharding.spec import MUON_GROUP
 from megazero.pipeline.actions import Schedule
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
@@ -39,6 +41,7 @@ class UnitSize(NamedTuple):
     shard: int
     trainable: bool
     of_experts: bool  # It is held, and sharded, by other ranks than the rest.
+    of_muon: bool
 
 
 Units = tuple[UnitSize, ...]
@@ -56,6 +59,7 @@ class Block(NamedTuple):
     number: int  # Of the first block of its kind.
     units: Units
     linears: tuple[Linear, ...]
+    matrices: tuple[tuple[int, int, int], ...]  # Muon's, whole: short side, long side, how many.
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ class Partitioner:
 
     def __init__(self, config: RunConfig) -> None:
         self.config, self.spec = config, config.plugins.spec
+        # FP8 is priced by formulas, and its layers would refuse some of the layouts that are tried.
+        self._built = replace(config, precision=replace(config.precision, fp8=None))
         self.dtype: torch.dtype = getattr(torch, config.precision.dtype)
         self.layers = cache(self._layers)
         self.stages = cache(self._stages)
@@ -99,9 +105,11 @@ class Partitioner:
 
     def _kind(self, number: int) -> object:
         """Blocks cost the same if they have the same modules, shapes, switches and windows."""
+        model, fp8 = self.config.model, self.config.precision.fp8
+        in_fp8 = fp8 and fp8.covers(number, model.num_layers)
         if self.spec.block is None:
-            return self.config.model.window_of(number), self.config.model.has_experts(number)
-        return tuple(
+            return in_fp8, model.window_of(number), model.has_experts(number)
+        return in_fp8, tuple(
             (
                 (path, type(module)),
                 tuple((p.shape, p.requires_grad) for p in module.parameters(recurse=False)),
@@ -112,7 +120,7 @@ class Partitioner:
         )
 
     def _build(self, own: bool, layout: LayoutConfig, number: int) -> Layer:
-        config = replace(self.config if own else plain(self.config), layout=layout)
+        config = replace(self._built if own else plain(self._built), layout=layout)
         build = build_context(config, FakeTopology(layout), torch_kernels())
         return make_layer(self.spec if own else DECODER, build, number, seed=0)[0]
 
@@ -126,7 +134,8 @@ class Partitioner:
             shapes = defaultdict(list)
             for owner, sharded_params in layer.params_by_bucket.items():
                 for sharded in sharded_params:
-                    key = owner, sharded.param.requires_grad, bool(sharded.spec.own_experts)
+                    spec, trainable = sharded.spec, sharded.param.requires_grad
+                    key = owner, trainable, bool(spec.own_experts), spec.optimizer_group == MUON_GROUP
                     shapes[key].append(tuple(sharded.param.shape))
             flats = {
                 k: FlatLayout(x, 0, expert_shards if k[2] else shards) for k, x in shapes.items()
@@ -139,9 +148,15 @@ class Partitioner:
                 for x in split_linears(layer)
             )
 
+        def matrices(layer: Layer) -> tuple[tuple[int, int, int], ...]:
+            specs = (x.spec for x in layer.sharded_params if x.spec.optimizer_group == MUON_GROUP)
+            found = (x for spec in specs for x in fused_matrices(spec, self.config.optimizer.muon_qkv))
+            counts = Counter((min(x.shape), max(x.shape)) for x in found)
+            return tuple((*sides, count) for sides, count in counts.items())
+
         return Layers(
             units(layer(EMBEDDING)),
-            tuple(Block(n, units(layer(n)), linears(layer(n))) for n in self._examples),
+            tuple(Block(n, units(layer(n)), linears(layer(n)), matrices(layer(n))) for n in self._examples),
             units(layer(self.config.model.num_layers)),
             tuple(layer(EMBEDDING, own=False).sharded_params[0].param.shape),
             *(linear.matrix for linear in linears(layer(0, own=False))),
@@ -164,7 +179,7 @@ class Partitioner:
         return blank_step(replace(self.config, layout=layout, training=training))[0]
 
     def _traced(self, layout: LayoutConfig, number: int, fused: bool) -> Costs:
-        config = replace(self.config, layout=layout)
+        config = replace(self._built, layout=layout)
         return extra_costs(config, number, self._batch(layout.micro_batch_size), fused)
 
 
@@ -199,11 +214,20 @@ class Shares:
             layout.tensor if layout.sequence_parallel else 1
         )
 
-    @property
-    def optimizer_copies(self) -> int:
-        """The fp32 values that the optimizer keeps for a parameter, with a master weight."""
-        optimizer = self.config.optimizer
-        return (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (self.element < 4)
+    def optimizer_bytes(self, unit: UnitSize) -> int:
+        """Of its shard's state, with the master weights."""
+        copies = self.config.optimizer.state_copies(unit.of_muon) + (self.element < 4)
+        return 4 * copies * unit.shard * unit.trainable
+
+    def fp8_bytes(self, number: int) -> float:
+        """Of an element in FP8, with its share of a scale. 0 if that block is not in FP8."""
+        fp8 = self.config.precision.fp8
+        return 33 / 32 if fp8 and fp8.covers(number, self.config.model.num_layers) else 0
+
+    def cast_weight_bytes(self, block: Block) -> int:
+        """Its weights in FP8, plain and transposed."""
+        elements = sum(math.prod(linear.matrix) for linear in block.linears)
+        return int(2 * elements * self.fp8_bytes(block.number))
 
     def _shaping(self, expert: int) -> LayoutConfig:
         """The settings that shape a rank's parameters, on the fewest ranks."""

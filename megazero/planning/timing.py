@@ -7,11 +7,14 @@ from functools import cache
 from megazero.models.assembly import EMBEDDING
 from megazero.pipeline.actions import Compute, Pass
 from megazero.pipeline.simulator import Span, simulate
-from megazero.planning.cluster import Cluster
+from megazero.planning.cluster import FP32_RATE, Cluster
 from megazero.planning.context_costs import context_costs
 from megazero.planning.expert_costs import expert_costs
 from megazero.planning.layer_times import BACKWARD_CALLS, LayerTimes, Passes
+from megazero.planning.muon_costs import muon_costs
 from megazero.planning.shares import Shares, StageShape, Units, UnitSize
+
+_MUON_BYTES = 64  # For an element, in the passes that one fused kernel would not need.
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class TimeModel(LayerTimes):
             gathered = count * shares.element * reads
         scattered = 4 * whole * (1 if shares.gradients_persistent else count)
         summed = sum(2 * self._replicas[u.of_experts].sent(4 * u.shard) for u in units.elements())
+        muon = [unit for unit in units.elements() if unit.of_muon]
+        summed += sum(2 * self._replicas[u.of_experts].sent(4 * u.shard) for u in muon)
         dispatched = sum(
             sum(4 * experts[kind].sent for kind in s.blocks)
             + sum(2 * experts[kind].sent for kind in s.blocks[: shares.recomputed(s)[0]])
@@ -123,8 +128,18 @@ class TimeModel(LayerTimes):
             "context": count * attending,
             "pipeline": messages * shares.activation + tied,
             "expert": count * dispatched,
+            "optimizer": sum(self._to_workers(unit) for unit in muon),
             "data": gathered + scattered + summed,
         }
+
+    def _to_workers(self, unit: UnitSize) -> float:
+        """Muon's bytes, there and back. An average rank keeps its share of them."""
+        shares = self._shares
+        holders = shares.layout.expert_zero_size if unit.of_experts else shares.layout.zero_size
+        replicas = holders * unit.shard / unit.whole
+        staying = replicas / (shares.layout.tensor * shares.layout.zero_size)
+        element = 4 if shares.config.optimizer.muon_fp32 else 2
+        return 2 * element * unit.shard / replicas * (1 - staying)
 
     def _busy(self, rank: int) -> float:
         """What a micro-batch costs a rank."""
@@ -189,11 +204,28 @@ class TimeModel(LayerTimes):
             seconds += self._pipeline.send(4 * shares.layers.embedding[0].shard)
 
         # The norm and the update read the gradient; the update reads and writes the rest.
-        state = 4 * shares.optimizer_copies + shares.element
-        update = self._moving(shard * (8 + 2 * state))
+        state = sum(map(shares.optimizer_bytes, units)) + shard * shares.element
+        update = self._moving(8 * shard + 2 * state)
         if zero.offload_optimizer or zero.offload_param:
-            update = max(update, shard * state / (self._cluster.host_speed * 1e9))
+            update = max(update, state / (self._cluster.host_speed * 1e9))
+        update += self._muon(rank, tuple(unit for unit in units if unit.of_muon))
+        blocks = [shares.layers.blocks[k] for stage in shares.stages_of(rank) for k in stage.blocks]
+        if shares.weights_persistent:  # Otherwise each pass casts them.
+            update += self._moving(2 * sum(map(shares.cast_weight_bytes, blocks)))
         return seconds + self._with_host(update, BACKWARD_CALLS * len(units))
+
+    def _muon(self, rank: int, units: Units) -> float:
+        """Nothing hides any of it."""
+        shares, costs = self._shares, muon_costs(self._shares, rank)
+        if not units:
+            return 0.0
+        layout, exact = shares.layout, shares.config.optimizer.muon_fp32
+        rate = 1.0 if self._cluster.cpu or exact == (shares.element == 4) else FP32_RATE
+        seconds = costs.flops / (self._cluster.teraflops * 1e12 * (rate if exact else 1 / rate))
+        link = self._cluster.all_to_all(layout.tensor * shares.shards, 1)
+        seconds += 2 * link.send(link.sent(costs.elements * (4 if exact else 2)))
+        moved = _MUON_BYTES * sum(unit.shard for unit in units)
+        return seconds + self._sum_replicas(units) + self._moving(moved)
 
     def _sums_tied_table(self, rank: int) -> bool:
         ranks = self._shares.layout.pipeline

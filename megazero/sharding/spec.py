@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megazero.config.axes import EXPERT_DATA, zero_axes
 
-DEFAULT_GROUP = "default"
+DEFAULT_GROUP, MUON_GROUP = "default", "muon"
 
 
 @dataclass(frozen=True)

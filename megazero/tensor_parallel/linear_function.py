@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megazero.kernels.matmul import accumulate_matmul
 from megazero.sharding.parameter import ShardedParam
+from megazero.tensor_parallel.fp8 import Fp8Linear, Fp8Matmuls
 from megazero.tensor_parallel.lora import Adapter
 
 # An operator's arguments cannot be Python objects, so it looks the layer up by its id.
@@ -25,6 +26,7 @@ class ParallelLinear(nn.Module):
         super().__init__()
         self.sharded_params = sharded_params
         self.lora: Adapter | None = None  # With one, the linear's own parameters are frozen.
+        self.fp8: Fp8Matmuls | None = None  # They take the place of its own matmuls.
         _layers[id(self)] = self
         # A tensor, as an int would be a constant of the graph and compile each layer anew.
         self._handle = torch.tensor(id(self), device="cpu")
@@ -50,6 +52,9 @@ class ParallelLinear(nn.Module):
         """
         if torch.compiler.is_compiling():
             return _compiled_linear(x, weight, bias, self._handle, rows, seeds)
+        if self.fp8 is not None:
+            keep = torch.is_grad_enabled() and weight.requires_grad
+            return Fp8Linear.apply(x, weight, bias, self.fp8, keep)
         return _EagerLinear.apply(x, weight, bias, self, seeds)
 
 
@@ -104,7 +109,10 @@ class AccumulatingLinear(torch.autograd.Function):
 def _compiled_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, rows: int, seeds: Tensor | None
 ) -> Tensor:
-    return _layers[int(handle)].matmul(x, weight, bias, seeds)
+    layer = _layers[int(handle)]
+    if layer.fp8 is not None:
+        return layer.fp8.forward(x, weight, bias, keep=False)[0]
+    return layer.matmul(x, weight, bias, seeds)
 
 
 @torch.library.custom_op("megazero::linear_backward", mutates_args=())
@@ -114,6 +122,8 @@ def _compiled_backward(
     layer = _layers[int(handle)]
     if layer.sharded_params[0].deferred is not None:
         grad, x = grad.clone(), x.clone()  # Compiled code reuses these as soon as we return.
+    if layer.fp8 is not None:
+        return layer.fp8.backward(grad, x, weight, biased)
     return layer.matmul_backward(grad, x, weight, biased, seeds)
 
 

@@ -8,12 +8,33 @@ multiplied. `--no-overlap` keeps the cuts and waits at once, so it gives the sam
 
 import functools
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from megazero.kernels.matmul import matmul
+from megazero.kernels import matmul as plain
 from megazero.tensor_parallel.context import TensorParallel
+
+
+class Operand(Protocol):
+    """A weight [inputs, outputs] in a form of its own, such as FP8."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def multiply(self, left: Tensor, bias: Tensor | None, out: Tensor) -> Tensor: ...
+
+
+Weight = Tensor | Operand
+
+
+def _matmul(
+    left: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    if isinstance(weight, Tensor):
+        return plain.matmul(left, weight, bias, out=out)
+    assert out is not None, "only a collective that is cut takes such a weight"
+    return weight.multiply(left, bias, out)
 
 
 class Round(NamedTuple):
@@ -38,7 +59,7 @@ def plan_rounds(rank: int, ranks: int, rounds: int) -> tuple[Round, ...]:
 def gather_matmul(
     parallel: TensorParallel,
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     keep: bool = True,
@@ -46,7 +67,7 @@ def gather_matmul(
     """gather(x) @ weight + bias, and gather(x), which is complete only with `keep`."""
     if not (parallel.rounds and parallel.sequence_parallel):
         gathered = parallel.gather(x)
-        return matmul(gathered, weight, bias), gathered
+        return _matmul(gathered, weight, bias), gathered
     group, rows, x = parallel.group, x.shape[0], x.contiguous()
     plan = plan_rounds(group.rank, group.size, parallel.rounds)
     gathered = x.new_empty((group.size * rows, x.shape[1]))
@@ -57,25 +78,25 @@ def gather_matmul(
     y = x.new_empty((group.size * rows, weight.shape[1]))
     if keep:
         blocks[group.rank].copy_(x)
-    matmul(x, weight, bias, out=y[group.rank * rows : (group.rank + 1) * rows])
+    _matmul(x, weight, bias, out=y[group.rank * rows : (group.rank + 1) * rows])
     for (_, _, spans), arrival in zip(plan, arrivals, strict=True):
         arrival.wait()
         for first, stop in spans:
             span = slice(first * rows, stop * rows)
-            matmul(gathered[span], weight, bias, out=y[span])
+            _matmul(gathered[span], weight, bias, out=y[span])
     return y, gathered
 
 
-def matmul_reduce(parallel: TensorParallel, x: Tensor, weight: Tensor) -> Tensor:
+def matmul_reduce(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
     """This rank's tokens of the sum over the ranks of x @ weight."""
     if not parallel.rounds:
-        return parallel.reduce(matmul(x, weight))
+        return parallel.reduce(_matmul(x, weight))
     if parallel.sequence_parallel:
         return _matmul_reduce_scatter(parallel, x, weight)
     return _matmul_all_reduce(parallel, x, weight)
 
 
-def _matmul_reduce_scatter(parallel: TensorParallel, x: Tensor, weight: Tensor) -> Tensor:
+def _matmul_reduce_scatter(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
     group = parallel.group
     rows, sends = x.shape[0] // group.size, []
     partial = x.new_empty((x.shape[0], weight.shape[1]))
@@ -84,22 +105,22 @@ def _matmul_reduce_scatter(parallel: TensorParallel, x: Tensor, weight: Tensor) 
     for ahead, behind, spans in plan_rounds(group.rank, group.size, parallel.rounds):
         for first, stop in spans:
             span = slice(first * rows, stop * rows)
-            matmul(x[span], weight, out=partial[span])
+            _matmul(x[span], weight, out=partial[span])
         exchange = group.start_exchange(
             {r: outgoing[r] for r in ahead}, {r: incoming[r] for r in behind}
         )
         sends.append(parallel.started(exchange))
-    matmul(x[group.rank * rows : (group.rank + 1) * rows], weight, out=incoming[group.rank])
+    _matmul(x[group.rank * rows : (group.rank + 1) * rows], weight, out=incoming[group.rank])
     for send in sends:
         send.wait()
     return terms.sum(0)  # In fp32, where a ring would round after every rank.
 
 
-def _matmul_all_reduce(parallel: TensorParallel, x: Tensor, weight: Tensor) -> Tensor:
+def _matmul_all_reduce(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
     """Every row needs every rank, so nothing is left to hide the last piece's all-reduce."""
     y, count = x.new_empty((x.shape[0], weight.shape[1])), parallel.rounds + 1
     reductions = [
-        parallel.start_reduce(matmul(rows, weight, out=piece))[1]
+        parallel.start_reduce(_matmul(rows, weight, out=piece))[1]
         for rows, piece in zip(x.chunk(count), y.chunk(count), strict=True)
     ]
     for reduction in reductions:

@@ -119,7 +119,7 @@ def _parameter_bytes(config: RunConfig, ranks: int) -> float:
     """On each of the `ranks` that hold a parameter."""
     zero, optimizer = config.layout.zero, config.optimizer
     element, shards = _element_bytes(config), zero.shards_among(ranks)
-    copies = (2 if optimizer.kind == "adam" else bool(optimizer.momentum)) + (element < 4)
+    copies = optimizer.state_copies(optimizer.kind == "muon") + (element < 4)
     size = 0.0 if zero.offload_param else element / (shards if zero.stage == 3 else 1)
     if not (config.training.skip_train or config.model.lora_rank):
         size += 4 / (shards if zero.stage >= 2 else 1)

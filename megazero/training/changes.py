@@ -45,11 +45,13 @@ NAMES = {
     "precision": {
         "dtype": "the precision (--bf16, --fp16)",
         "loss_scale": "the loss scaling (--loss-scale, --initial-loss-scale)",
+        "fp8": "FP8 (--fp8-format, --fp8-recipe)",
     },
     "training": {"batch": "--global-batch-size", "iterations": "--train-iters"}
     | _labels(TrainingConfig),
     "data": {"seq_length": "--seq-length"} | _labels(DataConfig),
 }
+_OTHER_STATE = ("kind", "muon_skips_router")  # With these, parameters keep other state.
 _DIGESTS = {
     "data": "the data (--data-path, its weights or --split) is not the checkpoint's",
     "tokenizer": "the tokenizer (--tokenizer-type and its files) is not the checkpoint's",
@@ -80,7 +82,7 @@ def name_changes(
             continue
         elif section == "learning_rate" and not checkpointing.override_schedule:
             remedy = "To follow the new schedule, add --override-opt_param-scheduler."
-        elif (section, field) == ("optimizer", "kind") and checkpointing.load_optimizer:
+        elif section == "optimizer" and field in _OTHER_STATE and checkpointing.load_optimizer:
             remedy = "To start the new optimizer afresh, add --no-load-optim."
         if remedy:
             refused[change] = remedy

@@ -49,7 +49,9 @@ class SaveFolder:
         trainer = run.trainer
         self._topology = trainer.topology
         self._inside = run.source is not None and lies_in(run.source, root)
-        self._size = 4 * trainer.parameter_count() * (1 + len(trainer.optimizer.rule.state))
+        optimizer = trainer.config.optimizer
+        copies = 1 + optimizer.state_copies(optimizer.kind == "muon")
+        self._size = 4 * trainer.parameter_count() * copies
         found = on_first_rank(self._topology, f"checking {root}", self._check)
         self._inside, held, self.displaced, aside, self._notices = found
         self.aside = root / _ASIDE / aside

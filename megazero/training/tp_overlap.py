@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 
 from megazero.config.experts import ExpertConfig
+from megazero.config.fp8 import fp8_problems
 from megazero.config.run import RunConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
@@ -80,6 +81,9 @@ def _block_step(
     plain = replace(
         build, config=dense, recompute_attention=False, context_parallel=ContextParallel()
     )
+    if build.fp8:  # Only the widths that the model has were checked.
+        fits = not any(fp8_problems(build.fp8, dense, config.layout, config.data.seq_length))
+        plain = replace(plain, fp8=replace(build.fp8, spared_first=0) if fits else None)
     (block, _), layout = make_layer(DECODER, plain, 0, seed=0), config.layout
     dtype, shape = build.dtype, (layout.micro_batch_size, layout.own_length(config.data.seq_length))
     generator = torch.Generator(device).manual_seed(0)

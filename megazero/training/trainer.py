@@ -18,8 +18,7 @@ from megazero.models.after_step import StepContext
 from megazero.models.decoder import Decoder, build_context, own_stages
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
-from megazero.optim.optimizer import ShardedOptimizer
-from megazero.optim.rules import AdamW, Hyperparameters, MomentumSgd
+from megazero.optim.rules import Hyperparameters
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.engine import PipelineEngine
 from megazero.sharding.boxes import Box, LocalChunk
@@ -27,6 +26,7 @@ from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec, Segment
 from megazero.training.importing import mismatches, open_weights
 from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
+from megazero.training.optimizers import hyperparameters, make_optimizer
 from megazero.training.progress import Progress
 from megazero.training.tp_overlap import choose_rounds, default_rounds
 
@@ -93,6 +93,7 @@ class Trainer:
             document_masks=config.data.reset_attention_mask,
             context_size=layout.context,
             has_past=layout.context > 1 and layout.context_kind == "all_gather",
+            fp8=config.precision.fp8,
         )
         self.kernel_choice = kernel_choice or choose_kernels(
             runtime.kernel_backend,
@@ -118,9 +119,7 @@ class Trainer:
         if runtime.compile:
             self.model.compile()
         self.engine = PipelineEngine(self.model, topology, layout)
-        optimizer = config.optimizer
-        rule = AdamW(kernels) if optimizer.kind == "adam" else MomentumSgd(optimizer.momentum)
-        self.optimizer = ShardedOptimizer(self.engine.state, rule, kernels, optimizer.clip_norm)
+        self.optimizer = make_optimizer(config.optimizer, self.engine.state, kernels)
         self.scaler = LossScaler(config.precision.loss_scale)
         self.progress = Progress()
 
@@ -226,10 +225,5 @@ class Trainer:
     def _hyperparameters(self, sharded: ShardedParam) -> Hyperparameters | None:
         if not sharded.param.requires_grad:
             return None
-        optimizer = self.config.optimizer
-        return {
-            "lr": self._learning_rate(sharded.spec.embedding),
-            "weight_decay": optimizer.weight_decay if sharded.spec.decays else 0.0,
-            "betas": (optimizer.beta1, optimizer.beta2),
-            "eps": optimizer.epsilon,
-        }
+        rate = self._learning_rate(sharded.spec.embedding)
+        return hyperparameters(self.config.optimizer, sharded.spec, rate)

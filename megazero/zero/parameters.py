@@ -74,6 +74,8 @@ class FlatParams:
         """The shards have changed: all-gather a persistent buffer. Nothing may be in flight."""
         if self.persistent:
             assert self.unsharded is not None
+            for sharded in self._sharded_params:
+                sharded.casts = None
             self._gathering = self._group.start_all_gather(self.unsharded, self.shard)
 
     def bind_params(self) -> None:

@@ -97,10 +97,13 @@ _WORKING = {
     ),
     ZERO + "offload_optimizer.device": _DEVICE,
     ZERO + "offload_param.device": _DEVICE,
-    "optimizer.type": choice("Adam", "AdamW", "SGD", "Adagrad"),
+    "optimizer.type": choice("Adam", "AdamW", "SGD", "Adagrad", "Muon"),
     **_under(
         "optimizer.params.",
         lr=FACTOR,
+        muon_lr=FACTOR,
+        adam_lr=FACTOR,
+        ns_method=choice("gram", "standard"),  # Two ways to the same result.
         betas=Kind("", "two numbers from 0 to below 1", _betas),
         eps=DIVISOR,
         weight_decay=FACTOR,

@@ -23,6 +23,8 @@ _OPTIMIZER_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "Adam": _ADAM | {"adam_w_mode": True},
     "AdamW": _ADAM | {"adam_w_mode": True},
     "SGD": {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "weight_decay": 0.0, "nesterov": False},
+    "Muon": dict.fromkeys(("lr", "muon_lr", "adam_lr", "ns_method"))
+    | {"momentum": 0.95, "weight_decay": 0.0, "betas": (0.9, 0.95), "eps": 1e-10},
     "Adagrad": {
         "lr": 1e-2,
         "lr_decay": 0.0,
@@ -44,10 +46,10 @@ _SCHEDULER_KEYS = {
 class EngineOptimizer:
     """`getattr(torch.optim, kind)(parameters, **params)`, with DeepSpeed's defaults filled in.
 
-    DeepSpeed's "Adam" arrives as AdamW unless its adam_w_mode is false.
+    DeepSpeed's "Adam" arrives as AdamW unless its adam_w_mode is false. Its Muon is ours.
     """
 
-    kind: Literal["Adam", "AdamW", "SGD", "Adagrad"]
+    kind: Literal["Adam", "AdamW", "SGD", "Adagrad", "Muon"]
     params: Mapping[str, Any] = field(hash=False)
 
 

@@ -121,6 +121,11 @@ def _optimizer_flags(stated: Stated) -> dict[str, Any]:
     optimizer = read_optimizer(stated)
     if optimizer is None:
         return {}
+    if optimizer.kind == "Muon":
+        raise UsageError(
+            f"{stated.origin}: pretraining's Muon has Megatron's settings; remove optimizer, and "
+            "give --optimizer muon"
+        )
     params = optimizer.params
     coupled = optimizer.kind == "Adam" and params["weight_decay"]
     unusual = ("dampening", "nesterov")

@@ -1,0 +1,29 @@
+"""Switches a block's tensor-parallel linears to FP8."""
+
+from megazero.errors import UsageError
+from megazero.models.block import TransformerBlock
+from megazero.models.context import BuildContext
+from megazero.pipeline.layers import Layer
+from megazero.tensor_parallel.fp8 import Fp8Matmuls
+from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
+
+
+def use_fp8(layer: Layer, build: BuildContext) -> None:
+    """The built-in linears' sizes were checked with the flags. A user's are seen only here."""
+    config, parallel = build.fp8, build.parallel
+    assert config is not None
+    for path, module in layer.module.named_modules(prefix=layer.name):
+        if isinstance(module, TransformerBlock):
+            module.adds_in_matmul = False
+        if not isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            continue
+        spec = module.sharded_params[0].spec
+        edges: list[float] = [*module.weight.shape]
+        if build.tp_size > 1:
+            edges += [segment.length / build.tp_size for segment in spec.segments]
+        if any(edge % config.block for edge in edges):
+            raise UsageError(
+                f"--fp8-recipe {config.recipe} scales blocks of {config.block}, which do not divide "
+                f"{path} of shape {spec.shape} over --tensor-model-parallel-size {build.tp_size}"
+            )
+        module.fp8 = Fp8Matmuls(parallel, module.sharded_params, config, build.kernels.fp8_cast)
