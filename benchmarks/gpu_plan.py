@@ -82,6 +82,7 @@ def plan(gpus: int) -> list[Part]:
         *map(_verified, layouts(min(gpus, _MOST_VERIFIED))),
         Part("kernels beside PyTorch's", "benchmarks.kernel_bench", seconds=90),
         Part("GPT 1.3B, bf16", "benchmarks.step_bench", seconds=120),
+        Part("Llama 3 8B's blocks in FP8", "benchmarks.fp8_bench", seconds=60),
     ]
     if (tensor := math.gcd(gpus, GPT_1_3B.heads)) > 1:
         parts.append(_timed(Layout(tensor, data=gpus // tensor)))

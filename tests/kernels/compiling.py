@@ -2,6 +2,7 @@
 
 import torch
 
+from megazero.kernels.fp8 import E4M3, E5M2
 from megazero.kernels.interface import GEGLU_FORMS, AttentionOptions
 from megazero.kernels.selection.backends import triton_kernels
 from megazero.kernels.selection.probes import probes
@@ -35,6 +36,7 @@ ATTENTION_CASES += [
     ("sm_90", (128, BF16, True, 0.0, False, 1024, 50.0)),
 ]
 CASES = [*ATTENTION_CASES, *((target, None) for target in TARGETS)]
+FP8 = ["sm_90", "sm_100"]
 
 
 def launch_attention(size, dtype, documents, dropout, tma=False, window=None, softcap=None):
@@ -68,9 +70,14 @@ def launch_the_rest():
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
 
 
+def launch_casts():
+    for scaling, dtype in (("1x128", E5M2), ("128x128", E4M3), ("1x32", E4M3)):
+        triton_kernels().fp8_cast(torch.empty(4096, 4096, dtype=BF16), dtype, scaling, True, True)
+
+
 def compile_cases():
     compiled = {}
     for target, case in CASES:
         launch = launch_the_rest if case is None else lambda case=case: launch_attention(*case)
         compiled[target, case] = compile_launches(target, launch)
-    return compiled
+    return compiled | {(target, "fp8"): compile_launches(target, launch_casts) for target in FP8}

@@ -175,8 +175,10 @@ def train_plainly(model, optimizer="adam", steps=2, clip=1.0, loss_of=None, name
     ]
     if optimizer == "adam":
         update = torch.optim.AdamW(groups, lr=0.01, eps=1e-3)
-    else:
+    elif optimizer == "sgd":
         update = torch.optim.SGD(groups, lr=0.01, momentum=0.9)
+    else:
+        update = optimizer
     results = []
     for step in range(steps):
         loss = loss_of(step) if loss_of else masked_loss(model, *global_batch(step))

@@ -10,6 +10,8 @@ int cublasCreate_v2(void** handle) {
 
 int cublasLtCreate(void** handle) { return cublasCreate_v2(handle); }
 
+size_t cublasLtGetVersion(void) { return 130100; }
+
 int cublasLtMatmulAlgoGetHeuristic(void* handle, void* operation, void* a, void* b, void* c, void* d,
                                    void* preference, int wanted, void* algorithms, int* found) {
   *found = 1;

@@ -1,0 +1,93 @@
+"""torch.optim.Muon and the JSON's Muon, beside torch.optim in one process."""
+
+import copy
+
+import torch
+from torch import nn
+
+from tests.engine.support import (
+    CLIP,
+    OFFLOAD_OPTIMIZER,
+    STAGES,
+    Routed,
+    assert_same,
+    on_ranks,
+    own_route,
+    same_route,
+    settings,
+    start,
+    train,
+)
+
+MUON = {"lr": 0.02, "weight_decay": 0.1, "momentum": 0.8}
+
+
+def matrices(model):
+    return [param for param in model.parameters() if param.dim() == 2]
+
+
+def assert_follows(engine, plain, optimizers, loss_of):
+    """In bf16, rounding in a gradient moves the update by a few percent of its size."""
+    first, ranks = copy.deepcopy(plain.state_dict()), engine.topology.data.size
+    got = train(engine, loss_of)
+    for step in range(3):
+        losses = [loss_of(plain, step, micro, rank) for micro in range(2) for rank in range(ranks)]
+        (sum(losses) / len(losses)).backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), CLIP)
+        for optimizer in optimizers:
+            optimizer.step()
+        plain.zero_grad()
+    for name, want in plain.state_dict().items():
+        assert (got[name] - want).norm() <= 0.05 * (want - first[name]).norm(), name
+
+
+def some_unused(model, step, micro, rank):
+    return own_route(model, step, micro, rank) if step != 1 else model(torch.ones(4, 12), [rank % 2])
+
+
+@on_ranks(3)
+def test_pytorchs_muon_runs_at_every_stage(topology):
+    def make(model):
+        first, *rest = matrices(model)
+        own = {"params": [first], "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}
+        return torch.optim.Muon([own, {"params": rest}], **MUON)
+
+    for stage in STAGES:
+        model, plain = Routed(), Routed()
+        config = settings(stage, zero=OFFLOAD_OPTIMIZER if stage == 2 else None)
+        engine = start(model, config, topology, optimizer=make(model))
+        assert_follows(engine, plain, [make(plain)], some_unused)
+
+
+class Embedded(Routed):
+    def __init__(self):
+        super().__init__()
+        self.embed_shift = nn.Parameter(torch.ones(1, 12))
+
+    def forward(self, x):
+        return super().forward(x + self.embed_shift)
+
+
+JSON = {"type": "Muon", "params": MUON | {"adam_lr": 0.003, "eps": 1e-3, "ns_method": "gram"}}
+
+
+@on_ranks(2)
+def test_the_jsons_muon_leaves_vectors_and_embeddings_to_adamw(topology):
+    for stage in STAGES:
+        plain = Embedded()
+        rest = [plain.embed_shift, *(param for param in plain.parameters() if param.dim() == 1)]
+        optimizers = [
+            torch.optim.Muon(matrices(plain)[1:], **MUON),
+            torch.optim.AdamW(rest, 0.003, (0.9, 0.95), 1e-3, 0.1),
+        ]
+        engine = start(Embedded(), settings(stage, optimizer=JSON), topology)
+        assert_follows(engine, plain, optimizers, same_route)
+
+
+@on_ranks(2)
+def test_it_resumes_bit_for_bit(topology, tmp_path):
+    first, second = (start(Embedded(), settings(3, optimizer=JSON), topology) for _ in range(2))
+    train(first)
+    first.save_checkpoint(tmp_path)
+    second.load_checkpoint(tmp_path)
+    assert_same(train(second), train(first))

@@ -1,0 +1,152 @@
+"""FP8 rounds the same blocks in every layout."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from megazero.config.fp8 import Fp8Config
+from megazero.diagnostics.verify import observed_step
+from megazero.kernels.selection.backends import torch_kernels
+from megazero.sharding.spec import Segment
+from megazero.tensor_parallel import fp8
+from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
+from tests.config.runs import parse, refusal
+from tests.kernels.test_fp8 import rounded
+from tests.models.commands import lines_of, run
+from tests.ranks import run_ranks
+from tests.training.harness import (
+    GPT,
+    LLAMA,
+    RUN,
+    assert_identical,
+    gradient_error,
+    layout,
+    make_trainer,
+    own_batches,
+    train,
+    train_each,
+)
+
+SIZES = (
+    "--num-layers 2 --hidden-size 128 --num-attention-heads 4 --kv-channels 128 --seq-length 128 "
+    "--ffn-hidden-size 256 --max-position-embeddings 512 --global-batch-size 4 --init-method-std 0.03"
+)
+SMALL = f"{LLAMA} {SIZES} --num-query-groups 2"
+BLOCKWISE = "--fp8-format e4m3 --fp8-recipe blockwise"
+MX = "--fp8-format hybrid --fp8-recipe mxfp8"
+SEQUENCE = layout(tp=2, sp=True)
+
+
+@functools.cache
+def alone(flags):
+    return run_ranks(1, train, f"{flags} --micro-batch-size 4")[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "ranks", "layouts"),
+    [
+        (
+            SMALL,
+            BLOCKWISE,
+            2,
+            [
+                SEQUENCE,
+                f"{layout(tp=2)} --recompute-granularity full --micro-batch-size 2",
+                f"{layout(zero=3)} --offload-param",
+                f"{layout(pp=2)} --pipeline-schedule zero-bubble",
+            ],
+        ),
+        (
+            f"{GPT} {SIZES} --kv-channels 32",
+            MX,
+            4,
+            [
+                f"{layout(2, 2, sp=True)} --pipeline-schedule zero-bubble",
+                f"{layout(tp=2, zero=2)} --cp 2",
+            ],
+        ),
+        (f"{SMALL} --num-experts 4 --moe-router-topk 4", f"{MX} --no-fp8-wgrad", 4, [f"{SEQUENCE} --ep 2"]),
+    ],
+    ids=["blockwise", "mxfp8", "experts, 16-bit wgrad"],
+)
+def test_a_layout_errs_at_most_twice_as_much_as_one_process(model, recipe, ranks, layouts):
+    exact, rounding = alone(model), gradient_error(alone(f"{model} --bf16"), alone(model))
+    flags = f"{model} --bf16 {recipe}"
+    allowed = gradient_error(alone(flags), exact)
+    assert 2 * rounding < allowed < 0.2 * exact[-1].norm
+    for steps in run_ranks(ranks, train_each, *(f"{flags} {each}" for each in layouts))[0]:
+        assert gradient_error(steps, exact) <= 2 * allowed
+
+
+def same_bits(flags):
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # It traces the same.
+    return train_each(flags, f"{flags} --recompute-granularity full --zero-stage 3", f"{flags} --compile")
+
+
+def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too():
+    flags = f"{SMALL} {BLOCKWISE} --micro-batch-size 2"
+    kept, cast_again, compiled = run_ranks(2, same_bits, flags)[0]
+    assert_identical(cast_again, kept)
+    assert gradient_error(compiled, kept) < gradient_error(kept, alone(SMALL)) / 2
+
+
+def counts(flags):
+    matmuls, weights, multiply, quantize = [], [], fp8.scaled_matmul, fp8.quantize
+    fp8.scaled_matmul = lambda *given: matmuls.append(1) or multiply(*given)
+    fp8.quantize = lambda *given: weights.append(given[3] == "128x128") or quantize(*given)
+    trainer = make_trainer(flags)
+    for step in range(2):
+        trainer.step(own_batches(trainer, step))
+    return len(matmuls), sum(weights)
+
+
+def test_the_spared_layers_have_no_fp8_and_weights_are_cast_once_a_step():
+    flags = f"{SMALL} {BLOCKWISE} --num-layers 5 --first-last-layers-bf16 --micro-batch-size 2"
+    steps, micro_batches, layers = 2, 2, 2
+    (found,) = run_ranks(1, counts, f"{flags} --num-layers-at-end-in-bf16 2")
+    assert found == (steps * micro_batches * layers * 12, steps * layers * 4)
+
+
+def first_step(flags):
+    trainer = make_trainer(flags)
+    return trainer.step(own_batches(trainer, 0)).skipped
+
+
+def test_an_overflow_in_fp16_still_skips_the_step():
+    flags = f"{SMALL} {BLOCKWISE} --fp16 --micro-batch-size 4 --initial-loss-scale"
+    assert [run_ranks(1, first_step, f"{flags} {x}")[0] for x in (2**8, 2**40)] == [False, True]
+
+
+def test_a_resume_switches_it_on_and_off_and_verify_passes(tmp_path):
+    flags = f"pretrain {RUN} {SMALL} --bf16 --train-iters 6 --lr 1e-3 --eval-iters 1"
+    run(tmp_path, f"{flags} --metrics-file whole")
+    flags += " --save out --load out --metrics-file parts --exit-interval 2"
+    output = run(tmp_path, flags, f"{flags} {BLOCKWISE}", flags)
+    assert "FP8 (--fp8-format, --fp8-recipe) is off" in output
+    whole, parts = ([x["loss"] for x in lines_of(tmp_path / name)] for name in ("whole", "parts"))
+    assert whole[:2] == parts[:2] and whole[2] != parts[2]
+    assert parts == pytest.approx(whole, rel=0.01)
+    checked = run(tmp_path, f"verify {SMALL} --bf16 {MX} {SEQUENCE} --save .", ranks=2)
+    assert "in bfloat16 with FP8" in checked and "computes what one process does" in checked
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem", "remedy"),
+    [
+        ("--tp 4 --nproc 4", "would cut one in the keys' width of 256", "tensor-model-parallel-size 2"),
+        ("--seq-length 64", "do not divide --micro-batch-size 1 x", "--micro-batch-size 2"),
+        ("--cp 2", "--context-parallel-size 2 would cut one", "a multiple of 512"),
+        ("--hidden-size 192", "do not divide --hidden-size of 192", "leave FP8 out"),
+    ],
+)
+def test_a_layout_that_would_cut_a_block_is_refused_with_one_that_does_not(flags, problem, remedy):
+    message = refusal(f"{RUN} {SMALL} {BLOCKWISE} {flags}")
+    assert problem in message and remedy in message
+
+
+def test_a_recipe_that_would_follow_the_layout_runs_as_blockwise():
+    parsed = parse(f"{RUN} {SMALL} --fp8-format hybrid")
+    assert parsed.config.precision.fp8 == Fp8Config("blockwise", "hybrid")
+    assert any("delayed runs as blockwise" in notice for notice in parsed.notices)
