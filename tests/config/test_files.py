@@ -87,7 +87,7 @@ def test_yaml_does_not_guess_types(write):
         ("a.yaml", "swiglu: [false]", "swiglu must be true or false"),
         ("a.json", '{"num_layers": true}', "num_layers must be a whole number"),
         ("a.yaml", "lr: 0,001", "lr must be a number"),
-        ("a.yaml", "fp8_format: hybrid", "fp8_format is refused"),
+        ("a.yaml", "fp4_format: e2m1", "fp4_format is refused"),
         ("a.yaml", "config: b.yaml", "pass it as --config"),
         ("a.yaml", "- seed", "expected keys with values"),
         ("a.yaml", "seed: 1\n\ttp: 2", "line 2 is not valid YAML"),

@@ -29,6 +29,8 @@ BIAS = f"{SIGMOID} --moe-router-enable-expert-bias"
 SHARED = f"{MOE} --moe-shared-expert-intermediate-size 8"
 AUX = f"{MOE} --moe-aux-loss-coeff 0.5"
 MLA = "--multi-latent-attention"
+MUON, FP8 = "--optimizer muon", "--hidden-size 384 --seq-length 128 --fp8-format e4m3"
+ENDS = f"{FP8} --num-layers 8 --first-last-layers-bf16"
 BPE = "--vocab-file v --merge-file m"
 
 # The flag with a value, the field that it decides, that field's value, and flags that it needs.
@@ -203,6 +205,23 @@ EFFECTS = [
     ("--adam-beta2 0.95", "optimizer.beta2", 0.95),
     ("--adam-eps 1e-6", "optimizer.epsilon", 1e-6),
     ("--sgd-momentum 0", "optimizer.momentum", 0, "--optimizer sgd"),
+    ("--muon-momentum 0.5", "optimizer.muon_momentum", 0.5, MUON),
+    ("--muon-nesterov", "optimizer.muon_nesterov", True, MUON),
+    ("--muon-num-ns-steps 3", "optimizer.muon_steps", 3, MUON),
+    ("--muon-coefficient-type simple", "optimizer.muon_coefficients", "simple", MUON),
+    ("--muon-scale-mode unit_rms_norm", "optimizer.muon_scale", "unit_rms_norm", MUON),
+    ("--muon-extra-scale-factor 0.2", "optimizer.muon_extra_scale", 0.2, MUON),
+    ("--muon-no-split-qkv", "optimizer.muon_qkv", "whole", MUON),
+    ("--muon-split-qkv-per-head", "optimizer.muon_qkv", "heads", MUON),
+    ("--moe-router-skip-muon", "optimizer.muon_skips_router", True, f"{MUON} {MOE}"),
+    ("--muon-fp32", "optimizer.muon_fp32", True, MUON),
+    ("--fp8-format hybrid", "precision.fp8.format", "hybrid", FP8),
+    ("--fp8-recipe mxfp8", "precision.fp8.block", 32, FP8),
+    ("--no-fp8-wgrad", "precision.fp8.wgrad", False, FP8),
+    ("--fp8-wgrad", "precision.fp8.wgrad", True, f"{FP8} --no-fp8-wgrad"),
+    ("--first-last-layers-bf16", "precision.fp8.spared_last", 1, f"{FP8} --num-layers 3"),
+    ("--num-layers-at-start-in-bf16 2", "precision.fp8.spared_first", 2, ENDS),
+    ("--num-layers-at-end-in-bf16 0", "precision.fp8.spared_last", 0, ENDS),
     ("--clip-grad 0", "optimizer.clip_norm", 0),
     ("--lr 0.5", "learning_rate.peak", 0.5),
     ("--min-lr 1e-3", "learning_rate.floor", 1e-3),
@@ -423,12 +442,12 @@ def test_last_value_wins_in_any_spelling():
 
 def test_all_problems_come_in_one_error():
     message = refusal(
-        "--recompute-granularty full --fp8-format hybrid --lr fast --seed --bf16 --fp16 --tp 8"
+        "--recompute-granularty full --fp4-format e2m1 --lr fast --seed --bf16 --fp16 --tp 8"
     )
     for problem in (
         "6 problems",
         "unknown flag --recompute-granularty; did you mean --recompute-granularity?",
-        "--fp8-format is refused",
+        "--fp4-format is refused",
         "--lr must be a number of at least 0, not 'fast'",
         "--seed needs a value",
         "--bf16 and --fp16 exclude each other",

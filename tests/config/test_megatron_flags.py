@@ -117,11 +117,11 @@ def test_optimizer_instances_divide_the_replicas():
 @pytest.mark.parametrize(
     ("flag", "advice"),
     [
-        ("--no-fp8-wgrad", "use --bf16"),
+        ("--fp4-format e2m1", "use --bf16"),
         ("--moe-token-dropping", "no token is ever dropped"),
         ("--softmax-type learnable", "has a plain softmax"),
         ("--cpu-offloading-num-layers 2", "--recompute-granularity"),
-        ("--muon-momentum 0.9", "--optimizer adam"),
+        ("--lion-beta1 0.9", "--optimizer adam"),
         ("--use-checkpoint-args", "settings.json"),
         ("--rl-use-sequence-packing", "no reinforcement learning"),
         ("--exit-signal SIGUSR2", "send one of them"),

@@ -80,6 +80,7 @@ def test_memory_grows_with_the_sequence_and_not_with_its_square(backend):
         "--tp 4 --sequence-parallel --zero-stage 2 --recompute-granularity full",
         "--pp 2 --pipeline-schedule interleaved --zero-stage 1 --zero-shard-size 2",
         "--zero-stage 3 --num-layers 40",
+        "--tp 2 --zero-stage 1 --optimizer muon --num-layers 8",
     ],
 )
 def test_the_plan_counts_the_bytes_that_a_dry_run_sends(layout):

@@ -10,6 +10,7 @@ from tests.kernels.compiling import (
     BF16,
     CASES,
     EXACT,
+    FP8,
     FP32,
     TMA_CASES,
     compile_cases,
@@ -41,7 +42,16 @@ def test_every_kernel_is_among_those_compiled(compiled, target, pytestconfig):
     launched = set()
     for file in (pytestconfig.rootpath / "kernels").glob("*_triton.py"):
         launched |= set(re.findall(r"\blaunch(?:_tiles)?\(\s*(_\w+)", file.read_text()))
-    assert {kernel.name for kernel in compiled[target, None]} == launched
+    assert {kernel.name for kernel in compiled[target, None]} == launched - {"_cast"}
+
+
+@pytest.mark.parametrize("target", FP8)
+def test_the_fp8_cast_rounds_in_hardware_and_moves_16_bytes_at_a_time(compiled, target):
+    assert len(compiled[target, "fp8"]) == 3
+    for kernel in compiled[target, "fp8"]:
+        assert not kernel.stack_bytes and kernel.shared_bytes <= 64 * 1024
+        assert re.search(r"cvt\.rn\.satfinite\.e[45]m[32]x2\.f32", kernel.assembly)
+        assert all(re.search(rf"{x}\.global\S*\.v4\.b32", kernel.assembly) for x in ("ld", "st"))
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,9 @@ LARGE = {
         512,
         511,
     ),
+    "8B, FP8": (f"{LLAMA3_8B} --zero-stage 1 --fp8-format e4m3 --first-last-layers-bf16", 64, 0),
+    "70B, FP8": (f"{LLAMA3} --zero-stage 3 --fp8-format e4m3 --global-batch-size 64", 512, 0),
+    "8B, Muon": (f"{LLAMA3_8B} --zero-stage 1 --optimizer muon --seq-length 128", 64, 0),
     "8B, ZeRO-3": (f"{LLAMA3_8B} --zero-stage 3 {FULL}", 64, 5),
     "8B, offloaded": (f"{LLAMA3_8B} --zero-stage 3 --offload-optimizer --offload-param", 64, 5),
     "8B, PyTorch's on documents": (

@@ -108,6 +108,16 @@ def test_the_shipped_topologies_are_the_plans_first_choices(topology):
     assert configured(shipped, gpus).layout == best.layout
 
 
+def test_fp8_is_planned_faster_than_bf16_and_muon_a_little_slower_than_adamw():
+    def seconds(flags):
+        search = planner(f"--global-batch-size 64 --zero-stage 1 {flags}", 8)
+        return search.estimate(search.request.layout(ONE_RANK | {"data": 8})).timing.seconds
+
+    assert 1.1 < seconds("") / seconds("--fp8-format e4m3") < 1.5
+    assert 1 < seconds("--optimizer muon") / seconds("") < 1.1
+    assert seconds("--optimizer muon --muon-fp32") > 1.1 * seconds("")
+
+
 def test_cutting_is_planned_where_it_hides_more_than_it_costs_the_host():
     def seconds(flags, **figures):
         search = planner(f"--global-batch-size 8 --sequence-parallel {flags}", 8, **figures)
