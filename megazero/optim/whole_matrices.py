@@ -93,7 +93,7 @@ class WholeMatrices:
         self._group = topology.flatten("optimizer", axes, own_communicator=True)
         self._ranks = next(x for x in topology.grid.lines(*axes) if topology.world.rank in x)
         self._places: dict[tuple[str, ...], list[_Place]] = {}
-        self._tasks: tuple[Task, ...] = ()
+        self._plan(())
 
     def transform(self, tasks: tuple[Task, ...]) -> None:
         """Collective. Replaces these parameters' gradients."""
@@ -154,9 +154,11 @@ class WholeMatrices:
 
     def _plan(self, tasks: tuple[Task, ...]) -> None:
         by_task = [self._matrices_of(task.unit.specs[task.number]) for task in tasks]
-        self._tasks, self._matrices = tasks, [matrix for own in by_task for matrix in own]
+        self._tasks: tuple[Task, ...] = tasks
+        self._matrices: list[Matrix] = [matrix for own in by_task for matrix in own]
         shares = share_out([matrix.shape for matrix in self._matrices], self._group.size)
-        self._rounds = [_Round() for _ in range(max((turn + 1 for _, turn in shares), default=0))]
+        count = max((turn + 1 for _, turn in shares), default=0)
+        self._rounds: list[_Round] = [_Round() for _ in range(count)]
         self._foreign: list[Tensor] = []  # What other replicas work on.
         numbers, rank = iter(range(len(shares))), self._group.rank
         for task, matrices in zip(tasks, by_task, strict=True):
