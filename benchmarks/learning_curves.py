@@ -1,7 +1,7 @@
 """The manual's pictures of one run, on the text that ships with Python. It needs matplotlib.
 
-    python -m benchmarks.learning_curves docs/learning-curves.png
-    python -m benchmarks.learning_curves --methods docs/fp8-and-muon.png
+python -m benchmarks.learning_curves docs/learning-curves.png
+python -m benchmarks.learning_curves --methods docs/fp8-and-muon.png
 """
 
 import argparse

@@ -4,7 +4,11 @@ from benchmarks.compare import print_header, print_row
 from benchmarks.jobs import Megazero, median_seconds, stepping, take_turns
 from benchmarks.workloads import WORKLOADS
 
-OPTIMIZERS = {"AdamW": "", "Muon": "--optimizer muon", "Muon in fp32": "--optimizer muon --muon-fp32"}
+OPTIMIZERS = {
+    "AdamW": "",
+    "Muon": "--optimizer muon",
+    "Muon in fp32": "--optimizer muon --muon-fp32",
+}
 
 
 def main() -> None:

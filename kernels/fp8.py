@@ -22,22 +22,16 @@ from megazero.kernels.interface import Fp8Cast, Scaling
 from megazero.kernels.matmul import matmul
 
 TILE = 128
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-TOP_EXPONENT = {E4M3: 8, E5M2: 15}  # The largest value is 1.75 times 2 to this.
+E4M3 = torch.float8_e4m3fn  # With scales by blocks, PyTorch multiplies no other type.
+TOP_EXPONENT = 8  # Its largest value is 1.75 times 2 to this.
 # In the bits of an fp32. Adding the last carries into the exponent from above 1.75.
 MAGNITUDE, INFINITY, NAN, ABOVE_LARGEST = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 0x1FFFFF
 NAN_EXPONENT = 255
 
 
-Form = tuple[torch.dtype, Scaling]
-
-
-def forms(config: Fp8Config) -> tuple[Form, Form, Form]:
-    """Of a linear's input, its weight, and its output's gradient."""
-    gradients = E5M2 if config.format == "hybrid" else E4M3
-    if config.recipe == "mxfp8":
-        return (E4M3, "1x32"), (E4M3, "1x32"), (gradients, "1x32")
-    return (E4M3, "1x128"), (E4M3, "128x128"), (gradients, "1x128")
+def scalings(config: Fp8Config) -> tuple[Scaling, Scaling]:
+    """Of an activation or a gradient, and of a weight."""
+    return ("1x32", "1x32") if config.recipe == "mxfp8" else ("1x128", "128x128")
 
 
 class Quantized(NamedTuple):
@@ -59,19 +53,17 @@ class Quantized(NamedTuple):
 
 
 def quantize(
-    cast: Fp8Cast, x: Tensor, dtype: torch.dtype, scaling: Scaling, plain: bool, transposed: bool
+    cast: Fp8Cast, x: Tensor, scaling: Scaling, plain: bool, transposed: bool
 ) -> list[Quantized]:
     """Of x and of x.T, those that are asked for."""
-    results = cast(x.detach(), dtype, scaling, plain, transposed)
+    results = cast(x.detach(), scaling, plain, transposed)
     pairs = zip(results[::2], results[1::2], strict=True)
-    return [Quantized(values.view(dtype), scales, scaling) for values, scales in pairs]
+    return [Quantized(values.view(E4M3), scales, scaling) for values, scales in pairs]
 
 
-def fp8_cast(
-    x: Tensor, dtype: torch.dtype, scaling: Scaling, plain: bool, transposed: bool
-) -> tuple[Tensor, ...]:
+def fp8_cast(x: Tensor, scaling: Scaling, plain: bool, transposed: bool) -> tuple[Tensor, ...]:
     wanted = [x] * plain + [x.T] * transposed
-    return tuple(result for matrix in wanted for result in _cast(matrix, dtype, scaling))
+    return tuple(result for matrix in wanted for result in _cast(matrix, scaling))
 
 
 def scaled_matmul(
@@ -84,7 +76,7 @@ def scaled_matmul(
     torch.ops.aten._scaled_mm_v2.out(
         left.values, right.values.T, *_scales(left), *_scales(right), fused, out.dtype, out=out
     )
-    return out if bias is fused else out.add_(bias)
+    return out if bias is None or bias is fused else out.add_(bias)
 
 
 def exact_matmul(left: Quantized, right: Quantized, out: Tensor, bias: Tensor | None) -> Tensor:
@@ -110,17 +102,17 @@ def _power_of_two(exponents: Tensor, *, inverse: bool = False) -> Tensor:
     return bits.masked_fill_(exponents == NAN_EXPONENT, NAN).view(torch.float32)
 
 
-def _cast(x: Tensor, dtype: torch.dtype, scaling: Scaling) -> tuple[Tensor, Tensor]:
+def _cast(x: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     rows, inner = x.shape
     padded = F.pad(x.float(), (0, -inner % TILE, 0, -rows % TILE)).contiguous()
     blocks = padded.unflatten(1, (-1, _block(scaling)))
     largest = (blocks.view(torch.int32) & MAGNITUDE).amax(2)  # As integers, NaN is the largest.
     if scaling == "128x128":
         largest = largest.unflatten(0, (-1, TILE)).amax(1).repeat_interleave(TILE, 0)
-    exponents = (((largest + ABOVE_LARGEST) >> 23) - TOP_EXPONENT[dtype]).clamp_(min=1)
+    exponents = (((largest + ABOVE_LARGEST) >> 23) - TOP_EXPONENT).clamp_(min=1)
     exponents.masked_fill_(largest >= INFINITY, NAN_EXPONENT)
     scaled = blocks * _power_of_two(exponents, inverse=True)[..., None]
-    values = scaled.flatten(1)[:rows, :inner].to(dtype).contiguous().view(torch.uint8)
+    values = scaled.flatten(1)[:rows, :inner].to(E4M3).contiguous().view(torch.uint8)
     if scaling == "1x128":
         return values, _power_of_two(exponents[:rows]).T.contiguous()
     if scaling == "128x128":

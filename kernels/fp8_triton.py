@@ -13,6 +13,7 @@ TILE = tl.constexpr(reference.TILE)
 MAGNITUDE, INFINITY = tl.constexpr(reference.MAGNITUDE), tl.constexpr(reference.INFINITY)
 NAN, NAN_EXPONENT = tl.constexpr(reference.NAN), tl.constexpr(reference.NAN_EXPONENT)
 ABOVE_LARGEST = tl.constexpr(reference.ABOVE_LARGEST)
+TOP_EXPONENT = tl.constexpr(reference.TOP_EXPONENT)
 
 
 @triton.jit
@@ -29,7 +30,6 @@ def _write_tile(
     across: tl.tensor,
     rows: tl.tensor,
     inner: tl.tensor,
-    TOP: tl.constexpr,
     BLOCK: tl.constexpr,
     SQUARE: tl.constexpr,
 ) -> None:
@@ -39,9 +39,9 @@ def _write_tile(
     if SQUARE:
         largest = tl.maximum(largest, tl.max(largest))
     finite = largest < INFINITY
-    exponents = tl.maximum(((largest + ABOVE_LARGEST) >> 23) - TOP, 1)
+    exponents = tl.maximum(((largest + ABOVE_LARGEST) >> 23) - TOP_EXPONENT, 1)
     scaled = tl.reshape(blocks * _power_of_two(254 - exponents, finite)[:, :, None], (TILE, TILE))
-    rounded = scaled.to(tl.float8e4nv) if TOP == 8 else scaled.to(tl.float8e5)
+    rounded = scaled.to(tl.float8e4nv)
     within, tiles = tl.arange(0, TILE)[:, None], tl.cdiv(inner, TILE)
     row, column = down * TILE + within, across * TILE + tl.arange(0, TILE)[None, :]
     exists = (row < rows) & (column < inner)
@@ -66,7 +66,6 @@ def _cast(
     transposed_scales: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    TOP: tl.constexpr,
     BLOCK: tl.constexpr,
     SQUARE: tl.constexpr,
 ) -> None:
@@ -75,10 +74,10 @@ def _cast(
     column = across * TILE + tl.arange(0, TILE)[None, :]
     x = tl.load(source + row * width + column, (row < rows) & (column < width), other=0.0)
     if plain is not None:
-        _write_tile(x, plain, plain_scales, down, across, rows, width, TOP, BLOCK, SQUARE)
+        _write_tile(x, plain, plain_scales, down, across, rows, width, BLOCK, SQUARE)
     if transposed is not None:
         x = tl.trans(x)
-        _write_tile(x, transposed, transposed_scales, across, down, width, rows, TOP, BLOCK, SQUARE)
+        _write_tile(x, transposed, transposed_scales, across, down, width, rows, BLOCK, SQUARE)
 
 
 def _buffers(like: Tensor, rows: int, inner: int, scaling: Scaling) -> tuple[Tensor, Tensor]:
@@ -92,9 +91,7 @@ def _buffers(like: Tensor, rows: int, inner: int, scaling: Scaling) -> tuple[Ten
     return values, make((down, across + -across % 4), dtype=torch.float32)
 
 
-def fp8_cast(
-    x: Tensor, dtype: torch.dtype, scaling: Scaling, plain: bool, transposed: bool
-) -> tuple[Tensor, ...]:
+def fp8_cast(x: Tensor, scaling: Scaling, plain: bool, transposed: bool) -> tuple[Tensor, ...]:
     rows, width = x.shape
     first = _buffers(x, rows, width, scaling) if plain else (None, None)
     second = _buffers(x, width, rows, scaling) if transposed else (None, None)
@@ -103,7 +100,6 @@ def fp8_cast(
         x.device,
         ceil_div(rows, TILE.value) * ceil_div(width, TILE.value),
         *(x.contiguous(), *first, *second, rows, width),
-        TOP=reference.TOP_EXPONENT[dtype],
         BLOCK=32 if scaling == "1x32" else TILE.value,
         SQUARE=scaling == "128x128",
         num_warps=8,

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 
@@ -152,7 +151,7 @@ Scaling = Literal["1x128", "128x128", "1x32"]  # The block of a matrix that shar
 
 class Fp8Cast(Protocol):
     def __call__(
-        self, x: Tensor, dtype: torch.dtype, scaling: Scaling, plain: bool, transposed: bool
+        self, x: Tensor, scaling: Scaling, plain: bool, transposed: bool
     ) -> tuple[Tensor, ...]:
         """The bytes and the scales of the matrix x if `plain`, then those of x.T if `transposed`.
 

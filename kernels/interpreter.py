@@ -63,10 +63,9 @@ def _true_rounding() -> Iterator[None]:
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def to_fp8(x: Any, dtype: Any, rounding: Any) -> Any:
-        if not dtype.scalar.is_fp8():
+        if not dtype.scalar.is_fp8e4nv():
             return plain_to_fp8(x, dtype, rounding)
-        kind = torch.float8_e4m3fn if dtype.scalar.is_fp8e4nv() else torch.float8_e5m2
-        rounded = torch.from_numpy(x.data.copy()).to(kind)
+        rounded = torch.from_numpy(x.data.copy()).to(torch.float8_e4m3fn)
         return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), dtype.scalar)
 
     with (

@@ -23,7 +23,8 @@ def use_fp8(layer: Layer, build: BuildContext) -> None:
             edges += [segment.length / build.tp_size for segment in spec.segments]
         if any(edge % config.block for edge in edges):
             raise UsageError(
-                f"--fp8-recipe {config.recipe} scales blocks of {config.block}, which do not divide "
-                f"{path} of shape {spec.shape} over --tensor-model-parallel-size {build.tp_size}"
+                f"--fp8-recipe {config.recipe} scales blocks of {config.block}, which do not "
+                f"divide {path} of shape {spec.shape} over --tensor-model-parallel-size "
+                f"{build.tp_size}"
             )
         module.fp8 = Fp8Matmuls(parallel, module.sharded_params, config, build.kernels.fp8_cast)

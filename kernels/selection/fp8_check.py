@@ -6,6 +6,7 @@ from megazero.config.fp8 import Fp8Config
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
 from megazero.kernels import fp8
+from megazero.kernels.interface import Scaling
 from megazero.kernels.selection import trial
 
 _RECIPES = {9: "blockwise", 10: "mxfp8", 12: "mxfp8"}  # By compute capability.
@@ -37,19 +38,18 @@ def check_fp8(config: Fp8Config, dtype: torch.dtype, device: torch.device, group
 
 def _mismatch(config: Fp8Config, dtype: torch.dtype, device: torch.device) -> str | None:
     """A linear's three matmuls, against the exact products of the same operands."""
-    generator, (rows, weights, gradients) = torch.Generator(device), fp8.forms(config)
-    generator.manual_seed(0)
+    generator, (rows, weights) = torch.Generator(device).manual_seed(0), fp8.scalings(config)
 
-    def operand(form: fp8.Form, *shape: int) -> list[fp8.Quantized]:
+    def operand(scaling: Scaling, *shape: int) -> list[fp8.Quantized]:
         """Its blocks have very different scales, so that a misplaced one shows."""
         sizes = torch.randint(4, [size // 32 for size in shape], generator=generator, device=device)
         factors = (4.0**-sizes).repeat_interleave(32, 0).repeat_interleave(32, 1)
         factors[::128, ::128] *= 8
         x = torch.randn(shape, generator=generator, device=device) * factors
-        return fp8.quantize(fp8.fp8_cast, x, *form, True, True)
+        return fp8.quantize(fp8.fp8_cast, x, scaling, True, True)
 
     x, weight = operand(rows, _TOKENS, _INPUTS), operand(weights, _OUTPUTS, _INPUTS)
-    grad = operand(gradients, _TOKENS, _OUTPUTS)
+    grad = operand(rows, _TOKENS, _OUTPUTS)
     bias = torch.randn(_OUTPUTS, generator=generator, device=device).to(dtype)
     products = [(x[0], weight[0], dtype, bias), (grad[0], weight[1], dtype, None)]
     for left, right, result, added in (*products, (grad[1], x[1], torch.float32, None)):

@@ -13,7 +13,7 @@ from megazero.config.fp8 import Fp8Config
 from megazero.config.model import ModelConfig
 from megazero.kernels.attention import attention
 from megazero.kernels.documents import move_starts
-from megazero.kernels.fp8 import forms
+from megazero.kernels.fp8 import scalings
 from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, AttentionOptions, Ranges
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.kernels.selection.workload import Workload
@@ -127,9 +127,9 @@ def probes(operation: str, workload: Workload, device: torch.device) -> Iterator
         yield _logit_probe(operation, model, workload, draw)
     elif operation == "fp8_cast":
         x = draw.normal(workload.micro_batch_size * workload.own_length, model.hidden_size)
-        for form in dict.fromkeys(forms(workload.fp8 or Fp8Config())):
+        for scaling in dict.fromkeys(scalings(workload.fp8 or Fp8Config())):
             for wanted in ((True, True), (True, False), (False, True)):
-                yield Probe(operation, (x, *form, *wanted))
+                yield Probe(operation, (x, scaling, *wanted))
     else:
         yield from _row_probes(operation, model, workload, draw)
 

@@ -17,8 +17,8 @@ from megazero.config.data import DataConfig
 from megazero.config.experts import ExpertConfig
 from megazero.config.flag import Flag, FlagGroup
 from megazero.config.foreign_flags import HINTS, REFUSED
-from megazero.config.latent import LatentConfig
 from megazero.config.fp8 import FP8_FLAGS
+from megazero.config.latent import LatentConfig
 from megazero.config.layout import LayoutConfig, ScheduleName
 from megazero.config.model import ModelConfig
 from megazero.config.optimization import OptimizerConfig

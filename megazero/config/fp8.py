@@ -17,7 +17,7 @@ BY_TENSOR = ("delayed", "tensorwise")  # Their scales would follow the micro-bat
 
 # fmt: off
 FP8_FLAGS = (
-    Flag("fp8_format", choice("e4m3", "hybrid"), "Run the blocks' matmuls in FP8. hybrid has gradients in e5m2."),
+    Flag("fp8_format", choice("e4m3", "hybrid"), "Run the blocks' matmuls in FP8. hybrid runs as e4m3."),
     Flag("fp8_recipe", choice("blockwise", "mxfp8", *BY_TENSOR), "blockwise is for Hopper, and mxfp8 for Blackwell. The others run as blockwise.", "delayed", needs=_ON),
     Flag("fp8_wgrad", SWITCH, "Weight gradients too.", True, negation="no_fp8_wgrad", needs=_ON),
     Flag("first_last_layers_bf16", SWITCH, "Leave the first and the last layers out of FP8.", needs=_ON),
@@ -30,7 +30,6 @@ FP8_FLAGS = (
 @dataclass(frozen=True)
 class Fp8Config:
     recipe: Literal["blockwise", "mxfp8"] = "blockwise"
-    format: Literal["e4m3", "hybrid"] = "e4m3"
     wgrad: bool = True
     spared_first: int = 0  # Layers.
     spared_last: int = 0

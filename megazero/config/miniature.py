@@ -18,7 +18,9 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     if fp8 := config.precision.fp8:
         unit = math.lcm(layout.tensor, unit // layout.tensor * fp8.block)
     seq_length = config.data.seq_length if custom else unit * -(-24 // unit)
-    micro_batch_size = layout.micro_batch_size if custom and fp8 else min(layout.micro_batch_size, 2)
+    micro_batch_size = (
+        layout.micro_batch_size if custom and fp8 else min(layout.micro_batch_size, 2)
+    )
     if layout.sequence_parallel and micro_batch_size * seq_length % layout.tensor:
         micro_batch_size = layout.tensor
     layout = replace(
@@ -87,8 +89,8 @@ def _in_whole_blocks(model: ModelConfig, block: int, tensor: int) -> ModelConfig
     )
     if not model.latent_attention:
         return model
-    latents = {"q_lora_rank": model.q_lora_rank and block, "kv_lora_rank": block}
-    return replace(model, qk_pos_emb_head_dim=block // 2, v_head_dim=block // 2, **latents)
+    model = replace(model, q_lora_rank=model.q_lora_rank and block, kv_lora_rank=block)
+    return replace(model, qk_pos_emb_head_dim=block // 2, v_head_dim=block // 2)
 
 
 def _small_latents(model: ModelConfig) -> ModelConfig:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.destinations import check_paths, check_wandb
+from megazero.config.fp8 import BY_TENSOR, Fp8Config
 from megazero.config.limits import LONGEST_WAIT_MINUTES
 from megazero.config.notices import idle_flags
-from megazero.config.fp8 import BY_TENSOR, Fp8Config
 from megazero.config.optimization import LossScaleConfig, OptimizerConfig, PrecisionConfig
 from megazero.config.resolve_checkpoint import resolve_checkpoint
 from megazero.config.resolve_data import resolve_data, resolve_tokenizer
@@ -114,7 +114,13 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     elif model and layout and batch and (length := attempt(lambda _: settings["seq_length"])):
         assert plugins is not None
         settings.problems += check_layout(
-            model, layout, seq_length=length, batch=batch, world_size=world, spec=plugins.spec, fp8=precision and precision.fp8
+            model,
+            layout,
+            seq_length=length,
+            batch=batch,
+            world_size=world,
+            spec=plugins.spec,
+            fp8=precision.fp8 if precision else None,
         )
     if settings.problems:
         raise refusal(settings.problems)
@@ -161,9 +167,15 @@ def _fp8(settings: Settings) -> Fp8Config | None:
             "result depend on the micro-batch and the layout"
         )
         settings.settle({"fp8_recipe": "blockwise"})
+    if settings["fp8_format"] == "hybrid":
+        settings.notices.append(
+            "--fp8-format hybrid runs as e4m3: scales by blocks give gradients their range, and "
+            "PyTorch multiplies no e5m2 with them"
+        )
+        settings.settle({"fp8_format": "e4m3"})
     ends = settings["num_layers_at_start_in_bf16"], settings["num_layers_at_end_in_bf16"]
     spared = ends if settings["first_last_layers_bf16"] else (0, 0)
-    return Fp8Config(settings["fp8_recipe"], settings["fp8_format"], settings["fp8_wgrad"], *spared)
+    return Fp8Config(settings["fp8_recipe"], settings["fp8_wgrad"], *spared)
 
 
 def _precision(settings: Settings) -> PrecisionConfig:

@@ -25,10 +25,10 @@ from megazero.kernels.selection.workload import Workload
 from megazero.optim.loss_scaler import LossScaler
 from megazero.optim.matrices import stacked_matrices
 from megazero.optim.muon import Muon
-from megazero.sharding.spec import MUON_GROUP
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW
 from megazero.optim.torch_rule import TorchRule
+from megazero.sharding.spec import MUON_GROUP
 from megazero.zero.dynamic.voted_order import Fence
 
 # For calls of DeepSpeed's engine that this one lacks.

@@ -29,7 +29,12 @@ from megazero.zero.units import make_units
 
 
 def flatten_model(
-    model: nn.Module, config: EngineConfig, topology: Topology, *, with_masters: bool, for_muon: Container[Tensor],
+    model: nn.Module,
+    config: EngineConfig,
+    topology: Topology,
+    *,
+    with_masters: bool,
+    for_muon: Container[Tensor],
 ) -> tuple[ShardedState, dict[FlatParamGroup, nn.Module | None]]:
     """Returns the state, and for each unit the module whose call all-gathers it.
 

@@ -19,7 +19,9 @@ from megazero.optim.shared_state import named_state
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 
 
-def build_optimizer(config: EngineOptimizer, model: nn.Module, parameters: Iterable[Any]) -> Optimizer:
+def build_optimizer(
+    config: EngineOptimizer, model: nn.Module, parameters: Iterable[Any]
+) -> Optimizer:
     if config.kind == "Muon":
         return MuonWithAuxAdam(model, parameters, **config.params)
     optimizer = getattr(torch.optim, config.kind)([stand_in()], **config.params)

@@ -57,7 +57,9 @@ class ShardedModel:
         formers = {model for param in self.names if (model := model_of(param))}
         for former in formers:
             former.retire()
-        self.state, owners = flatten_model(module, config, topology, with_masters=bool(trained), for_muon=for_muon)
+        self.state, owners = flatten_model(
+            module, config, topology, with_masters=bool(trained), for_muon=for_muon
+        )
         self._order = VotedOrder(self.state)
         self.coordinator = ParamCoordinator(self.state, self._order, self)
         self._mark_parameters(config.zero.stage)

@@ -7,7 +7,7 @@ gradient's own buffer holds the direction.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -31,7 +31,8 @@ _SCALES: dict[str | None, Callable[[int, int], float]] = {
 }
 
 
-class NewtonSchulz(NamedTuple):
+@dataclass(frozen=True)
+class NewtonSchulz:
     """Moves the singular values of [matrices, rows, columns] towards 1."""
 
     coefficients: tuple[tuple[float, ...], ...]  # a, b and c for each step.
@@ -75,7 +76,11 @@ class Muon:
         for (start, stop), group in zip(unit.layout.ranges, settings, strict=True):
             if group is None or start == stop:
                 continue
-            grad, own, decay = unit.gradients.shard[start:stop], momentum[start:stop], group["momentum"]
+            grad, own, decay = (
+                unit.gradients.shard[start:stop],
+                momentum[start:stop],
+                group["momentum"],
+            )
             # A skipped step's gradient would spoil even what it is added to with a weight of 0.
             grad.div_(divisor).masked_fill_(skip.bool(), 0)
             own.lerp_(grad, (1 - skip) * (1 - decay))
@@ -103,7 +108,9 @@ class Muon:
             master, rate = update.master[start:stop], float(group["lr"])
             if group["weight_decay"]:
                 master.mul_(1 - taken * (rate * group["weight_decay"]))
-            master.addcmul_(update.grad[start:stop], taken, value=-rate * group.get("extra_scale", 1))
+            master.addcmul_(
+                update.grad[start:stop], taken, value=-rate * group.get("extra_scale", 1)
+            )
         if update.half is not None:
             update.half.copy_(update.master)
 

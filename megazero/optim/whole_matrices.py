@@ -199,7 +199,9 @@ class WholeMatrices:
                 first = place.expert * count
                 theirs = replace(spec, own_experts=range(first, first + count))
             nothing = torch.empty(1, device="cpu").expand(stop - start)  # Only the boxes matter.
-            for chunk in chunks_of(theirs, place.tensor, self._topology.tensor.size, nothing, start):
+            for chunk in chunks_of(
+                theirs, place.tensor, self._topology.tensor.size, nothing, start
+            ):
                 if box := chunk.box.overlap(wanted):
                     yield _Piece(peer, number, box, chunk.first_copy)
 

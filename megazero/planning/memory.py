@@ -55,7 +55,10 @@ class MemoryModel:
         passing = state.offloaded * sum(shards[-3:]) // sum(shards)
         casts = self._cast_weights(rank)
         live, buffers = self._busiest_moment(rank)
-        update = 0, max(passing, muon_costs(shares, rank).working + casts * shares.weights_persistent)
+        update = (
+            0,
+            max(passing, muon_costs(shares, rank).working + casts * shares.weights_persistent),
+        )
         live, buffers = max((live, buffers + casts), update, key=sum)
         batches = _BATCH_BYTES * shares.tokens * shares.micro_batches
         return replace(state, activations=live + batches, buffers=buffers)

@@ -21,12 +21,12 @@ from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
 from megazero.models.decoder import build_context, stage_blocks
 from megazero.models.spec import DECODER
 from megazero.optim.matrices import fused_matrices
-from megazero.sharding.spec import MUON_GROUP
 from megazero.pipeline.actions import Schedule
 from megazero.pipeline.batch import MicroBatch
 from megazero.pipeline.layers import Layer
 from megazero.pipeline.schedules import make_schedule
 from megazero.planning.tracing import Costs, extra_costs, plain, split_linears
+from megazero.sharding.spec import MUON_GROUP
 from megazero.zero.flat import FlatLayout
 
 _NOTHING = Costs()
@@ -135,7 +135,12 @@ class Partitioner:
             for owner, sharded_params in layer.params_by_bucket.items():
                 for sharded in sharded_params:
                     spec, trainable = sharded.spec, sharded.param.requires_grad
-                    key = owner, trainable, bool(spec.own_experts), spec.optimizer_group == MUON_GROUP
+                    key = (
+                        owner,
+                        trainable,
+                        bool(spec.own_experts),
+                        spec.optimizer_group == MUON_GROUP,
+                    )
                     shapes[key].append(tuple(sharded.param.shape))
             flats = {
                 k: FlatLayout(x, 0, expert_shards if k[2] else shards) for k, x in shapes.items()
@@ -150,13 +155,18 @@ class Partitioner:
 
         def matrices(layer: Layer) -> tuple[tuple[int, int, int], ...]:
             specs = (x.spec for x in layer.sharded_params if x.spec.optimizer_group == MUON_GROUP)
-            found = (x for spec in specs for x in fused_matrices(spec, self.config.optimizer.muon_qkv))
+            found = (
+                x for spec in specs for x in fused_matrices(spec, self.config.optimizer.muon_qkv)
+            )
             counts = Counter((min(x.shape), max(x.shape)) for x in found)
             return tuple((*sides, count) for sides, count in counts.items())
 
         return Layers(
             units(layer(EMBEDDING)),
-            tuple(Block(n, units(layer(n)), linears(layer(n)), matrices(layer(n))) for n in self._examples),
+            tuple(
+                Block(n, units(layer(n)), linears(layer(n)), matrices(layer(n)))
+                for n in self._examples
+            ),
             units(layer(self.config.model.num_layers)),
             tuple(layer(EMBEDDING, own=False).sharded_params[0].param.shape),
             *(linear.matrix for linear in linears(layer(0, own=False))),

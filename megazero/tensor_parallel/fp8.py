@@ -19,8 +19,8 @@ from torch import Tensor
 
 from megazero.config.fp8 import Fp8Config
 from megazero.distributed.work import Work
-from megazero.kernels.fp8 import Form, Quantized, forms, quantize, scaled_matmul
-from megazero.kernels.interface import Fp8Cast
+from megazero.kernels.fp8 import Quantized, quantize, scaled_matmul, scalings
+from megazero.kernels.interface import Fp8Cast, Scaling
 from megazero.kernels.matmul import write_wgrad
 from megazero.sharding.parameter import ShardedParam
 from megazero.tensor_parallel.context import TensorParallel
@@ -36,14 +36,14 @@ class _Weight:
 
     quantized: Quantized
     cast: Fp8Cast
-    form: Form  # Of what it multiplies.
+    scaling: Scaling  # Of what it multiplies.
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.quantized.values.shape[::-1]
 
     def multiply(self, left: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-        (plain,) = quantize(self.cast, left, *self.form, True, False)
+        (plain,) = quantize(self.cast, left, self.scaling, True, False)
         return scaled_matmul(plain, self.quantized, out, bias)
 
 
@@ -54,12 +54,12 @@ class Fp8Matmuls:
         """`params` are the linear's weight, and its bias if it has one."""
         self._parallel, self._params, self._cast = parallel, params, cast
         self._column, self._wgrad = params[0].spec.split_dim == 0, config.wgrad
-        self._inputs, self._weights, self._gradients = forms(config)
+        self._scaling, self._weight_scaling = scalings(config)
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
     ) -> tuple[Tensor, Kept]:
-        right = _Weight(self._casts_of(weight)[0], self._cast, self._inputs)
+        right = _Weight(self._casts_of(weight)[0], self._cast, self._scaling)
         if not self._column:
             y, reducing, kept = self._multiply_and_reduce(x, right, keep, cut=True)
             reducing.wait()
@@ -70,15 +70,17 @@ class Fp8Matmuls:
 
     def backward(self, grad: Tensor, x: Kept, weight: Tensor, biased: bool) -> Tensor:
         parallel, sharded = self._parallel, self._params[0]
-        right = _Weight(self._casts_of(weight)[1], self._cast, self._gradients)
+        right = _Weight(self._casts_of(weight)[1], self._cast, self._scaling)
         trained, deferred, grad = sharded.param.requires_grad, sharded.deferred, grad.detach()
         if biased:
             self._params[1].add_gradient(grad.sum(0, dtype=torch.float32))
         inputs: list[tuple[Kept, Work]] = []
 
         def fetch() -> None:
-            gathers = self._column and isinstance(x, Tensor)
-            inputs.append(parallel.start_gather(x.detach()) if gathers else (x, Work()))
+            if self._column and isinstance(x, Tensor):
+                inputs.append(parallel.start_gather(x.detach()))
+            else:
+                inputs.append((x, Work()))
 
         def write(target: Tensor, written: bool) -> None:
             whole, gathering = inputs.pop()
@@ -101,7 +103,7 @@ class Fp8Matmuls:
     def _casts_of(self, weight: Tensor) -> list[Quantized]:
         sharded = self._params[0]
         if sharded.casts is None:
-            sharded.casts = quantize(self._cast, weight, *self._weights, True, True)
+            sharded.casts = quantize(self._cast, weight, self._weight_scaling, True, True)
         return sharded.casts
 
     def _cuts(self, own_rows: int) -> bool:
@@ -126,7 +128,7 @@ class Fp8Matmuls:
     def _multiply(
         self, x: Tensor, right: _Weight, bias: Tensor | None, keep: bool
     ) -> tuple[Tensor, Kept]:
-        plain, *transposed = quantize(self._cast, x, *right.form, True, keep and self._wgrad)
+        plain, *transposed = quantize(self._cast, x, self._scaling, True, keep and self._wgrad)
         y = scaled_matmul(plain, right.quantized, x.new_empty((len(x), right.shape[1])), bias)
         return y, transposed[0] if transposed else x
 
@@ -136,8 +138,10 @@ class Fp8Matmuls:
             write_wgrad(grad.T, x.detach(), target, written)
             return
         left, right = (
-            quantize(self._cast, each, *form, False, True)[0] if isinstance(each, Tensor) else each
-            for each, form in ((grad, self._gradients), (x, self._inputs))
+            quantize(self._cast, each, self._scaling, False, True)[0]
+            if isinstance(each, Tensor)
+            else each
+            for each in (grad, x)
         )
         if written:  # PyTorch's FP8 matmul cannot add to its output.
             target.add_(scaled_matmul(left, right, torch.empty_like(target)))

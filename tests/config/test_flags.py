@@ -29,7 +29,8 @@ BIAS = f"{SIGMOID} --moe-router-enable-expert-bias"
 SHARED = f"{MOE} --moe-shared-expert-intermediate-size 8"
 AUX = f"{MOE} --moe-aux-loss-coeff 0.5"
 MLA = "--multi-latent-attention"
-MUON, FP8 = "--optimizer muon", "--hidden-size 384 --seq-length 128 --fp8-format e4m3"
+MUON, BLOCKS = "--optimizer muon", "--hidden-size 384 --seq-length 128"
+FP8 = f"{BLOCKS} --fp8-format e4m3"
 ENDS = f"{FP8} --num-layers 8 --first-last-layers-bf16"
 BPE = "--vocab-file v --merge-file m"
 
@@ -49,7 +50,12 @@ EFFECTS = [
     ("--moe-router-pre-softmax", "model.router_normalizes", False, MOE),
     ("--moe-router-topk-scaling-factor 2.5", "model.router_scale", 2.5, MOE),
     ("--moe-router-num-groups 4", "model.router_groups", 4, GROUPS),
-    ("--moe-router-group-topk 2", "model.router_group_best", 1, f"{GROUPS} --moe-router-num-groups 4"),
+    (
+        "--moe-router-group-topk 2",
+        "model.router_group_best",
+        1,
+        f"{GROUPS} --moe-router-num-groups 4",
+    ),
     ("--moe-router-enable-expert-bias", "model.expert_bias", True, SIGMOID),
     ("--moe-router-bias-update-rate 0.5", "model.expert_bias_rate", 0.5, BIAS),
     ("--moe-router-load-balancing-type seq_aux_loss", "model.seq_aux_loss_coefficient", 0.5, AUX),
@@ -215,7 +221,7 @@ EFFECTS = [
     ("--muon-split-qkv-per-head", "optimizer.muon_qkv", "heads", MUON),
     ("--moe-router-skip-muon", "optimizer.muon_skips_router", True, f"{MUON} {MOE}"),
     ("--muon-fp32", "optimizer.muon_fp32", True, MUON),
-    ("--fp8-format hybrid", "precision.fp8.format", "hybrid", FP8),
+    ("--fp8-format e4m3", "precision.name", "float32 with FP8 (blockwise)", BLOCKS),
     ("--fp8-recipe mxfp8", "precision.fp8.block", 32, FP8),
     ("--no-fp8-wgrad", "precision.fp8.wgrad", False, FP8),
     ("--fp8-wgrad", "precision.fp8.wgrad", True, f"{FP8} --no-fp8-wgrad"),

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 from benchmarks import block_costs
-from megazero.config.fp8 import Fp8Config
 from megazero.kernels import fp8
-from megazero.kernels.selection import fp8_check
 from megazero.kernels.selection.backends import triton_kernels
 from tests.cuda.checks import SANITIZED, assert_sound
 from tests.cuda.runs import run_function, run_python
@@ -45,7 +43,7 @@ def test_a_card_that_lacks_the_recipe_is_refused_by_name(flags):
 
 def multiply_in_mx():
     x = torch.empty(160, 96, dtype=torch.bfloat16, device="cuda")
-    left, right = fp8.quantize(triton_kernels().fp8_cast, x, fp8.E4M3, "1x32", True, True)
+    left, right = fp8.quantize(triton_kernels().fp8_cast, x, "1x32", True, True)
     fp8.scaled_matmul(left, left, x.new_empty(160, 160))
     fp8.scaled_matmul(right, right, x.new_empty(96, 96, dtype=torch.float32))
 
@@ -58,13 +56,16 @@ def block_events():
     flags = f"{block_costs.recipe('llama3-8b')} {FP8}"
     fewer, more = (block_costs.trace_step(flags, layers).events for layers in (1, 2))
     return [
-        (Counter(x.name for x in events if x.kind == "matmul"), sum(x.size for x in events if x.name == "_cast"))
+        (
+            Counter(x.name for x in events if x.kind == "matmul"),
+            sum(x.size for x in events if x.name == "_cast"),
+        )
         for events in (fewer, more)
     ]
 
 
 def test_all_12_matmuls_of_a_block_are_fp8_and_casts_move_under_5_bytes_an_element():
-    ((fewer, fewer_bytes), (more, more_bytes)), = run_function(block_events).values
+    (((fewer, fewer_bytes), (more, more_bytes)),) = run_function(block_events).values
     count = block_costs.MICRO_BATCHES
     assert more - fewer == {"_scaled_mm_v2": 12 * count} | dict.fromkeys(ATTENTION_KERNELS, count)
     linears = [(6144, 4096), (4096, 4096), (2 * 14336, 4096), (4096, 14336)]
@@ -73,5 +74,6 @@ def test_all_12_matmuls_of_a_block_are_fp8_and_casts_move_under_5_bytes_an_eleme
 
 
 def test_gpu_check_times_it_beside_bf16():
-    small = f"{TORCH} --num-layers 1 --hidden-size 128 --ffn-hidden-size 128 --kv-channels 16 --seq-length 128"
+    small = f"{TORCH} --num-layers 1 --hidden-size 128 --ffn-hidden-size 128"
+    small += " --kv-channels 16 --seq-length 128"
     assert "x bf16's speed" in run_python("-m", "benchmarks.fp8_bench", *small.split()).stdout

@@ -5,14 +5,15 @@ import copy
 import torch
 from torch import nn
 
+from megazero.optim.muon import Muon
 from tests.engine.support import (
     CLIP,
     OFFLOAD_OPTIMIZER,
     STAGES,
     Routed,
     assert_same,
+    inputs,
     on_ranks,
-    own_route,
     same_route,
     settings,
     start,
@@ -26,8 +27,8 @@ def matrices(model):
     return [param for param in model.parameters() if param.dim() == 2]
 
 
-def assert_follows(engine, plain, optimizers, loss_of):
-    """In bf16, rounding in a gradient moves the update by a few percent of its size."""
+def assert_follows(engine, plain, optimizers, loss_of, tolerance):
+    """`tolerance` is a share of how far a parameter has moved."""
     first, ranks = copy.deepcopy(plain.state_dict()), engine.topology.data.size
     got = train(engine, loss_of)
     for step in range(3):
@@ -38,25 +39,33 @@ def assert_follows(engine, plain, optimizers, loss_of):
             optimizer.step()
         plain.zero_grad()
     for name, want in plain.state_dict().items():
-        assert (got[name] - want).norm() <= 0.05 * (want - first[name]).norm(), name
+        assert (got[name] - want).norm() <= tolerance * (want - first[name]).norm(), name
 
 
 def some_unused(model, step, micro, rank):
-    return own_route(model, step, micro, rank) if step != 1 else model(torch.ones(4, 12), [rank % 2])
+    return model(inputs(step, micro, rank), [[0, 1, 2], [1, 0], [2, 0, 1][rank % 2 :]][step])
 
 
 @on_ranks(3)
 def test_pytorchs_muon_runs_at_every_stage(topology):
+    # Both iterate in fp32 here. These gradients have a low rank, where bf16 gives mostly noise.
+    torch.Tensor.bfloat16, Muon.__init__.__defaults__ = torch.Tensor.clone, (torch.float32,)
+
     def make(model):
         first, *rest = matrices(model)
-        own = {"params": [first], "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}
+        own = {
+            "params": [first],
+            "nesterov": False,
+            "adjust_lr_fn": "match_rms_adamw",
+            "ns_steps": 3,
+        }
         return torch.optim.Muon([own, {"params": rest}], **MUON)
 
     for stage in STAGES:
         model, plain = Routed(), Routed()
         config = settings(stage, zero=OFFLOAD_OPTIMIZER if stage == 2 else None)
         engine = start(model, config, topology, optimizer=make(model))
-        assert_follows(engine, plain, [make(plain)], some_unused)
+        assert_follows(engine, plain, [make(plain)], some_unused, 1e-3)
 
 
 class Embedded(Routed):
@@ -81,7 +90,7 @@ def test_the_jsons_muon_leaves_vectors_and_embeddings_to_adamw(topology):
             torch.optim.AdamW(rest, 0.003, (0.9, 0.95), 1e-3, 0.1),
         ]
         engine = start(Embedded(), settings(stage, optimizer=JSON), topology)
-        assert_follows(engine, plain, optimizers, same_route)
+        assert_follows(engine, plain, optimizers, same_route, 0.05)  # As bf16 rounds.
 
 
 @on_ranks(2)

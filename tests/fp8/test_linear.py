@@ -9,7 +9,7 @@ import torch
 
 from megazero.config.fp8 import Fp8Config
 from megazero.distributed.topology import Topology
-from megazero.kernels.fp8 import forms, scaled_matmul
+from megazero.kernels.fp8 import scaled_matmul, scalings
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.sharding.parameter import DeferredGradients
 from megazero.tensor_parallel import fp8
@@ -32,7 +32,9 @@ def given():
 def operands_in(config, topology, column, sequence_parallel, rounds, micro_batches, deferred):
     """The values that each matmul's operands stand for, in the order of their use."""
     group, seen = topology.tensor, []
-    parallel = TensorParallel(group, sequence_parallel, torch.float32, topology.device, rounds=rounds)
+    parallel = TensorParallel(
+        group, sequence_parallel, torch.float32, topology.device, rounds=rounds
+    )
     kind = ColumnParallelLinear if column else RowParallelLinear
     linear = kind(SimpleNamespace(parallel=parallel, init_std=1), SIZE, SIZE)
     linear.fp8 = Fp8Matmuls(parallel, linear.sharded_params, config, torch_kernels().fp8_cast)
@@ -66,11 +68,13 @@ def is_part(operand, whole):
 def check_layouts(config):
     topology = Topology(tensor=int(os.environ["WORLD_SIZE"]))
     (x, x_t), (w, w_t), (g, g_t) = (
-        (rounded(tensor, *form), rounded(tensor.T, *form))
-        for tensor, form in zip(given(), forms(config), strict=True)
+        (rounded(tensor, scaling), rounded(tensor.T, scaling))
+        for tensor, scaling in zip(given(), scalings(config) * 2, strict=False)
     )
     cuts = [(False, 0), (True, 0), (True, 1)] if topology.tensor.size > 1 else [(False, 0)]
-    for column, cut, count, deferred in itertools.product((True, False), cuts, (1, 2), (False, True)):
+    for column, cut, count, deferred in itertools.product(
+        (True, False), cuts, (1, 2), (False, True)
+    ):
         seen, wgrad = operands_in(config, topology, column, *cut, count, deferred)
         products = [
             [is_part(left, a) and is_part(right, b) for a, b in ((x, w), (g, w_t), (g_t, x_t))]
@@ -82,6 +86,6 @@ def check_layouts(config):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("config", [Fp8Config(), Fp8Config("mxfp8", "hybrid")], ids=lambda x: x.recipe)
+@pytest.mark.parametrize("config", [Fp8Config(), Fp8Config("mxfp8")], ids=lambda x: x.recipe)
 def test_each_operand_is_a_part_of_the_whole_tensors_rounding(config, ranks):
     run_ranks(ranks, check_layouts, config)

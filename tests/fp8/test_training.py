@@ -1,19 +1,13 @@
 """FP8 rounds the same blocks in every layout."""
 
 import functools
-import math
 
 import pytest
 import torch
 
 from megazero.config.fp8 import Fp8Config
-from megazero.diagnostics.verify import observed_step
-from megazero.kernels.selection.backends import torch_kernels
-from megazero.sharding.spec import Segment
 from megazero.tensor_parallel import fp8
-from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 from tests.config.runs import parse, refusal
-from tests.kernels.test_fp8 import rounded
 from tests.models.commands import lines_of, run
 from tests.ranks import run_ranks
 from tests.training.harness import (
@@ -31,11 +25,12 @@ from tests.training.harness import (
 
 SIZES = (
     "--num-layers 2 --hidden-size 128 --num-attention-heads 4 --kv-channels 128 --seq-length 128 "
-    "--ffn-hidden-size 256 --max-position-embeddings 512 --global-batch-size 4 --init-method-std 0.03"
+    "--ffn-hidden-size 256 --max-position-embeddings 512 --global-batch-size 4 "
+    "--init-method-std 0.03"
 )
 SMALL = f"{LLAMA} {SIZES} --num-query-groups 2"
 BLOCKWISE = "--fp8-format e4m3 --fp8-recipe blockwise"
-MX = "--fp8-format hybrid --fp8-recipe mxfp8"
+MX = "--fp8-format e4m3 --fp8-recipe mxfp8"
 SEQUENCE = layout(tp=2, sp=True)
 
 
@@ -67,7 +62,12 @@ def alone(flags):
                 f"{layout(tp=2, zero=2)} --cp 2",
             ],
         ),
-        (f"{SMALL} --num-experts 4 --moe-router-topk 4", f"{MX} --no-fp8-wgrad", 4, [f"{SEQUENCE} --ep 2"]),
+        (
+            f"{SMALL} --num-experts 4 --moe-router-topk 4",
+            f"{MX} --no-fp8-wgrad",
+            4,
+            [f"{SEQUENCE} --ep 2"],
+        ),
     ],
     ids=["blockwise", "mxfp8", "experts, 16-bit wgrad"],
 )
@@ -82,11 +82,13 @@ def test_a_layout_errs_at_most_twice_as_much_as_one_process(model, recipe, ranks
 
 def same_bits(flags):
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # It traces the same.
-    return train_each(flags, f"{flags} --recompute-granularity full --zero-stage 3", f"{flags} --compile")
+    return train_each(
+        flags, f"{flags} --recompute-granularity full --zero-stage 3", f"{flags} --compile"
+    )
 
 
 def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too():
-    flags = f"{SMALL} {BLOCKWISE} --micro-batch-size 2"
+    flags = f"{SMALL} {BLOCKWISE} --micro-batch-size 2 --zero-stage 2"
     kept, cast_again, compiled = run_ranks(2, same_bits, flags)[0]
     assert_identical(cast_again, kept)
     assert gradient_error(compiled, kept) < gradient_error(kept, alone(SMALL)) / 2
@@ -95,7 +97,7 @@ def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too():
 def counts(flags):
     matmuls, weights, multiply, quantize = [], [], fp8.scaled_matmul, fp8.quantize
     fp8.scaled_matmul = lambda *given: matmuls.append(1) or multiply(*given)
-    fp8.quantize = lambda *given: weights.append(given[3] == "128x128") or quantize(*given)
+    fp8.quantize = lambda *given: weights.append(given[2] == "128x128") or quantize(*given)
     trainer = make_trainer(flags)
     for step in range(2):
         trainer.step(own_batches(trainer, step))
@@ -135,7 +137,11 @@ def test_a_resume_switches_it_on_and_off_and_verify_passes(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "problem", "remedy"),
     [
-        ("--tp 4 --nproc 4", "would cut one in the keys' width of 256", "tensor-model-parallel-size 2"),
+        (
+            "--tp 4 --nproc 4",
+            "would cut one in the keys' width of 256",
+            "tensor-model-parallel-size 2",
+        ),
         ("--seq-length 64", "do not divide --micro-batch-size 1 x", "--micro-batch-size 2"),
         ("--cp 2", "--context-parallel-size 2 would cut one", "a multiple of 512"),
         ("--hidden-size 192", "do not divide --hidden-size of 192", "leave FP8 out"),
@@ -148,5 +154,6 @@ def test_a_layout_that_would_cut_a_block_is_refused_with_one_that_does_not(flags
 
 def test_a_recipe_that_would_follow_the_layout_runs_as_blockwise():
     parsed = parse(f"{RUN} {SMALL} --fp8-format hybrid")
-    assert parsed.config.precision.fp8 == Fp8Config("blockwise", "hybrid")
+    assert parsed.config.precision.fp8 == Fp8Config("blockwise")
+    assert any("hybrid runs as e4m3" in notice for notice in parsed.notices)
     assert any("delayed runs as blockwise" in notice for notice in parsed.notices)

@@ -2,7 +2,6 @@
 
 import torch
 
-from megazero.kernels.fp8 import E4M3, E5M2
 from megazero.kernels.interface import GEGLU_FORMS, AttentionOptions
 from megazero.kernels.selection.backends import triton_kernels
 from megazero.kernels.selection.probes import probes
@@ -71,8 +70,8 @@ def launch_the_rest():
 
 
 def launch_casts():
-    for scaling, dtype in (("1x128", E5M2), ("128x128", E4M3), ("1x32", E4M3)):
-        triton_kernels().fp8_cast(torch.empty(4096, 4096, dtype=BF16), dtype, scaling, True, True)
+    for scaling in ("1x128", "128x128", "1x32"):
+        triton_kernels().fp8_cast(torch.empty(4096, 4096, dtype=BF16), scaling, True, True)
 
 
 def compile_cases():

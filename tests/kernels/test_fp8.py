@@ -5,19 +5,19 @@ import math
 import pytest
 import torch
 
-from megazero.kernels.fp8 import E4M3, E5M2, quantize, scaled_matmul
+from megazero.kernels.fp8 import E4M3, quantize, scaled_matmul
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
 
 BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "1x32": (1, 32)}
 
 
-def rounded(x, kind, scaling):
+def rounded(x, scaling):
     """Block by block, by the smallest power of two that brings it within range."""
     result, (height, width) = x.double().clone(), BLOCKS[scaling]
     for block in (part for band in result.split(height) for part in band.split(width, 1)):
         if largest := block.abs().max().item():
-            scale = 2.0 ** math.ceil(math.log2(largest / torch.finfo(kind).max))
-            block.copy_((block / scale).float().to(kind).double() * scale)
+            scale = 2.0 ** math.ceil(math.log2(largest / torch.finfo(E4M3).max))
+            block.copy_((block / scale).float().to(E4M3).double() * scale)
     return result.float()
 
 
@@ -28,14 +28,13 @@ def heavy_tailed(rows, width):
 
 
 @pytest.mark.parametrize("scaling", BLOCKS)
-@pytest.mark.parametrize("kind", [E4M3, E5M2], ids=["e4m3", "e5m2"])
-def test_both_forms_are_the_definitions_and_both_backends_give_the_same_bits(kind, scaling, dtype):
+def test_both_forms_are_the_definitions_and_both_backends_give_the_same_bits(scaling, dtype):
     x = heavy_tailed(160, 288).clamp(-6e4, 6e4).to(dtype)
-    ours, theirs = (k().fp8_cast(x, kind, scaling, True, True) for k in (triton_kernels, torch_kernels))
+    ours, theirs = (k().fp8_cast(x, scaling, True, True) for k in (triton_kernels, torch_kernels))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    plain, transposed = quantize(torch_kernels().fp8_cast, x, kind, scaling, True, True)
-    assert torch.equal(plain.exact(), rounded(x, kind, scaling))
-    assert torch.equal(transposed.exact(), rounded(x.T, kind, scaling))
+    plain, transposed = quantize(torch_kernels().fp8_cast, x, scaling, True, True)
+    assert torch.equal(plain.exact(), rounded(x, scaling))
+    assert torch.equal(transposed.exact(), rounded(x.T, scaling))
 
 
 @pytest.mark.parametrize("scaling", BLOCKS)
@@ -43,15 +42,16 @@ def test_both_forms_are_the_definitions_and_both_backends_give_the_same_bits(kin
 def test_an_overflow_reaches_the_product(kernels, scaling, bad):
     x = torch.randn(256, 128).bfloat16()
     x[5, 7] = bad
-    (left,), (right,) = (quantize(kernels.fp8_cast, m, E4M3, scaling, True, False) for m in (x, x[128:]))
+    (left,), (right,) = (quantize(kernels.fp8_cast, m, scaling, True, False) for m in (x, x[128:]))
     product = scaled_matmul(left, right, torch.empty(256, 128))
     assert product[5].isnan().all() and product[128:].isfinite().all()
 
 
-def test_mx_scales_lie_as_pytorchs_own_tests_put_them():
-    from torch.testing._internal.common_quantized import to_blocked
-
+def test_mx_scales_lie_in_cublass_tiles_of_128_by_4():
     exponents = torch.randint(100, 140, (256, 12))
     x = (2.0 ** (exponents - 127 + 8)).repeat_interleave(32, 1)
-    _, scales = torch_kernels().fp8_cast(x, E4M3, "1x32", True, False)
-    assert torch.equal(scales.flatten(), to_blocked(exponents.to(torch.uint8)))
+    _, scales = torch_kernels().fp8_cast(x, "1x32", True, False)
+    outer, inner = torch.arange(256)[:, None], torch.arange(12)
+    tile = outer // 128 * 3 + inner // 4
+    offsets = 512 * tile + outer % 32 * 16 + outer % 128 // 32 * 4 + inner % 4
+    assert torch.equal(scales.flatten()[offsets], exponents.to(torch.uint8))

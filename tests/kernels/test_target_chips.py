@@ -50,7 +50,7 @@ def test_the_fp8_cast_rounds_in_hardware_and_moves_16_bytes_at_a_time(compiled, 
     assert len(compiled[target, "fp8"]) == 3
     for kernel in compiled[target, "fp8"]:
         assert not kernel.stack_bytes and kernel.shared_bytes <= 64 * 1024
-        assert re.search(r"cvt\.rn\.satfinite\.e[45]m[32]x2\.f32", kernel.assembly)
+        assert re.search(r"cvt\.rn\.satfinite\.e4m3x2\.f32", kernel.assembly)
         assert all(re.search(rf"{x}\.global\S*\.v4\.b32", kernel.assembly) for x in ("ld", "st"))
 
 

@@ -117,7 +117,9 @@ def iterated_shapes(flags):
     trainer = make_trainer(flags)
     trainer.step(own_batches(trainer, 0))
     units = trainer.engine.state.units
-    return shapes, sum(u.state["momentum_buffer"].numel() for u in units if "momentum_buffer" in u.state)
+    return shapes, sum(
+        u.state["momentum_buffer"].numel() for u in units if "momentum_buffer" in u.state
+    )
 
 
 def test_each_matrix_is_iterated_once_in_a_batch_and_the_momentum_stays_sharded():
@@ -170,7 +172,9 @@ def test_a_run_resumes_in_other_layouts_and_verify_passes(tmp_path):
     run(tmp_path, f"{parts} --pp 2 --micro-batch-size 6", ranks=2)
     whole, resumed = ([x["loss"] for x in lines_of(tmp_path / name)] for name in ("whole", "parts"))
     assert resumed == pytest.approx(whole, rel=1e-5)
-    checked = run(tmp_path, f"verify {LLAMA} --optimizer muon --bf16 --tp 2 --save .", ranks=2)
+    checked = run(
+        tmp_path, f"verify {LLAMA} --optimizer muon --bf16 --tp 2 --seq-length 12 --save .", ranks=2
+    )
     assert "computes what one process does" in checked
 
 
