@@ -34,7 +34,8 @@ def assert_follows(engine, plain, optimizers, loss_of, tolerance):
     for step in range(3):
         losses = [loss_of(plain, step, micro, rank) for micro in range(2) for rank in range(ranks)]
         (sum(losses) / len(losses)).backward()
-        nn.utils.clip_grad_norm_(plain.parameters(), CLIP)
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        nn.utils.clip_grad_norm_([param for group in groups for param in group["params"]], CLIP)
         for optimizer in optimizers:
             optimizer.step()
         plain.zero_grad()
@@ -65,7 +66,7 @@ def test_pytorchs_muon_runs_at_every_stage(topology):
         model, plain = Routed(), Routed()
         config = settings(stage, zero=OFFLOAD_OPTIMIZER if stage == 2 else None)
         engine = start(model, config, topology, optimizer=make(model))
-        assert_follows(engine, plain, [make(plain)], some_unused, 1e-3)
+        assert_follows(engine, plain, [make(plain)], some_unused, 1e-4)
 
 
 class Embedded(Routed):
