@@ -45,12 +45,12 @@ class Imported(Workload):
 class Logits(nn.Module):
     """transformers' model, called as the peers call theirs."""
 
-    def __init__(self, experts: str, workload: Imported) -> None:
+    def __init__(self, workload: Imported) -> None:
         import transformers
 
         super().__init__()
         load = transformers.AutoModelForCausalLM.from_pretrained
-        self.model = load(workload.folder, experts_implementation=experts).train()
+        self.model = load(workload.folder, experts_implementation="grouped_mm").train()
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -63,14 +63,10 @@ class Logits(nn.Module):
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=7, help="timed steps of each job")
-    parser.add_argument(
-        "--experts", default="grouped_mm", help="transformers' experts_implementation"
-    )
     flags = parser.parse_args()
-    make = partial(Logits, flags.experts)
-    theirs = {"FSDP2": partial(peers.fsdp2, make=make)}
+    theirs = {"FSDP2": partial(peers.fsdp2, make=Logits)}
     for stage in (3, 2) if importlib.util.find_spec("deepspeed") else ():
-        theirs[f"DeepSpeed ZeRO-{stage}"] = partial(peers.deepspeed_zero, make=make, stage=stage)
+        theirs[f"DeepSpeed ZeRO-{stage}"] = partial(peers.deepspeed_zero, make=Logits, stage=stage)
     ours = {
         "megazero ZeRO-3": Megazero("--zero-stage 3", onednn=False),
         "megazero ZeRO-3, EP2": Megazero("--zero-stage 3 --ep 2", onednn=False),

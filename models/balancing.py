@@ -16,9 +16,10 @@ from megazero.models.reporting import UnmaskedLoss
 from megazero.models.router import TINY, Routing, TopK
 
 BY_LAYER = "moe/"  # Starts the names of single layers' metrics, which the console leaves out.
-_IMBALANCE = "load_imbalance"  # The busiest expert's tokens over the average expert's.
+IMBALANCE = "load_imbalance"  # The busiest expert's tokens over the average expert's.
 _GLOBAL, _Z = "global_load_balancing_loss", "z_loss"
 _OF_SAMPLES = ("load_balancing_loss", "seq_load_balancing_loss")
+METRICS = (IMBALANCE, _GLOBAL, _Z, *_OF_SAMPLES)
 
 
 class Balancing(nn.Module):
@@ -89,7 +90,7 @@ class Balancing(nn.Module):
 
 def load_metric_names(layers: Sequence[Balancing]) -> list[str]:
     """The mean over the layers, and each layer's."""
-    return [_IMBALANCE, *(_of_layer(_IMBALANCE, each.layer) for each in layers)] if layers else []
+    return [IMBALANCE, *(_of_layer(IMBALANCE, each.layer) for each in layers)] if layers else []
 
 
 def sum_loads(layers: Sequence[Balancing], build: BuildContext) -> dict[str, Tensor]:

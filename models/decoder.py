@@ -15,15 +15,16 @@ from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
 from megazero.context_parallel.context import ContextParallel
 from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
 from megazero.expert_parallel.context import ExpertParallel
 from megazero.kernels.interface import Kernels
 from megazero.models.after_step import AfterStep
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
-from megazero.models.balancing import Balancing, load_metric_names, sum_loads
+from megazero.models.balancing import METRICS, Balancing, load_metric_names, sum_loads
 from megazero.models.checks import CheckedForward, check_shapes, check_tie
 from megazero.models.context import BuildContext, ForwardContext, Seeds
 from megazero.models.cost import block_flops, output_flops
-from megazero.models.reporting import AuxLoss
+from megazero.models.reporting import AuxLoss, UnmaskedLoss
 from megazero.models.rotary import rotary_table
 from megazero.models.spec import ModelSpec
 from megazero.pipeline.batch import MicroBatch
@@ -111,6 +112,9 @@ class Decoder:
         self._layers = [layer for layers in self.stages.values() for layer in layers]
         modules = [module for layer in self._layers for module in layer.module.modules()]
         self.metric_names = [module.name for module in modules if isinstance(module, AuxLoss)]
+        own = (x.name for x in modules if isinstance(x, AuxLoss) and type(x) is not UnmaskedLoss)
+        if self.config.num_experts and (taken := set(own).intersection(METRICS)):
+            raise UsageError(f"{min(taken)} is a metric of the experts; give yours another name")
         self._balancing = [module for module in modules if isinstance(module, Balancing)]
         self.metric_names += load_metric_names(self._balancing)
         self.after_step = AfterStep(self._layers)

@@ -93,7 +93,8 @@ def hf_from_model(
     changed = {key for key in written.keys() | before.keys() if written.get(key) != before.get(key)}
     for keys in _WRITTEN_TOGETHER:
         changed.update(keys if changed.intersection(keys) else ())
-    changed.add("quantization_config")  # The weights were dequantised.
+    # The weights were dequantised, and neither the model's own code nor further heads are written.
+    changed.update(("quantization_config", "auto_map", "num_nextn_predict_layers"))
     kept = {key: value for key, value in source.items() if key not in changed}
     return kept | {key: written[key] for key in written.keys() & {*changed, "architectures"}}
 

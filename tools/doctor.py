@@ -21,6 +21,7 @@ def main(argv: Sequence[str]) -> int:
     add("--tensor-model-parallel-size", dest="tensor", type=size, default=1, metavar="N")
     add("--context-parallel-size", dest="context", type=size, default=1, metavar="N")
     add("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1, metavar="N")
+    add("--expert-model-parallel-size", dest="expert", type=size, default=1, metavar="N")
     add("--order", default=DEFAULT_ORDER, help="the leftmost varies fastest (default: %(default)s)")
     flags = parser.parse_args(argv)
     launched, ignored = launched_world_size(), unset_harmful_variables()
@@ -34,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
     from megazero.diagnostics.doctor import run_doctor
     from megazero.distributed.launcher import launch
 
-    layout = flags.tensor, flags.pipeline, flags.context, flags.order
+    layout = flags.tensor, flags.pipeline, flags.context, flags.expert, flags.order
     if launched or flags.nproc in (None, 1):
         run_doctor(*layout, ignored)
         return 0

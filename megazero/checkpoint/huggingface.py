@@ -21,6 +21,7 @@ from megazero.sharding.spec import ParamSpec
 
 # Older files hold these masks and frequencies, which transformers computes anew too.
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_BLOCK = re.compile(r"^layers\.(\d+)\.")
 _SCALES = "_scale_inv"  # After an FP8 matrix's name. Despite that name, they multiply it.
 
 
@@ -48,10 +49,13 @@ class Counterpart:
         return self.box.shape[self.stacked :][:: -1 if self.transposed else 1]
 
 
+def _pattern(name: str) -> str:
+    return _BLOCK.sub("layers.{}.", name)
+
+
 def counterparts(spec: ParamSpec, family: TensorMap) -> list[Counterpart]:
     """Empty for a parameter that the family does not know."""
-    number = re.match(r"layers\.(\d+)\.", spec.name)
-    pattern = spec.name.replace(number[0], "layers.{}.", 1) if number else spec.name
+    number, pattern = _BLOCK.match(spec.name), _pattern(spec.name)
     module, _, kind = pattern.rpartition(".")
     theirs = family.hf_names.get(pattern) or [
         f"{x}.{kind}" for x in family.hf_names.get(module, ())
@@ -145,6 +149,11 @@ class HuggingFaceWeights:
 
     def knows(self, spec: ParamSpec) -> bool:
         return bool(counterparts(spec, self._family))
+
+    def knows_buffer(self, spec: ParamSpec) -> bool:
+        """One that only its module's name maps, as a user's may be, need not be in the files."""
+        stored = any(self._key(theirs.name) for theirs in counterparts(spec, self._family))
+        return stored or _pattern(spec.name) in self._family.hf_names
 
     def left_over(self, specs: Iterable[ParamSpec]) -> list[str]:
         """The files' tensors that none of these parameters reads."""

@@ -16,6 +16,11 @@ class Gpu:
     host_speed: int  # PCIe.
     network_speed: int  # Its share of the network in the maker's reference machine.
 
+    @property
+    def has_grouped_matmul(self) -> bool:
+        """As one kernel: Hopper and Blackwell."""
+        return self.name.startswith(("h", "b"))
+
 
 GPUS = (
     Gpu("a100-40gb", "NVIDIA A100-SXM4-40GB", 312, 39, 1555, 300, 32, 25),

@@ -36,7 +36,7 @@ def _model(settings: Settings, config: RunConfig) -> Iterator[Rule]:
         "has no effect with rotary positions, which replace the learned ones anyway",
     )
     yield (
-        "kv_channels group_query_attention num_key_value_heads rotary_percent",
+        "kv_channels group_query_attention num_key_value_heads rotary_percent add_qkv_bias",
         model.latent_attention and not (settings["init_from_hf"] or settings["hf_config"]),
         "has no effect beside --multi-latent-attention",
     )

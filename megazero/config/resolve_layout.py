@@ -10,6 +10,7 @@ from megazero.config.settings import Settings
 from megazero.config.validation import divisors, zero_ranks
 from megazero.config.values import listing
 
+_MAY_BRING_EXPERTS = ("num_experts", "init_from_hf", "hf_config")
 _EXPERT_FLAGS = ("expert_model_parallel_size", "expert_tensor_parallel_size")
 
 
@@ -22,7 +23,8 @@ def resolve_world(settings: Settings, launched: int) -> int:
             "leave it out"
         )
     least = settings["zero_shard_size"] or settings["num_distributed_optimizer_instances"] or 1
-    least = math.lcm(least, settings["expert_model_parallel_size"])
+    if settings.stored_model or any(map(settings.__getitem__, _MAY_BRING_EXPERTS)):
+        least = math.lcm(least, settings["expert_model_parallel_size"])
     data = settings["data_parallel_size"] or least // math.gcd(least, _context(settings))
     return launched or nproc or _model_ranks(settings) * data
 

@@ -76,6 +76,12 @@ def _check_experts(settings: Settings, model: ModelConfig) -> None:
         if settings["num_experts"]:
             settings.fail(f"--moe-layer-freq gives none of the {model.num_layers} layers experts")
         return
+    fresh = not (settings["init_from_hf"] or settings.stored_model)
+    if fresh and model.router_topk == 1 and model.router_normalizes:
+        settings.fail(
+            "the weight of one chosen expert is always 1, so the router would not learn; add "
+            "--moe-router-pre-softmax to --moe-router-topk 1"
+        )
     types, coefficients = settings["moe_router_load_balancing_type"], settings["moe_aux_loss_coeff"]
     if any(coefficients) and (len(types) != len(coefficients) or len(types) > len(set(types))):
         settings.fail(
@@ -129,13 +135,7 @@ def _described(settings: Settings) -> ModelConfig:
         settings.settle({"position_embedding_type": "none"})
     for other in filter(settings.__getitem__, ("swiglu", "quick_geglu", "squared_relu")):
         settings.ignore("no_bias_gelu_fusion", f"beside {dashed(other)}")
-    model = ModelConfig(**_fields({flag.name: settings[flag.name] for flag in MODEL_FLAGS}))
-    if model.router_topk == 1 and model.router_normalizes:
-        settings.fail(
-            "the softmax over one chosen expert is always 1, so the router would not learn; add "
-            "--moe-router-pre-softmax to --moe-router-topk 1"
-        )
-    return model
+    return ModelConfig(**_fields({flag.name: settings[flag.name] for flag in MODEL_FLAGS}))
 
 
 def _settle_latent_positions(settings: Settings) -> None:
@@ -161,6 +161,11 @@ def _amended(settings: Settings, base: ModelConfig, named: str, has_weights: boo
             settings.notices.append(f"{stated} has no effect on {named}")
     flags = _overlaid(own, {name: value for name, (value, _) in given.items()})
     changes = _changes(own, flags)
+    repeats = "moe_layer_freq" in given or 2 * len(base.expert_pattern) <= max(2, base.num_layers)
+    if changes.get("num_layers", 0) > base.num_layers and not repeats:
+        settings.fail(f"{named} does not say which new layers have experts; give --moe-layer-freq")
+    if "ffn_hidden_size" in changes and base.num_experts and all(base.expert_pattern):
+        settings.notices.append(f"--ffn-hidden-size is for dense layers, and {named} has none")
     if "rope_scaling" in changes:
         changes["rope_scaling"] = rescaled(base.rope_scaling, changes["rope_scaling"])
         if changes["rope_scaling"] is None:

@@ -16,6 +16,7 @@ from megazero.pipeline.batch import OWN_KEYS
 from megazero.sharding.randomness import digest
 
 Split = Literal["train", "valid", "test"]
+PADDING = "megazero.padding"  # A key of every item, for the loader: where there is no token.
 _IGNORED_LABEL = -100  # As in PyTorch's cross-entropy.
 _GIVEN_KEYS = ("tokens", "labels", "loss_mask", "positions")
 _DECIDING_ITEMS = 32
@@ -92,7 +93,7 @@ class CustomDataset:
             if (shape := fields[key].shape)[:1] != (count,):
                 raise self._error(index, f"predicts {count} tokens, and its {key} are {shape}")
             fields[key] = _padded(fields[key], length)
-        return fields
+        return fields | {PADDING: np.arange(length) >= count}
 
     def _unpadded(self, index: int) -> Fields:
         item, length = self._items[index], self._context.seq_length
@@ -151,7 +152,8 @@ def _padded(values: NDArray[Any], length: int) -> NDArray[Any]:
 
 def _layout(fields: Fields) -> str:
     return ", ".join(
-        f"{key} {fields[key].dtype}{list(fields[key].shape)}" for key in sorted(fields)
+        f"{key} {fields[key].dtype}{list(fields[key].shape)}"
+        for key in sorted(fields.keys() - {PADDING})
     )
 
 

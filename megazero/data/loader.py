@@ -13,7 +13,7 @@ from torch import Tensor
 from megazero.config.data import DataConfig
 from megazero.config.layout import LayoutConfig
 from megazero.context_parallel.zigzag import own_chunks
-from megazero.data.custom import CustomSamples
+from megazero.data.custom import PADDING, CustomSamples
 from megazero.data.reading import Fields
 from megazero.data.samples import Samples
 from megazero.errors import RunError
@@ -115,7 +115,7 @@ def _micro_batch(
         loss_mask[tokens == eod] = 0
     starts = np.zeros_like(positions)
     chats = config.chats and isinstance(samples, CustomSamples)
-    padding = fields.pop("padding") if chats else np.zeros(tokens.shape, bool)
+    padding = fields.pop(PADDING, np.zeros(tokens.shape, bool))
     padding[len(filled) :] = True
     if chats:  # An end token may stand inside a chat.
         fields["positions"][len(filled) :] = positions[0]

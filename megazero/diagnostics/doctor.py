@@ -32,12 +32,12 @@ _LITTLE_SHARED_MEMORY = 2**30  # Docker's default of 64 MiB makes NCCL fail.
 
 
 def run_doctor(
-    tensor: int, pipeline: int, context: int, order: str, ignored: Sequence[str]
+    tensor: int, pipeline: int, context: int, expert: int, order: str, ignored: Sequence[str]
 ) -> None:
     """Raises if anything would spoil a run. `ignored` are the notices about unset variables."""
     turn_off_tf32()
     shortfall = raise_open_files_limit(int(os.environ.get("WORLD_SIZE", 1)))
-    topology = Topology(tensor, pipeline, context=context, order=order)
+    topology = Topology(tensor, pipeline, context=context, expert=expert, order=order)
     world, device, problems = topology.world, topology.device, []
 
     def log(topic: str, text: str) -> None:
@@ -77,6 +77,8 @@ def run_doctor(
     for axis, group in topology.axes.items():
         if group.size > 1:
             speeds[f"{axis} groups"] = _bus_bandwidth(group, device), "GB/s of all-reduce"
+    if expert > 1:
+        speeds["expert groups"] = _all_to_all_speed(topology.expert, device), "GB/s of all-to-all"
     for topic, (speed, unit) in speeds.items():
         everyone = world.all_gather_object(speed)
         median, slowest = statistics.median(everyone), min(everyone)
@@ -186,6 +188,13 @@ def _matmul_speed(device: torch.device, world: Group) -> float:
     size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (384, torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     return 2 * size**3 / _fastest(lambda: matrix @ matrix, device, world) / 1e12
+
+
+def _all_to_all_speed(group: Group, device: torch.device) -> float:
+    """GB/s sent per rank."""
+    elements = (2**26 if device.type == "cuda" else 2**20) // group.size
+    buffer = torch.zeros((group.size, elements), device=device)
+    return buffer[1:].nbytes / _fastest(lambda: group.all_to_all(buffer), device, group) / 1e9
 
 
 def _bus_bandwidth(group: Group, device: torch.device) -> float:

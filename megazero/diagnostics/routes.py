@@ -2,7 +2,7 @@
 
 Where two experts' scores differ only by rounding, a layout may rightly choose the other one, and
 its gradients then differ by far more than rounding. So the runs that follow one process's take its
-choice wherever their scores agree with its scores.
+choice wherever their scores agree with its scores, and from those they would have chosen as it did.
 """
 
 from collections.abc import Iterable
@@ -49,7 +49,7 @@ class Routes:
         self,
         tolerance: float,
         path: str,
-        _: nn.Module,
+        chooser: nn.Module,
         inputs: tuple[Tensor, ForwardContext],
         choices: Tensor,
     ) -> Tensor:
@@ -65,11 +65,11 @@ class Routes:
             )
             for each in zip(*(sample or known for sample in samples), strict=True)
         )
-        differs = (choices.sort().values != theirs.sort().values).any(1)
-        differs &= context.counted_tokens(masked=False).bool()
+        differs = _differ(choices, theirs) & context.counted_tokens(masked=False).bool()
         error = (scores - their_scores).norm(dim=1) / their_scores.norm(dim=1).clamp(min=1e-3)
         # One token's rounding exceeds that of a whole gradient, which averages over many.
         near = error <= 10 * tolerance
+        near &= ~_differ(chooser.forward(their_scores, context), theirs)
         self._ties += int((differs & near).sum()) * context.owns_tokens
         if (differs & ~near).any():
             self._faults.append(
@@ -77,3 +77,7 @@ class Routes:
                 f"that differ by {float(error[differs].max()):.1e}, which is no near tie"
             )
         return torch.where((differs & near)[:, None], theirs, choices)
+
+
+def _differ(choices: Tensor, others: Tensor) -> Tensor:
+    return (choices.sort().values != others.sort().values).any(1)

@@ -14,7 +14,6 @@ from megazero.config.layout import LayoutConfig
 from megazero.config.lora import is_adapter
 from megazero.config.model import ModelConfig
 from megazero.config.run import RunConfig
-from megazero.config.size_limits import block_parameters
 from megazero.config.units import in_units
 from megazero.config.values import listing
 from megazero.data.mixed_samples import DatasetUse
@@ -41,7 +40,9 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     parameters = sum(math.prod(spec.shape) for spec in specs)
     in_blocks = (spec.shape for spec in specs if spec.name.startswith("layers."))
     matrices = sum(math.prod(shape) for shape in in_blocks if len(shape) > 1)
-    idle = block_parameters(model) - block_parameters(model, active=True)
+    stacks = (spec for spec in specs if spec.name.endswith((".experts.up", ".experts.down")))
+    routed = sum(math.prod(spec.shape) for spec in stacks) if model.num_experts else 0
+    idle = routed - routed * model.router_topk // (model.num_experts or 1)
     flops = flops_per_token(model, config.data.seq_length, matrices - idle)
     adapters = sum(math.prod(spec.shape) for spec in specs if is_adapter(spec.name))
     ranks = topology.world.all_gather_object(_state_bytes(trainer))
@@ -52,7 +53,7 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
             f"{parameters - adapters:,} in {model.num_layers} layers of width {model.hidden_size}, "
             f"{config.precision.name}"
         ),
-        **({"experts": _experts(model, parameters - adapters - idle)} if model.num_experts else {}),
+        **({"experts": _experts(model, parameters - adapters - idle)} if routed else {}),
         **({"LoRA": _lora(model, adapters)} if adapters else {}),
         "batch": _batch(trainer),
         **({"learning rate": _rate(config)} if config.data.chats else {}),

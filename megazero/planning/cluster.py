@@ -49,13 +49,15 @@ class Cluster:
     latency_us: float = 10.0
     overhead_us: float = 15.0
     cpu: bool = False  # Then communication and Python take the cores that compute.
+    grouped_matmul: bool = True  # In bf16. Without it, experts are a loop in Python.
 
     @classmethod
     def of(cls, gpu: Gpu, gpus: int, dtype: str) -> "Cluster":
         peak = gpu.teraflops * (FP32_RATE if dtype == "float32" else 1)
         speeds = gpu.memory_speed, gpu.peer_speed, gpu.network_speed, gpu.host_speed
         memory, peer, network, host = (speed * TRANSFER_EFFICIENCY for speed in speeds)
-        return cls(gpus, gpu.memory_gib, peak * MATMUL_EFFICIENCY, memory, peer, network, host)
+        rates = peak * MATMUL_EFFICIENCY, memory, peer, network, host
+        return cls(gpus, gpu.memory_gib, *rates, grouped_matmul=gpu.has_grouped_matmul)
 
     @property
     def usable_bytes(self) -> float:

@@ -23,6 +23,7 @@ FORWARD_CALLS, BACKWARD_CALLS = 35, 45  # A block on one rank.
 _COLLECTIVE_CALLS = 5
 _ROUND_CALLS = 14  # A round of a cut collective: its messages, and its piece of the matmul.
 _GROUP_CALLS = 25  # A group of heads under context parallelism: its messages and its kernels.
+_EXPERT_CALLS = 6  # Its matmuls, where the experts are a loop.
 _FP8_CALLS = 15  # A linear's casts, with their buffers.
 _SYNC_CALLS = 10  # From the host's read of the experts' counts until the GPU has work again.
 _ZERO_CALLS = 15  # A block's gather or reduction, with the views of its parameters.
@@ -82,6 +83,9 @@ class LayerTimes:
         compute = self._block_compute(block.number, [passes for _, passes in linears])
         groups = context_costs(shares, None).groups
         calls = shares.extra(block.number).calls + 2 * groups * _GROUP_CALLS
+        model, bf16 = shares.config.model, shares.config.precision.dtype == "bfloat16"
+        if model.has_experts(block.number) and not (bf16 and self._cluster.grouped_matmul):
+            calls += _SYNC_CALLS + _EXPERT_CALLS * (model.num_experts or 0) // shares.layout.expert
         calls += in_fp8 * _FP8_CALLS * len(linears)
         return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
 

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+from megazero.config.experts import BALANCING_FIELDS, ExpertConfig
 from megazero.config.run import RunConfig
 from megazero.distributed.rendezvous import init_distributed
 from megazero.distributed.topology import Topology
+from megazero.errors import UsageError
 from megazero.kernels.selection.choice import Choice, choose_kernels
 from megazero.kernels.selection.workload import Workload
 from megazero.models.after_step import StepContext
+from megazero.models.balancing import IMBALANCE
 from megazero.models.decoder import Decoder, build_context, own_stages
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
@@ -68,6 +71,16 @@ def join_job(config: RunConfig) -> Topology:
     return Topology(order=layout.order, timeout=timeout, expert=layout.expert, **layout.sizes)
 
 
+def _check_mixtures(config: RunConfig, metric_names: Sequence[str]) -> None:
+    """Only the whole model shows whether a user's blocks have any."""
+    balanced = any(getattr(config.model, x) != getattr(ExpertConfig, x) for x in BALANCING_FIELDS)
+    if (balanced or config.layout.expert > 1) and IMBALANCE not in metric_names:
+        raise UsageError(
+            "--expert-model-parallel-size and the balancing flags need a "
+            "megazero.nn.MixtureOfExperts, and the model's blocks have none"
+        )
+
+
 class Trainer:
     """The weights are zero until `initialize_weights`, or a checkpoint, sets them."""
 
@@ -119,6 +132,8 @@ class Trainer:
         if runtime.compile:
             self.model.compile()
         self.engine = PipelineEngine(self.model, topology, layout)
+        if config.plugins.spec.block:
+            _check_mixtures(config, self.engine.metric_names)
         self.optimizer = make_optimizer(config.optimizer, self.engine.state, kernels)
         self.scaler = LossScaler(config.precision.loss_scale)
         self.progress = Progress()
@@ -146,7 +161,7 @@ class Trainer:
             shapes = {name: buffer.shape for name, buffer in self.engine.buffers().items()}
             buffers = self.engine.state.gather_by_name(shapes).items()
             named = [ParamSpec(name, tuple(shape)) for name, shape in buffers]
-            specs = [*self.parameter_specs(), *filter(weights.knows, named)]
+            specs = [*self.parameter_specs(), *filter(weights.knows_buffer, named)]
             notices = mismatches(weights, specs, source)
 
         def fill(chunk: LocalChunk) -> None:
@@ -156,7 +171,7 @@ class Trainer:
 
         self.engine.state.fill(fill)
         for name, buffer in self.engine.buffers().items():
-            if weights and weights.knows(spec := ParamSpec(name, tuple(buffer.shape))):
+            if weights and weights.knows_buffer(spec := ParamSpec(name, tuple(buffer.shape))):
                 weights.read(LocalChunk(spec, Box.whole(spec.shape), buffer, True))
         self.model.initial_values.clear()
         return notices

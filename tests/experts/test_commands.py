@@ -13,16 +13,16 @@ from safetensors.torch import load_file, save_file
 import megazero
 import megazero.nn as mz
 from megazero import cli
-from megazero.diagnostics import verify
+from megazero.diagnostics import doctor, verify
 from megazero.models import router
 from megazero.models.generation import Generator
 from megazero.models.registry import model_from_hf
 from tests.experts.support import EVERYTHING, EXPERTS, alone, assert_same_run, train
 from tests.finetune import support as chats
-from tests.models.commands import STEP, lines_of, run
-from tests.models.test_importing import DATA, transformers_loss
+from tests.models.commands import STEP, _commands, lines_of, run
+from tests.models.test_importing import DATA, TOKENS, transformers_loss
 from tests.ranks import run_ranks
-from tests.training.harness import assert_agree, global_batch
+from tests.training.harness import NO_DROPOUT, assert_agree, global_batch
 from tests.training.oracle import MIXTURES, in_our_names, tiny_model, train_plainly
 
 LATENT = (
@@ -175,14 +175,63 @@ def test_a_users_block_may_hold_experts_and_latent_attention():
     assert_same_run(run_ranks(4, train, f"{split} --micro-batch-size 3")[0], alone(flags))
 
 
+def short_items(about):
+    return TOKENS[:, :7]
+
+
+def test_the_padding_of_a_users_items_weighs_on_no_expert(tmp_path):
+    flags = f"pretrain {EVERYTHING} {NO_DROPOUT} {STEP} --lr 0 --dataset {__name__}:short_items"
+    run(tmp_path, *(f"{flags} --seq-length {n} --metrics-file {n}" for n in (6, 12)))
+    (tight,), (padded,) = (lines_of(tmp_path / name) for name in ("6", "12"))
+    assert padded["metrics"] == pytest.approx(tight["metrics"], rel=1e-5)
+
+
+class Scaled(mz.Embedding):
+    def __init__(self, build):
+        super().__init__(build)
+        self.scale, self.watched = torch.nn.Buffer(torch.ones(())), mz.Metric("z_loss")
+
+
+scaled = megazero.ModelSpec(model_type="scaled", embedding=Scaled)
+dense = megazero.ModelSpec(
+    model_type="dense", block=lambda build, n: mz.TransformerBlock(build, n, mlp=mz.MLP(build))
+)
+
+
+def test_a_users_own_buffer_need_not_be_in_the_imported_files(tmp_path):
+    tiny_model("llama", layers=1).save_pretrained(tmp_path / "in")
+    flags = f"--init-from-hf in {DATA} {STEP} --lr 0 --metrics-file metrics"
+    run(tmp_path, f"pretrain {flags} --model {__name__}:scaled")
+    assert lines_of(tmp_path / "metrics")[0]["loss"] == transformers_loss(tmp_path / "in")
+
+
+def test_a_users_model_may_not_take_the_experts_metrics_or_balance_without_experts(tmp_path):
+    flags = f"pretrain {EXPERTS} {STEP} --mock-data --lr 0 --model {__name__}"
+    assert "z_loss is a metric of the experts" in run(tmp_path, f"{flags}:scaled", status=2)
+    lines = f"{flags}:dense --log-throughput", f"{flags}:dense --moe-aux-loss-coeff 0.1"
+    assert "the model's blocks have none" in run(tmp_path, *lines, status=2)
+
+
+def doctor_without_kernels(folder):
+    doctor._kernels = lambda *_: []
+    return _commands(folder, ["doctor --expert-model-parallel-size 2"])
+
+
+def test_doctor_times_the_all_to_all(tmp_path):
+    ((_, output),) = run_ranks(2, doctor_without_kernels, tmp_path)[0]
+    assert "GB/s of all-to-all" in output
+
+
 def verify_with(noise, flags):
-    """All scores nearly tie, and the layout's are off by `noise`."""
+    """All scores nearly tie, and the layout's are off by `noise`. With none, its choice is."""
     route, join, joined = router.Router.forward, verify.join_job, []
 
     def noisy(self, x):
         logits = route(self, x)
         return logits - logits.detach() + 1 + len(joined) * noise * torch.rand_like(logits)
 
+    best = router._best
+    router._best = lambda scores, count: best(scores, count) + bool(joined and not noise)
     router.Router.forward = noisy
     verify.join_job = lambda config: joined.append(config) or join(config)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(out):
@@ -191,7 +240,7 @@ def verify_with(noise, flags):
 
 @pytest.mark.parametrize(
     ("noise", "status", "words"),
-    [(1e-6, 0, "They are no fault"), (1e-2, 1, "which is no near tie")],
+    [(1e-6, 0, "They are no fault"), (1e-2, 1, "which is no near tie"), (0, 1, "no near tie")],
 )
 def test_verify_tells_a_near_tie_from_a_fault(noise, status, words, tmp_path):
     flags = f"{EXPERTS} --ep 2 --save {tmp_path} --seq-length 12"
@@ -205,6 +254,7 @@ def test_verify_tells_a_near_tie_from_a_fault(noise, status, words, tmp_path):
     [
         ("--moe-expert-capacity-factor 1.25", "no token is ever dropped"),
         ("--moe-router-load-balancing-type sinkhorn", "sinkhorn"),
+        ("--moe-router-topk 1", "add --moe-router-pre-softmax"),
         ("--moe-router-topk 13", "more than --num-experts 12"),
         ("--moe-router-enable-expert-bias", "needs --moe-router-score-function sigmoid"),
         ("--moe-router-num-groups 5", "not divisible by --moe-router-num-groups 5"),

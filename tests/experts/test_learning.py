@@ -2,7 +2,9 @@
 
 import statistics
 
+import numpy as np
 import pytest
+import torch
 
 from megazero.tools import demo
 from tests.experts.support import BIAS
@@ -11,9 +13,9 @@ from tests.models.commands import lines_of, run
 MIXTURE = (
     "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --swiglu "
     "--normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
-    "--hidden-dropout 0 --attention-dropout 0 --num-experts 8 --moe-ffn-hidden-size 64 --ep 2 "
-    "--lr 6e-3 --lr-warmup-fraction 0.1 --adam-beta2 0.95 --micro-batch-size 8 "
-    "--global-batch-size 16 --train-iters 120 --eval-iters 0"
+    "--hidden-dropout 0 --attention-dropout 0 --num-experts 8 --moe-ffn-hidden-size 64 "
+    "--lr 6e-3 --lr-warmup-fraction 0.1 --adam-beta2 0.95 --micro-batch-size 16 "
+    "--global-batch-size 16 --train-iters 300 --eval-iters 0"
 )
 
 
@@ -23,12 +25,14 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(demo, "run_command", lambda *words: run(folder, " ".join(map(str, words))))
         data = " ".join(map(str, demo.prepare_text(folder)))
+    counts = torch.from_numpy(np.fromfile(f"{data.split()[-1]}.bin", np.uint16)).long().bincount()
+    unigram = torch.special.entr(counts / counts.sum()).sum()  # The loss that knows no context.
 
     def train(flags):
-        run(folder, f"pretrain {MIXTURE} {data} {flags} --metrics-file metrics", ranks=2)
+        run(folder, f"pretrain {MIXTURE} {data} {flags} --metrics-file metrics")
         lines = lines_of(folder / "metrics")
-        print(statistics.mean(line["loss"] for line in lines[-20:]))
-        return statistics.mean(line["metrics"]["load_imbalance"] for line in lines[-20:])
+        assert statistics.mean(line["loss"] for line in lines[-20:]) < unigram - 0.8
+        return statistics.mean(line["metrics"]["load_imbalance"] for line in lines[-50:])
 
     return train
 
@@ -47,4 +51,4 @@ def test_without_balancing_the_load_collapses(trained):
     ids=["aux_loss", "global_aux_loss", "bias"],
 )
 def test_each_kind_of_balancing_evens_it(trained, flags):
-    assert print(trained(flags))
+    assert trained(flags) < 1.5

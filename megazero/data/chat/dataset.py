@@ -17,6 +17,7 @@ from megazero.data.chat.packing import best_fit, shuffled
 from megazero.data.chat.template import ChatTemplate, chat_tokenizer
 from megazero.data.chat.tokenized import TokenizedChats
 from megazero.data.corpus import find_files
+from megazero.data.custom import PADDING
 from megazero.data.reading import Fields, Integers
 from megazero.errors import UsageError
 
@@ -94,7 +95,7 @@ class PackedChats:
             fields["tokens"][own], fields["labels"][own] = ids[:-1], ids[1:]
             fields["loss_mask"][own], fields["positions"][own] = trained[1:], range(len(ids) - 1)
         fields["positions"][at:] = range(self._length - at)  # The padding is a document too.
-        fields["padding"][at:] = True
+        fields[PADDING][at:] = True
         return fields
 
     def contents(self, sample: int) -> Iterator[tuple[int, MaskedTokens]]:
@@ -112,7 +113,7 @@ class PackedChats:
         integers = {key: np.zeros(self._length, np.int64) for key in ("tokens", "labels")}
         mask, positions = np.zeros(self._length, np.float32), np.arange(self._length)
         padding = np.zeros(self._length, bool)
-        return {**integers, "loss_mask": mask, "positions": positions, "padding": padding}
+        return {**integers, "loss_mask": mask, "positions": positions, PADDING: padding}
 
 
 @dataclass(frozen=True)
