@@ -225,7 +225,8 @@ def _expert_problems(model: ModelConfig, layout: LayoutConfig) -> Iterator[str]:
         yield (
             f"--expert-model-parallel-size {layout.expert} must divide both --num-experts "
             f"{experts} and {zero_ranks(ranks, layout.context)}, out of which its ranks are cut "
-            f"(never out of the tensor-parallel ones); use {listing(divisors(math.gcd(experts, ranks)), 'or')}"
+            f"(never out of the tensor-parallel ones); "
+            f"use {listing(divisors(math.gcd(experts, ranks)), 'or')}"
         )
 
 
