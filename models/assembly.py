@@ -69,11 +69,11 @@ def make_layer(
 
 
 def _give_matrices_to_muon(layer: Layer, skip_routers: bool) -> None:
-    routers = (x for x in layer.module.modules() if isinstance(x, Router) and skip_routers)
-    skipped = [router.sharded_params[0] for router in routers]
+    kinds = (nn.Embedding, Router) if skip_routers else nn.Embedding
+    skipped = {id(x.weight) for x in layer.module.modules() if isinstance(x, kinds)}
     for sharded in layer.sharded_params:
         spec = sharded.spec
-        if (len(spec.shape) == 2 or spec.own_experts) and sharded not in skipped:
+        if (len(spec.shape) == 2 or spec.own_experts) and id(sharded.param) not in skipped:
             sharded.spec = replace(spec, optimizer_group=MUON_GROUP)
 
 

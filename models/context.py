@@ -38,6 +38,7 @@ class BuildContext:
     expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
     losses_by_layer: bool = False
     fp8: Fp8Config | None = None
+    weights_stay: bool = True  # Gathered, from forward to backward.
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
     @property

@@ -70,6 +70,7 @@ def build_context(
         expert_parallel=_expert_parallel(config, topology),
         losses_by_layer=config.logging.losses_by_layer,
         fp8=config.precision.fp8,
+        weights_stay=layout.zero.stage < 3,
         optimizer=config.optimizer,
     )
 

@@ -27,4 +27,10 @@ def use_fp8(layer: Layer, build: BuildContext) -> None:
                 f"divide {path} of shape {spec.shape} over --tensor-model-parallel-size "
                 f"{build.tp_size}"
             )
-        module.fp8 = Fp8Matmuls(parallel, module.sharded_params, config, build.kernels.fp8_cast)
+        module.fp8 = Fp8Matmuls(
+            parallel,
+            module.sharded_params,
+            config,
+            build.kernels.fp8_cast,
+            weights_stay=build.weights_stay,
+        )

@@ -94,8 +94,9 @@ def hf_from_model(
     for keys in _WRITTEN_TOGETHER:
         changed.update(keys if changed.intersection(keys) else ())
     # The weights were dequantised, and neither the model's own code nor further heads are written.
-    changed.update(("quantization_config", "auto_map", "num_nextn_predict_layers"))
+    changed.update(("quantization_config", "auto_map"))
     kept = {key: value for key, value in source.items() if key not in changed}
+    kept |= dict.fromkeys(kept.keys() & {"num_nextn_predict_layers", "num_mtp_layers"}, 0)
     return kept | {key: written[key] for key in written.keys() & {*changed, "architectures"}}
 
 

@@ -24,7 +24,7 @@ _MICROSECONDS = at_most(1e30, NON_NEGATIVE)
 _FIGURES = {
     "gpus_per_node": (RANKS, f"default: {Cluster.gpus_per_node}"),
     "memory_gib": (_FIGURE, "a GPU's memory"),
-    "teraflops": (_FIGURE, "sustained by large matmuls, in the run's precision"),
+    "teraflops": (_FIGURE, "sustained by large matmuls, in the run's precision, not counting FP8"),
     "memory_speed": (_FIGURE, "GB/s, reads and writes together"),
     "peer_speed": (_FIGURE, "GB/s that a GPU sends to the others of its node"),
     "network_speed": (_FIGURE, "GB/s that a GPU sends to other nodes"),
@@ -40,6 +40,10 @@ def main(argv: Sequence[str]) -> int:
     request = read_request(rest, flags.gpus)
     dtype, notices = request.config.precision.dtype, request.notices
     cluster = _cluster(flags, dtype)
+    gpu, fp8 = find_gpu(flags.gpu or ""), request.config.precision.fp8
+    if gpu and fp8 and gpu.fp8_recipe != fp8.recipe:
+        remedy = f"use --fp8-recipe {gpu.fp8_recipe}" if gpu.fp8_recipe else "leave FP8 out"
+        raise UsageError(f"--gpu {gpu.name} cannot run --fp8-recipe {fp8.recipe}; {remedy}")
     if dtype == "float32" and not cluster.cpu:
         notices += ("without --bf16 or --fp16 this is a plan for fp32, which is far slower",)
     for notice in notices:

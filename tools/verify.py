@@ -14,7 +14,7 @@ from megazero.config.miniature import miniature
 from megazero.config.parse import gather_settings
 from megazero.config.resolve_data import reads_chats
 from megazero.log import prefixed
-from megazero.training.chat_flags import resolve_with_data
+from megazero.training.chat_flags import resolve_with_data, shortest_length
 
 _STEPS = 4
 _HELP = """usage: megazero verify FLAGS
@@ -42,7 +42,8 @@ def main(argv: Sequence[str]) -> int:
     world, ignored = launched_world_size(), unset_harmful_variables()
     settings = gather_settings(argv, {})
     if not settings.attempt(reads_chats):  # Chats bring their own defaults.
-        settings = settings.with_defaults(_DEFAULTS)
+        length = settings.attempt(lambda own: own["fp8_format"] and shortest_length(own))
+        settings = settings.with_defaults(_DEFAULTS | ({"seq_length": length} if length else {}))
     config = resolve_with_data(settings, world).config
     if (config.data.custom or config.data.chats) and not config.model.vocab_size:
         from megazero.data.tokenizers import load_tokenizer

@@ -71,6 +71,13 @@ HINTS = (
         "fp8-param-gather keep-fp8-transpose-cache",
     ),
     *_hints("Muon always takes whole matrices, in every layout", "muon-tp-mode"),
+    *_hints(
+        "--zero-stage decides how Muon's state is sharded", "use-layer-wise-distributed-optimizer"
+    ),
+    *_hints(
+        "the routed experts are not in FP8",
+        "moe-router-padding-for-fp8 moe-router-padding-for-quantization",
+    ),
     *_hints("Muon iterates in bf16, or in fp32 with --muon-fp32", "muon-fp32-matmul-prec"),
     *_hints("the router always computes in fp32", "moe-router-dtype"),
     *_hints("no token is ever dropped", "moe-token-drop-policy disable-moe-token-dropping"),
@@ -243,7 +250,7 @@ HINTS = (
 
 REFUSED = (
     *_refused(
-        "FP8 has only the flags that --help lists, and there is no FP4; use --bf16",
+        "there is no FP4, and FP8 has only the flags that --help lists; use --bf16 or --fp8-format",
         """fp8* fp4* cross-entropy-mxfp8-grad te-precision-config-file kitchen-*
         use-kitchen* stream-ckpt-dequant*""",
     ),

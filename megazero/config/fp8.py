@@ -4,7 +4,7 @@
 # ruff: noqa: E501
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megazero.config.flag import Flag
@@ -13,11 +13,15 @@ from megazero.config.model import ModelConfig
 from megazero.config.values import COUNT, SWITCH, choice
 
 _ON, _ENDS = ("fp8_format", True), ("first_last_layers_bf16", True)
+_FORMATS = choice("e4m3", "hybrid", "none")
+_FORMAT = replace(
+    _FORMATS, convert=lambda raw: None if (name := _FORMATS.convert(raw)) == "none" else name
+)
 BY_TENSOR = ("delayed", "tensorwise")  # Their scales would follow the micro-batch and the layout.
 
 # fmt: off
 FP8_FLAGS = (
-    Flag("fp8_format", choice("e4m3", "hybrid"), "Run the blocks' matmuls in FP8. hybrid runs as e4m3."),
+    Flag("fp8_format", _FORMAT, "Run the blocks' matmuls in FP8. hybrid runs as e4m3, and none turns a file's off."),
     Flag("fp8_recipe", choice("blockwise", "mxfp8", *BY_TENSOR), "blockwise is for Hopper, and mxfp8 for Blackwell. The others run as blockwise.", "delayed", needs=_ON),
     Flag("fp8_wgrad", SWITCH, "Weight gradients too.", True, negation="no_fp8_wgrad", needs=_ON),
     Flag("first_last_layers_bf16", SWITCH, "Leave the first and the last layers out of FP8.", needs=_ON),
@@ -53,6 +57,11 @@ def fp8_problems(
             yield f"{rule}, which do not divide {name} of {width}; change it, or leave FP8 out"
         elif is_split and width % (block * tensor):
             yield f"{rule}, and --tensor-model-parallel-size {tensor} would cut one in {name} of {width}"
+    if model.num_kv_heads < tensor:
+        yield (
+            f"with --tensor-model-parallel-size {tensor}, ranks share the {model.num_kv_heads} key/value "
+            "heads, and FP8 would round each rank's part of their gradient apart"
+        )
     if context > 1 and seq_length % (2 * context * block):
         yield (
             f"{rule} tokens, and --context-parallel-size {context} would cut one; use a "
@@ -77,7 +86,7 @@ def _widths(model: ModelConfig, tensor: int) -> Iterator[tuple[str, int, bool]]:
         yield "the keys' plain width", heads * (model.head_size - model.rotary_size), True
     elif tensor == 1:
         yield "the keys' and values' width", 2 * model.num_kv_heads * values, False
-    else:
+    elif model.num_kv_heads >= tensor:
         yield "the keys' width", model.num_kv_heads * values, True
     if len(model.expert_layers) < model.num_layers:
         yield "--ffn-hidden-size", model.ffn_hidden_size, True

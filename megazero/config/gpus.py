@@ -17,9 +17,13 @@ class Gpu:
     network_speed: int  # Its share of the network in the maker's reference machine.
 
     @property
+    def fp8_recipe(self) -> str | None:
+        return {"h": "blockwise", "b": "mxfp8"}.get(self.name[0])  # Hopper and Blackwell.
+
+    @property
     def has_grouped_matmul(self) -> bool:
-        """As one kernel: Hopper and Blackwell."""
-        return self.name.startswith(("h", "b"))
+        """As one kernel. The same cards have it."""
+        return self.fp8_recipe is not None
 
 
 GPUS = (

@@ -66,7 +66,8 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         # blow rounding up into one.
         learning_rate=LearningRateConfig(0.01, 1, style="constant"),
         # In bf16, Muon's iteration would: it turns 1e-7 in a gradient into 1e-2 in the update.
-        optimizer=replace(config.optimizer, epsilon=1e-3, muon_fp32=True),
+        # Even in fp32 it enlarges rounding, so its steps are short.
+        optimizer=replace(config.optimizer, epsilon=1e-3, muon_fp32=True, muon_extra_scale=0.05),
         precision=replace(
             config.precision,
             loss_scale=scale and replace(scale, initial=256.0),

@@ -32,8 +32,9 @@ def _muon(name: str, kind: Kind, help: str, default: object = None, **details: A
 class OptimizerConfig:
     kind: Literal["adam", "sgd", "muon"] = option(
         "optimizer",
-        choice("adam", "sgd", "muon"),
-        "adam is AdamW. muon leaves to AdamW all but the blocks' matrices.",
+        choice("adam", "sgd", "muon", "dist_muon"),
+        "adam is AdamW. muon leaves to AdamW all but the blocks' matrices, and dist_muon is muon "
+        "with --use-distributed-optimizer.",
         "adam",
         resume="free",
     )

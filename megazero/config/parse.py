@@ -84,6 +84,7 @@ def _notices_of(saved_run: Source, world_size: int) -> list[str]:
 def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
     attempt = settings.attempt
     attempt(apply_deepspeed, world_size or 0)
+    attempt(_settle_synonyms)
     world = attempt(resolve_world, world_size or 0)
     data_size = attempt(resolve_data_size, world)
     plugins = attempt(resolve_plugins)
@@ -146,6 +147,11 @@ def gather_settings(
     return settings
 
 
+def _settle_synonyms(settings: Settings) -> None:
+    if settings["optimizer"] == "dist_muon":
+        settings.settle({"optimizer": "muon", "use_distributed_optimizer": True})
+
+
 def _optimizer(settings: Settings) -> OptimizerConfig:
     settings.one_of("muon_no_split_qkv", "muon_split_qkv_per_head")
     if settings["optimizer"] == "muon" and settings["lora_rank"]:
@@ -153,6 +159,8 @@ def _optimizer(settings: Settings) -> OptimizerConfig:
             "--optimizer muon does not go with --lora-rank, as an adapter's two factors are not "
             "the matrix that it changes; use --optimizer adam"
         )
+    if not settings["num_experts"]:
+        settings.ignore("moe_router_skip_muon", "without --num-experts")
     return settings.build(OptimizerConfig)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from megazero.config.run import TrainingConfig
+from megazero.engine.muon import refuse_new_matrices
 from megazero.engine.optimizers import groups_by_parameter, is_adamw
 from megazero.engine.settings import EngineSettings
 from megazero.engine.sharded_model import ShardedModel
@@ -78,6 +79,7 @@ class EngineUpdate(EngineSettings):
         model = self._model
         model.coordinator.check_not_gathered("step")
         model.check_parameters()
+        refuse_new_matrices(optimizer, model.state.units)
         due = self.global_steps % _COPY_CHECK_INTERVAL == 0
         used = model.finish_gradients(Fence.STEP, check_copies=due)
         self._report_zeroing()  # Another rank may have called it.

@@ -22,7 +22,7 @@ from megazero.sharding.boxes import Box, chunks_of
 from megazero.sharding.spec import ParamSpec
 from megazero.zero.param_group import FlatParamGroup, Placement
 
-# A worker takes this many elements at a time, or one matrix. That bounds the memory.
+# A worker takes this many elements at a time, or those of the largest matrix.
 ROUND_ELEMENTS = 2**25
 Function = Callable[[Tensor], Tensor]  # Of [matrices, rows, columns], which it may overwrite.
 
@@ -70,10 +70,12 @@ def share_out(shapes: Sequence[tuple[int, int]], ranks: int) -> list[tuple[int, 
     costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
     workers = [(0, rank, 0, 0) for rank in range(ranks)]  # Cost, rank, round, its elements.
     shares = [(0, 0)] * len(shapes)
+    # All wait for a round's slowest worker, so the others fill the time of the largest matrix.
+    most = max([ROUND_ELEMENTS, *(rows * columns for rows, columns in shapes)])
     for number in sorted(range(len(shapes)), key=lambda n: (-costs[n], shapes[n])):
         cost, rank, turn, elements = workers[0]
         size = shapes[number][0] * shapes[number][1]
-        if elements and elements + size > ROUND_ELEMENTS:
+        if elements and elements + size > most:
             turn, elements = turn + 1, 0
         heapq.heapreplace(workers, (cost + costs[number], rank, turn, elements + size))
         shares[number] = rank, turn

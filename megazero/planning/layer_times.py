@@ -242,7 +242,7 @@ class LayerTimes:
         saved = gain * 2 * shares.tokens * outputs * inputs / (self._cluster.teraflops * 1e12)
         # A cast reads a tensor once for both forms, or once for each. The matmuls read less.
         cast = (shares.element + 1) * (2 if shares.layout.sequence_parallel else 1) - 1
-        weight = 0 if shares.weights_persistent else (shares.element + 2) * outputs * inputs
+        weight = 0 if shares.weights_persistent else (shares.element + 1) * outputs * inputs
         adding = self._moving(8 * outputs * inputs) - saved
         return Passes(
             plain.forward - saved + self._moving(cast * shares.tokens * inputs + weight),

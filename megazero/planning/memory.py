@@ -74,7 +74,7 @@ class MemoryModel:
         shares, blocks = self._shares, self._shares.layers.blocks
         kinds = (kind for stage in shares.stages_of(rank) for kind in stage.blocks)
         sizes = [shares.cast_weight_bytes(blocks[kind]) for kind in kinds]
-        return sum(sizes) if shares.weights_persistent else max(sizes, default=0)
+        return sum(sizes) if shares.weights_persistent else max(sizes, default=0) // 2
 
     def _between_steps(self, rank: int) -> Memory:
         shares, zero = self._shares, self._shares.layout.zero

@@ -52,7 +52,8 @@ class ShardedParam:
         self.deferred: DeferredGradients | None = None  # While set, it takes all gradient work.
         # False where the gradient only duplicates that of another tensor-parallel rank.
         self.contributes = True
-        self.casts: list[Any] | None = None  # Its values in FP8, until they change or leave.
+        # Its values in FP8, by whether they are transposed, until they change or leave.
+        self.casts: dict[bool, Any] = {}
         self._sink: Tensor | None = None  # An fp32 leaf for the gradient: see `operand`.
 
     @classmethod
@@ -87,11 +88,11 @@ class ShardedParam:
         return _Redirect.apply(self.param.detach(), self._sink)
 
     def bind(self, values: Tensor) -> None:
-        self.param.data, self.casts = values, None
+        self.param.data, self.casts = values, {}
 
     def unbind(self, nothing: Tensor) -> None:
         """Let go of the values. `nothing` is a scalar placeholder."""
-        self.param.data, self.casts = nothing.expand(self.param.shape), None
+        self.param.data, self.casts = nothing.expand(self.param.shape), {}
 
     def add_gradient(self, grad: Tensor) -> None:
         grad = grad.detach()

@@ -49,9 +49,16 @@ class _Weight:
 
 class Fp8Matmuls:
     def __init__(
-        self, parallel: TensorParallel, params: list[ShardedParam], config: Fp8Config, cast: Fp8Cast
+        self,
+        parallel: TensorParallel,
+        params: list[ShardedParam],
+        config: Fp8Config,
+        cast: Fp8Cast,
+        *,
+        weights_stay: bool = True,
     ) -> None:
         """`params` are the linear's weight, and its bias if it has one."""
+        self._weights_stay = weights_stay  # Gathered, from forward to backward.
         self._parallel, self._params, self._cast = parallel, params, cast
         self._column, self._wgrad = params[0].spec.split_dim == 0, config.wgrad
         self._scaling, self._weight_scaling = scalings(config)
@@ -59,7 +66,7 @@ class Fp8Matmuls:
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
     ) -> tuple[Tensor, Kept]:
-        right = _Weight(self._casts_of(weight)[0], self._cast, self._scaling)
+        right = self._weight(weight, False, both=keep and self._weights_stay)
         if not self._column:
             y, reducing, kept = self._multiply_and_reduce(x, right, keep, cut=True)
             reducing.wait()
@@ -70,7 +77,7 @@ class Fp8Matmuls:
 
     def backward(self, grad: Tensor, x: Kept, weight: Tensor, biased: bool) -> Tensor:
         parallel, sharded = self._parallel, self._params[0]
-        right = _Weight(self._casts_of(weight)[1], self._cast, self._scaling)
+        right = self._weight(weight, True)
         trained, deferred, grad = sharded.param.requires_grad, sharded.deferred, grad.detach()
         if biased:
             self._params[1].add_gradient(grad.sum(0, dtype=torch.float32))
@@ -100,11 +107,14 @@ class Fp8Matmuls:
         reducing.wait()
         return grad_x
 
-    def _casts_of(self, weight: Tensor) -> list[Quantized]:
-        sharded = self._params[0]
-        if sharded.casts is None:
-            sharded.casts = quantize(self._cast, weight, self._weight_scaling, True, True)
-        return sharded.casts
+    def _weight(self, weight: Tensor, transposed: bool, both: bool = False) -> _Weight:
+        """With `both`, the same pass makes the other form for later."""
+        casts = self._params[0].casts
+        if transposed not in casts:
+            forms = [False, True] if both and not casts else [transposed]
+            made = quantize(self._cast, weight, self._weight_scaling, False in forms, True in forms)
+            casts.update(zip(forms, made, strict=True))
+        return _Weight(casts[transposed], self._cast, self._scaling)
 
     def _cuts(self, own_rows: int) -> bool:
         parallel = self._parallel

@@ -6,6 +6,7 @@ No default depends on the layout, so every layout trains alike.
 import math
 from dataclasses import replace
 
+from megazero.config.fp8 import Fp8Config
 from megazero.config.parse import ParsedRun, resolve_run
 from megazero.config.resolve_data import reads_chats
 from megazero.config.run import RunConfig
@@ -62,17 +63,20 @@ def _required(settings: Settings) -> Defaults:
         "lr": _LORA_RATE if settings.given("lora_rank") else _FULL_RATE,
         "micro_batch_size": 1,
         # Until the data is known: the shortest that every layout takes.
-        "seq_length": settings.attempt(_shortest) or 1,
+        "seq_length": settings.attempt(shortest_length) or 1,
     }
 
 
-def _shortest(settings: Settings) -> int:
-    context = settings["context_parallel_size"]
-    return settings["tensor_model_parallel_size"] * (2 * context if context > 1 else 1)
+def shortest_length(settings: Settings) -> int:
+    tensor, context = settings["tensor_model_parallel_size"], settings["context_parallel_size"]
+    block = Fp8Config().block if settings["fp8_format"] else 1
+    return math.lcm(tensor, block) * (2 * context if context > 1 else 1)
 
 
 def _length(files: ChatFiles, settings: Settings, config: RunConfig) -> int:
     length = min(_LONGEST, 2 ** (max(files.longest, _SHORTEST) - 1).bit_length())
+    if config.precision.fp8:
+        length += -length % shortest_length(settings)
     if config.training.hf_source or settings.stored_model or settings["max_position_embeddings"]:
         return min(length, config.model.max_positions)
     return length

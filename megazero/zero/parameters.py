@@ -75,7 +75,7 @@ class FlatParams:
         if self.persistent:
             assert self.unsharded is not None
             for sharded in self._sharded_params:
-                sharded.casts = None
+                sharded.casts = {}
             self._gathering = self._group.start_all_gather(self.unsharded, self.shard)
 
     def bind_params(self) -> None:

@@ -2,9 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
+from megazero.errors import UsageError
 from megazero.optim.muon import Muon
 from tests.engine.support import (
     CLIP,
@@ -92,6 +94,32 @@ def test_the_jsons_muon_leaves_vectors_and_embeddings_to_adamw(topology):
         ]
         engine = start(Embedded(), settings(stage, optimizer=JSON), topology)
         assert_follows(engine, plain, optimizers, same_route, 0.05)  # As bf16 rounds.
+
+
+@on_ranks(1)
+def test_the_jsons_muon_takes_parameters_in_every_form_and_schedulers_can_read_it(topology):
+    model, config = Routed(), settings(1, optimizer=JSON)
+    groups = [
+        {"params": model.first.weight},
+        {"params": model.branches.named_parameters()},
+        {"params": [model.last.weight], "use_muon": False},
+    ]
+    engine = start(model, config, topology, model_parameters=groups)
+    found = [(len(group["params"]), group["use_muon"]) for group in engine.optimizer.param_groups]
+    assert found == [(1, True), (3, True), (3, False), (1, False)]
+    assert engine.optimizer.defaults["lr"] == 0.003
+    engine.optimizer.add_param_group({"params": [model.last.bias]})
+    before = engine.full_state_dict()["last.bias"].clone()
+    assert not torch.equal(train(engine, steps=1)["last.bias"], before)
+
+
+@on_ranks(1)
+def test_a_matrix_that_comes_after_initialize_is_refused(topology):
+    model = Routed()
+    engine = start(model, settings(1), topology, optimizer=torch.optim.Muon([model.first.weight]))
+    engine.optimizer.add_param_group({"params": [model.last.weight]})
+    with pytest.raises(UsageError, match=r"last\.weight was added to Muon after initialize"):
+        train(engine)
 
 
 @on_ranks(2)

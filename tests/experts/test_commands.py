@@ -50,7 +50,8 @@ def test_an_export_has_the_tensors_and_the_config_that_came_in(style, tmp_path):
     before, after = (load_file(tmp_path / x / "model.safetensors") for x in ("in", "out"))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     before, after = (json.loads((tmp_path / x / "config.json").read_text()) for x in ("in", "out"))
-    assert after.items() >= before.items()
+    heads = before.keys() & {"num_nextn_predict_layers", "num_mtp_layers"}
+    assert after.items() >= (before | dict.fromkeys(heads, 0)).items()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from megazero.config.fp8 import Fp8Config
 from megazero.tensor_parallel import fp8
 from tests.config.runs import parse, refusal
+from tests.finetune import support as chats
 from tests.models.commands import lines_of, run
 from tests.ranks import run_ranks
 from tests.training.harness import (
@@ -125,12 +126,17 @@ def test_a_resume_switches_it_on_and_off_and_verify_passes(tmp_path):
     flags = f"pretrain {RUN} {SMALL} --bf16 --train-iters 6 --lr 1e-3 --eval-iters 1"
     run(tmp_path, f"{flags} --metrics-file whole")
     flags += " --save out --load out --metrics-file parts --exit-interval 2"
-    output = run(tmp_path, flags, f"{flags} {BLOCKWISE}", flags)
+    output = run(tmp_path, flags, f"{flags} {BLOCKWISE}", f"{flags} {BLOCKWISE} --fp8-format none")
     assert "FP8 (--fp8-format, --fp8-recipe) is off" in output
     whole, parts = ([x["loss"] for x in lines_of(tmp_path / name)] for name in ("whole", "parts"))
     assert whole[:2] == parts[:2] and whole[2] != parts[2]
     assert parts == pytest.approx(whole, rel=0.01)
-    checked = run(tmp_path, f"verify {SMALL} --bf16 {MX} {SEQUENCE} --save .", ranks=2)
+    checked = run(
+        tmp_path,
+        f"verify {LLAMA} --hidden-size 64 --kv-channels 32 --ffn-hidden-size 64 "
+        f"--optimizer dist_muon --max-position-embeddings 128 --bf16 {MX} {SEQUENCE} --save .",
+        ranks=2,
+    )
     assert "in bfloat16 with FP8" in checked and "computes what one process does" in checked
 
 
@@ -139,8 +145,13 @@ def test_a_resume_switches_it_on_and_off_and_verify_passes(tmp_path):
     [
         (
             "--tp 4 --nproc 4",
-            "would cut one in the keys' width of 256",
+            "ranks share the 2 key/value heads",
             "tensor-model-parallel-size 2",
+        ),
+        (
+            "--tp 2 --ffn-hidden-size 384",
+            "would cut one in --ffn-hidden-size",
+            "--data-parallel-size 2",
         ),
         ("--seq-length 64", "do not divide --micro-batch-size 1 x", "--micro-batch-size 2"),
         ("--cp 2", "--context-parallel-size 2 would cut one", "a multiple of 512"),
@@ -150,6 +161,16 @@ def test_a_resume_switches_it_on_and_off_and_verify_passes(tmp_path):
 def test_a_layout_that_would_cut_a_block_is_refused_with_one_that_does_not(flags, problem, remedy):
     message = refusal(f"{RUN} {SMALL} {BLOCKWISE} {flags}")
     assert problem in message and remedy in message
+
+
+def test_chats_get_a_length_of_whole_blocks(tmp_path):
+    chats.make_tokenizer().save_pretrained(tmp_path)
+    chats.write_chats(tmp_path / "chats.jsonl", chats.CHATS)
+    model = f"{LLAMA} --hidden-size 128 --kv-channels 32 --ffn-hidden-size 128"
+    model += " --max-position-embeddings 512"
+    model += " --tokenizer-type HuggingFaceTokenizer --tokenizer-model ."
+    data = "--data chats.jsonl --data-cache-path . --epochs 1 --cp 2"
+    assert "of 512 tokens" in run(tmp_path, f"finetune {model} {data} {BLOCKWISE}", ranks=2)
 
 
 def test_a_recipe_that_would_follow_the_layout_runs_as_blockwise():

@@ -42,6 +42,14 @@ OVERFLOWING = "--fp16 --initial-loss-scale 1e12"
 EVALUATING = "--eval-iters 1 --split 1,1,1"
 APART = "--eval-iters 1 --train-data-path ../a --valid-data-path ../a --test-data-path ../a"
 BLENDED = "--data-path 1 ../a 1 ../b"
+MOE = "--num-experts 8"
+SHARED = f"{MOE} --moe-shared-expert-intermediate-size 8"
+GROUPS = f"{MOE} --moe-router-num-groups 2 --moe-router-group-topk 1"
+SIGMOID = f"{MOE} --moe-router-score-function sigmoid"
+BIAS = f"{SIGMOID} --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.1"
+MLA = "--multi-latent-attention --qk-layernorm --rotary-scaling-factor 4"
+MUON = "--optimizer muon"
+FP8 = "--fp8-format e4m3 --hidden-size 128 --micro-batch-size 16"
 OTHER = Blend(("../b",))
 
 # Field -> the flags under which it matters, and another value for it.
@@ -85,6 +93,31 @@ CHANGES = {
     "model.attention_dropout": ("", 0.5),
     "model.hidden_dropout": ("", 0.5),
     "model.init_std": ("", 0.1),
+    "model.num_experts": (MOE, 4),
+    "model.expert_ffn_size": (MOE, 8),
+    "model.expert_pattern": (f"{MOE} --num-layers 2", (True, False)),
+    "model.shared_expert_size": (MOE, 8),
+    "model.shared_expert_gate": (SHARED, True),
+    "model.router_topk": (MOE, 3),
+    "model.router_score": (MOE, "sqrtsoftplus"),
+    "model.router_normalizes": (MOE, False),
+    "model.router_scale": (MOE, 2.0),
+    "model.router_groups": (GROUPS, 4),
+    "model.router_kept_groups": (GROUPS, 2),
+    "model.router_group_best": (GROUPS, 1),
+    "model.expert_bias": (BIAS, False),
+    "model.expert_bias_rate": (BIAS, 0.0),
+    "model.aux_loss_coefficient": (MOE, 1.0),
+    "model.seq_aux_loss_coefficient": (MOE, 1.0),
+    "model.global_aux_loss_coefficient": (MOE, 1.0),
+    "model.z_loss_coefficient": (MOE, 1.0),
+    "model.latent_attention": (MLA, False),
+    "model.q_lora_rank": (MLA, 8),
+    "model.kv_lora_rank": (MLA, 8),
+    "model.qk_pos_emb_head_dim": (MLA, 8),
+    "model.v_head_dim": (MLA, 8),
+    "model.attention_latent_norm_epsilon": (MLA, 0.1),
+    "model.rope_scaling.mscale_all_dim": (MLA, 2.0),
     "data.seq_length": ("", 6),
     "data.mock": ("", True),
     "data.blend.prefixes": ("", OTHER.prefixes),
@@ -125,7 +158,21 @@ CHANGES = {
     "optimizer.epsilon": ("", 0.01),
     "optimizer.momentum": ("--optimizer sgd", 0.0),
     "optimizer.clip_norm": ("--optimizer sgd", 0.0),
+    "optimizer.muon_momentum": (MUON, 0.5),
+    "optimizer.muon_nesterov": (MUON, True),
+    "optimizer.muon_steps": (MUON, 2),
+    "optimizer.muon_coefficients": (MUON, "simple"),
+    "optimizer.muon_scale": (MUON, "unit_rms_norm"),
+    "optimizer.muon_extra_scale": (MUON, 0.2),
+    "optimizer.muon_whole_qkv": (MUON, True),
+    "optimizer.muon_by_head": (MUON, True),
+    "optimizer.muon_skips_router": (f"{MUON} {MOE}", True),
+    "optimizer.muon_fp32": (MUON, True),
     "precision.dtype": ("", "bfloat16"),
+    "precision.fp8.recipe": (FP8, "mxfp8"),
+    "precision.fp8.wgrad": (FP8, False),
+    "precision.fp8.spared_first": (FP8, 1),
+    "precision.fp8.spared_last": (FP8, 1),
     "precision.loss_scale.initial": (FP16, 512.0),
     "precision.loss_scale.dynamic": (OVERFLOWING, False),
     "precision.loss_scale.minimum": (OVERFLOWING, 4e11),
@@ -145,6 +192,7 @@ ELSEWHERE = (
     "checkpoint.",
     "tokenizer.",
     "logging.wandb_",
+    "logging.losses_by_layer",
     "training.budget.",
     "training.batch_by_tokens",
     "learning_rate.unit",
