@@ -92,7 +92,7 @@ class WholeMatrices:
         """Collective. The matrices travel, and are given to the function, in `dtype`."""
         self._topology, self._matrices_of, self._dtype = topology, matrices_of, dtype
         axes = "tensor", *zero_axes()
-        self._group = topology.flatten("optimizer", axes, own_communicator=True)
+        self._group = topology.flatten("muon", axes, own_communicator=True)
         self._ranks = next(x for x in topology.grid.lines(*axes) if topology.world.rank in x)
         self._places: dict[tuple[str, ...], list[_Place]] = {}
         self._plan(())

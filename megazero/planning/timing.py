@@ -128,7 +128,7 @@ class TimeModel(LayerTimes):
             "context": count * attending,
             "pipeline": messages * shares.activation + tied,
             "expert": count * dispatched,
-            "optimizer": sum(self._to_workers(unit) for unit in muon),
+            "muon": sum(self._to_workers(unit) for unit in muon),
             "data": gathered + scattered + summed,
         }
 

@@ -170,7 +170,7 @@ def test_chats_get_a_length_of_whole_blocks(tmp_path):
     model += " --max-position-embeddings 512"
     model += " --tokenizer-type HuggingFaceTokenizer --tokenizer-model ."
     data = "--data chats.jsonl --data-cache-path . --epochs 1 --cp 2"
-    assert "of 512 tokens" in run(tmp_path, f"finetune {model} {data} {BLOCKWISE}", ranks=2)
+    assert "of 512 tokens" in run(tmp_path, f"pretrain {model} {data} {BLOCKWISE}", ranks=2)
 
 
 def test_a_recipe_that_would_follow_the_layout_runs_as_blockwise():
