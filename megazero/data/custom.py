@@ -9,14 +9,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from megazero.data.reading import Fields
+from megazero.data.reading import PADDING, Fields
 from megazero.data.tokenizers import Tokenizer
 from megazero.errors import UsageError
 from megazero.pipeline.batch import OWN_KEYS
 from megazero.sharding.randomness import digest
 
 Split = Literal["train", "valid", "test"]
-PADDING = "megazero.padding"  # A key of every item, for the loader: where there is no token.
 _IGNORED_LABEL = -100  # As in PyTorch's cross-entropy.
 _GIVEN_KEYS = ("tokens", "labels", "loss_mask", "positions")
 _DECIDING_ITEMS = 32

@@ -13,8 +13,8 @@ from torch import Tensor
 from megazero.config.data import DataConfig
 from megazero.config.layout import LayoutConfig
 from megazero.context_parallel.zigzag import own_chunks
-from megazero.data.custom import PADDING, CustomSamples
-from megazero.data.reading import Fields
+from megazero.data.custom import CustomSamples
+from megazero.data.reading import PADDING, Fields
 from megazero.data.samples import Samples
 from megazero.errors import RunError
 from megazero.pipeline.batch import MicroBatch

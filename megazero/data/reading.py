@@ -19,6 +19,7 @@ from megazero.errors import UsageError
 
 Integers = NDArray[np.integer[Any]]
 Fields = dict[str, NDArray[Any]]  # One sample's tokens, labels, loss_mask and so on.
+PADDING = "megazero.padding"  # A key among them, for the loader: where there is no token.
 
 _BLOCK = 4096  # Bytes under one checksum: a page, so that checking a value reads no other page.
 _CHUNK = 2**20  # Bytes read at a time in a long read.

@@ -79,11 +79,13 @@ def test_the_slow_network_shows_a_bucket_that_is_refilled_too_soon(topology):
 def test_no_reduction_starts_before_its_last_gradient(topology):
     honest_start, written = Reductions.start, []
 
-    def recording_start(self, unit, last):
+    def recording_start(self, units):
         written.extend(
-            sharded.written and sharded.main_grad is not None for sharded in unit.sharded_params
+            sharded.written and sharded.main_grad is not None
+            for unit in units
+            for sharded in unit.sharded_params
         )
-        honest_start(self, unit, last=last)
+        honest_start(self, units)
 
     with mock.patch.object(Reductions, "start", recording_start):
         for stage in STAGES:

@@ -47,6 +47,7 @@ def test_the_topology_file_gives_the_trainer_the_best_layout(plan, tmp_path, suf
     assert layout == best_layout(report)
     assert row(report, "TP x PP")[0] == f"{layout.tensor} x {layout.pipeline} x {layout.data}"
     assert not layout.zero.overlap
+    assert row(report, "optimizer")[0].endswith("iB")
 
 
 def test_layout_flags_stay_as_given(plan, tmp_path):

@@ -17,8 +17,7 @@ from megazero.data.chat.packing import best_fit, shuffled
 from megazero.data.chat.template import ChatTemplate, chat_tokenizer
 from megazero.data.chat.tokenized import TokenizedChats
 from megazero.data.corpus import find_files
-from megazero.data.custom import PADDING
-from megazero.data.reading import Fields, Integers
+from megazero.data.reading import PADDING, Fields, Integers
 from megazero.errors import UsageError
 
 _WORTH_CACHING = 2**16  # Sequences. Fewer are packed in a few hundredths of a second.
