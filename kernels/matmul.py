@@ -16,7 +16,7 @@ def matmul(
     left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """left @ right + bias, for matrices, without a graph."""
-    if _suits_onednn(left, right):
+    if left.is_cpu and _suits_onednn(left, right):
         result = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
         return result if out is None else out.copy_(result)
     if bias is None:
@@ -26,7 +26,7 @@ def matmul(
 
 def accumulate_matmul(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Add left @ right to `target`, as the matmul's last step."""
-    if _suits_onednn(left, right):
+    if left.is_cpu and _suits_onednn(left, right):
         return target.add_(matmul(left, right))
     return target.addmm_(left, right)
 
@@ -43,7 +43,7 @@ def write_wgrad(left: Tensor, right: Tensor, target: Tensor, written: bool) -> N
         torch.addmm(target, left, right, target.dtype, beta=int(written), out=target)
         return
     rows, columns = left.float(), right.float()
-    if not _suits_onednn(rows, columns):
+    if not (rows.is_cpu and _suits_onednn(rows, columns)):
         target.addmm_(rows, columns, beta=int(written))
         return
     height = max(256, _BAND // target.shape[1])
@@ -52,9 +52,9 @@ def write_wgrad(left: Tensor, right: Tensor, target: Tensor, written: bool) -> N
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """For tensors on the CPU. Callers ask that first, which spares a GPU's host the call."""
     return (
-        left.is_cpu
-        and left.dtype == torch.float32
+        left.dtype == torch.float32
         and left.shape[0] * right.numel() >= _WORTH_ONEDNN
         and _mkl_lags()
     )

@@ -17,7 +17,7 @@ from megazero.tensor_parallel.context import TensorParallel
 
 
 class Operand(Protocol):
-    """A weight [inputs, outputs] in a form of its own, such as FP8."""
+    """A weight [inputs, outputs] in a form of its own, such as FP8. Only for cut collectives."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -28,12 +28,9 @@ class Operand(Protocol):
 Weight = Tensor | Operand
 
 
-def _matmul(
-    left: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor | None = None
-) -> Tensor:
+def _matmul(left: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
     if isinstance(weight, Tensor):
         return plain.matmul(left, weight, bias, out=out)
-    assert out is not None, "only a collective that is cut takes such a weight"
     return weight.multiply(left, bias, out)
 
 
@@ -67,7 +64,7 @@ def gather_matmul(
     """gather(x) @ weight + bias, and gather(x), which is complete only with `keep`."""
     if not (parallel.rounds and parallel.sequence_parallel):
         gathered = parallel.gather(x)
-        return _matmul(gathered, weight, bias), gathered
+        return plain.matmul(gathered, weight, bias), gathered  # type: ignore[arg-type]
     group, rows, x = parallel.group, x.shape[0], x.contiguous()
     plan = plan_rounds(group.rank, group.size, parallel.rounds)
     gathered = x.new_empty((group.size * rows, x.shape[1]))
@@ -90,7 +87,7 @@ def gather_matmul(
 def matmul_reduce(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
     """This rank's tokens of the sum over the ranks of x @ weight."""
     if not parallel.rounds:
-        return parallel.reduce(_matmul(x, weight))
+        return parallel.reduce(plain.matmul(x, weight))  # type: ignore[arg-type]
     if parallel.sequence_parallel:
         return _matmul_reduce_scatter(parallel, x, weight)
     return _matmul_all_reduce(parallel, x, weight)
