@@ -71,9 +71,8 @@ class MemoryModel:
 
     def _cast_weights(self, rank: int) -> int:
         """In FP8, for as long as they are gathered."""
-        shares, blocks = self._shares, self._shares.layers.blocks
-        kinds = (kind for stage in shares.stages_of(rank) for kind in stage.blocks)
-        sizes = [shares.cast_weight_bytes(blocks[kind]) for kind in kinds]
+        shares = self._shares
+        sizes = [shares.cast_weight_bytes(block) for block in shares.blocks_of(rank)]
         return sum(sizes) if shares.weights_persistent else max(sizes, default=0) // 2
 
     def _between_steps(self, rank: int) -> Memory:

@@ -14,8 +14,7 @@ class MuonCosts(NamedTuple):
 
 def muon_costs(shares: Shares, rank: int) -> MuonCosts:
     optimizer, layout = shares.config.optimizer, shares.layout
-    kinds = [kind for stage in shares.stages_of(rank) for kind in stage.blocks]
-    matrices = [each for kind in kinds for each in shares.layers.blocks[kind].matrices]
+    matrices = [each for block in shares.blocks_of(rank) for each in block.matrices]
     if not matrices:
         return MuonCosts()
     ranks = layout.tensor * layout.zero_size

@@ -224,6 +224,10 @@ class Shares:
             layout.tensor if layout.sequence_parallel else 1
         )
 
+    def blocks_of(self, rank: int) -> list[Block]:
+        """One for each transformer block in the rank's stages."""
+        return [self.layers.blocks[kind] for stage in self.stages_of(rank) for kind in stage.blocks]
+
     def optimizer_bytes(self, unit: UnitSize) -> int:
         """Of its shard's state, with the master weights."""
         copies = self.config.optimizer.state_copies(unit.of_muon) + (self.element < 4)

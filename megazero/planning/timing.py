@@ -209,16 +209,15 @@ class TimeModel(LayerTimes):
         if zero.offload_optimizer or zero.offload_param:
             update = max(update, state / (self._cluster.host_speed * 1e9))
         update += self._muon(rank, tuple(unit for unit in units if unit.of_muon))
-        blocks = [shares.layers.blocks[k] for stage in shares.stages_of(rank) for k in stage.blocks]
         if shares.weights_persistent:  # Otherwise each pass casts them.
-            update += self._moving(2 * sum(map(shares.cast_weight_bytes, blocks)))
+            update += self._moving(2 * sum(map(shares.cast_weight_bytes, shares.blocks_of(rank))))
         return seconds + self._with_host(update, BACKWARD_CALLS * len(units))
 
     def _muon(self, rank: int, units: Units) -> float:
         """Nothing hides any of it."""
-        shares, costs = self._shares, muon_costs(self._shares, rank)
         if not units:
             return 0.0
+        shares, costs = self._shares, muon_costs(self._shares, rank)
         layout, exact = shares.layout, shares.config.optimizer.muon_fp32
         rate = 1.0 if self._cluster.cpu or exact == (shares.element == 4) else FP32_RATE
         seconds = costs.flops / (self._cluster.teraflops * 1e12 * (rate if exact else 1 / rate))
