@@ -49,7 +49,7 @@ cuda-fits:
 
 # Installs nothing, so it needs no network: it uses the environment if there is one, else $(PYTHON).
 gpu-check:
-	$(if $(wildcard $(VENV)/.installed-for-tests),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+	$(if $(wildcard $(VENV)/.installed-for-tests),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(PARTS)
 
 $(VENV)/.installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,8 @@
 """Everything that needs a GPU to be believed, as one table: `make gpu-check`.
 
 It needs pytest and no network. Each part has processes of its own and a time limit, so a part that
-faults or hangs costs only its row. benchmarks/gpu_plan.py lists the parts.
+faults or hangs costs only its row. benchmarks/gpu_plan.py lists the parts. Given words,
+it runs only the parts that have one of them in their names.
 """
 
 import os
@@ -91,7 +92,11 @@ def main() -> int:
         return UsageError.exit_status
     gpus, deadline, verdicts = torch.cuda.device_count(), time.monotonic(), []
     table = Table("part", "verdict", "result", show_lines=True)
-    for part in plan(gpus):
+    parts = [x for x in plan(gpus) if any(word in x.name for word in sys.argv[1:] or [""])]
+    if not parts:
+        print(f"the parts are: {'; '.join(x.name for x in plan(gpus))}", file=sys.stderr)
+        return UsageError.exit_status
+    for part in parts:
         print(f"{part.name} ...", file=sys.stderr, flush=True)
         deadline += part.seconds  # It also gets what those before it have left.
         verdict, result = run_part(part, deadline - time.monotonic())

@@ -80,6 +80,7 @@ def plan(gpus: int) -> list[Part]:
             test_processes=1,
         ),
         *map(_verified, layouts(min(gpus, _MOST_VERIFIED))),
+        Part("--bit-exact, replayed on one", "benchmarks.bit_exact_check", 90, last_lines=1),
         Part("kernels beside PyTorch's", "benchmarks.kernel_bench", seconds=90),
         Part("GPT 1.3B, bf16", "benchmarks.step_bench", seconds=120),
         Part("Llama 3 8B's blocks in FP8", "benchmarks.fp8_bench", seconds=60),

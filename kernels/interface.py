@@ -159,6 +159,18 @@ class Fp8Cast(Protocol):
         """
 
 
+class AddFixedPoint(Protocol):
+    def __call__(
+        self, total: Tensor, x: Tensor, scale: float, limit: float, overflow: Tensor
+    ) -> None:
+        """Add x * scale, rounded to the nearest integer or else the even one, to int64 `total`.
+
+        Both are [rows, width] with a last stride of 1, x is fp32, and `scale` is a power of two.
+        Unless all of |x * scale| is below `limit`, the int64 scalar `overflow` becomes 1, and
+        `total` holds anything.
+        """
+
+
 @dataclass(frozen=True)
 class AdamSettings:
     learning_rate: float
@@ -216,5 +228,6 @@ class Kernels:
     logit_statistics: LogitStatistics
     logit_gradients: LogitGradients
     fp8_cast: Fp8Cast
+    add_fixed_point: AddFixedPoint
     sum_squares: SumSquares
     adamw: AdamWKernel

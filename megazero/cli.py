@@ -14,6 +14,7 @@ _COMMANDS = {
     "pretrain": ("megazero.tools.pretrain", "train a model"),
     "finetune": ("megazero.tools.finetune", "fine-tune a model on chats, in full or with LoRA"),
     "evaluate": ("megazero.tools.evaluate", "measure a checkpoint's loss on whole datasets"),
+    "replay": ("megazero.tools.replay", "run a --bit-exact run's steps again, and compare them"),
     "samples": ("megazero.tools.samples", "show the text that an iteration reads"),
     "demo": ("megazero.tools.demo", "train a small model on the text that ships with Python"),
     "plan": ("megazero.tools.plan", "choose a layout for a model, a batch and a cluster"),

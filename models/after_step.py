@@ -32,6 +32,11 @@ class AfterStep:
             if (hook := getattr(module, "after_step", None))
         ]
 
+    @property
+    def paths(self) -> list[str]:
+        """Of the modules that have one."""
+        return [path for path, _ in self._hooks]
+
     @torch.no_grad()
     def __call__(self, step: StepContext) -> None:
         for path, hook in self._hooks:

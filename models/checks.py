@@ -100,7 +100,8 @@ class CheckedForward:
             self._refuse_late_use(_outputs(result, context))
         elif first or (context.training and self._unseen):
             self._check_graph(x, _outputs(result, context))
-        return result
+        # As it would come from another stage: the next layer's rounding may follow the strides.
+        return result.contiguous() if isinstance(result, Tensor) else result
 
     def _check_result(self, result: object, context: ForwardContext) -> None:
         parallel, head = self._parallel, self._layer.kind == "head"

@@ -59,9 +59,9 @@ def test_every_axis_is_verified_on_all_gpus(gpus):
     assert {math.prod(layout) for layout in found} == {gpus}
     assert all(max(axis) > 1 for axis in zip(*found, strict=True)) or gpus % 2
     assert sum("megazero verify" in part.command for part in plan(gpus)) == len(found)
-    assert sum(part.seconds for part in plan(gpus)) <= 16 * 60
+    assert sum(part.seconds for part in plan(gpus)) <= 18 * 60
 
 
-def test_one_gpu_takes_under_eleven_minutes_and_eight_get_one_3d_layout():
-    assert sum(part.seconds for part in plan(1)) < 11 * 60
+def test_one_gpu_takes_under_thirteen_minutes_and_eight_get_one_3d_layout():
+    assert sum(part.seconds for part in plan(1)) < 13 * 60
     assert layouts(8) == [(2, 2, 2)]

@@ -11,6 +11,7 @@ from megazero.kernels import (
     attention,
     cross_entropy,
     dropout,
+    fixed_point,
     fp8,
     norm,
     optimizer,
@@ -40,6 +41,7 @@ def torch_kernels() -> Kernels:
         logit_statistics=cross_entropy.logit_statistics,
         logit_gradients=cross_entropy.logit_gradients,
         fp8_cast=fp8.fp8_cast,
+        add_fixed_point=fixed_point.add_fixed_point,
         sum_squares=optimizer.sum_squares,
         adamw=optimizer.adamw,
     )
@@ -52,6 +54,7 @@ def triton_kernels() -> Kernels:
         attention_triton,
         cross_entropy_triton,
         dropout_triton,
+        fixed_point_triton,
         fp8_triton,
         norm_triton,
         optimizer_triton,
@@ -71,6 +74,7 @@ def triton_kernels() -> Kernels:
         logit_statistics=cross_entropy_triton.logit_statistics,
         logit_gradients=cross_entropy_triton.logit_gradients,
         fp8_cast=fp8_triton.fp8_cast,
+        add_fixed_point=fixed_point_triton.add_fixed_point,
         sum_squares=optimizer_triton.sum_squares,
         adamw=optimizer_triton.adamw,
     )

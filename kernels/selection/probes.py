@@ -46,6 +46,8 @@ class Probe:
                 else:
                     # PyTorch's AdamW also writes its gradient.
                     arguments[index] = x.clone() if self.overwritten else x
+            elif isinstance(x, Tensor) and index in self.overwritten:
+                arguments[index] = x.clone()
         leaves = [arguments[i] for i in self.differentiated if arguments[i] is not None]
         grads: list[Tensor] = []
 
@@ -130,6 +132,10 @@ def probes(operation: str, workload: Workload, device: torch.device) -> Iterator
         for scaling in dict.fromkeys(scalings(workload.fp8 or Fp8Config())):
             for wanted in ((True, True), (True, False), (False, True)):
                 yield Probe(operation, (x, scaling, *wanted))
+    elif operation == "add_fixed_point":
+        x = draw.normal(3, FLAT_ELEMENTS[device.type] // 3, dtype=torch.float32) ** 7
+        sums, overflow = draw.integers(2**60, *x.shape), draw.integers(1)
+        yield Probe(operation, (sums, x, 2.0**24, 2.0**60, overflow), overwritten=(0, 4))
     else:
         yield from _row_probes(operation, model, workload, draw)
 

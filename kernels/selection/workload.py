@@ -28,6 +28,7 @@ class Workload:
     context_size: int = 1  # A rank has this share of each sample.
     has_past: bool = False  # Attention gets more keys than queries.
     fp8: Fp8Config | None = None
+    bit_exact: bool = False
 
     @classmethod
     def of(
@@ -42,9 +43,10 @@ class Workload:
         context_size: int = 1,
         has_past: bool = False,
         fp8: Fp8Config | None = None,
+        bit_exact: bool = False,
     ) -> "Workload":
         sizes = micro_batch_size, seq_length, tensor_size
-        return cls(model, dtype, *sizes, document_masks, context_size, has_past, fp8)
+        return cls(model, dtype, *sizes, document_masks, context_size, has_past, fp8, bit_exact)
 
     @classmethod
     def optimizer_only(cls, dtype: torch.dtype = torch.bfloat16) -> "Workload":
@@ -84,5 +86,7 @@ class Workload:
             "logit_statistics",
             "logit_gradients",
             *(("fp8_cast",) if self.fp8 else ()),
-            *OPTIMIZER_OPERATIONS,
+            # A bit-exact norm is a sum of integers. Its AdamW stays PyTorch's, which has the same
+            # code for every element, wherever a shard begins.
+            *(("add_fixed_point",) if self.bit_exact else OPTIMIZER_OPERATIONS),
         )

@@ -13,6 +13,7 @@ from typing import get_args
 
 from megazero.config import limits
 from megazero.config.axes import DEFAULT_ORDER
+from megazero.config.bit_exact import BIT_EXACT_FLAGS
 from megazero.config.data import DataConfig
 from megazero.config.experts import ExpertConfig
 from megazero.config.flag import Flag, FlagGroup
@@ -157,6 +158,7 @@ PRECISION = FlagGroup("Precision", (
     Flag("hysteresis", COUNT, "Overflows before it halves.", 2, needs=_FP16),
     Flag("consecutive_hysteresis", SWITCH, "Count only overflows in a row, as DeepSpeed's key does.", needs=_FP16),
     *FP8_FLAGS,
+    *BIT_EXACT_FLAGS,
 ))
 
 DATA = FlagGroup("Data", (

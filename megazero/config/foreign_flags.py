@@ -448,7 +448,7 @@ REFUSED = (
         cuda-graph-*""",
     ),
     *_refused(
-        "results repeat bit for bit only within one layout; use --deterministic-mode",
+        "use --bit-exact, which gives the same bits in every layout",
         "batch-invariant-*",
     ),
     *_refused(

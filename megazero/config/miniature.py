@@ -13,10 +13,12 @@ from megazero.config.run import CheckpointConfig, LoggingConfig, RunConfig, Trai
 def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
     """`config` in `layout`, on mock data, with sizes that leave remainders wherever they may."""
     spec, custom = config.plugins.spec, bool(config.data.custom or config.data.chats)
+    # With --bit-exact, a rank that runs several slices runs two.
+    tensor = layout.tensor * min(2, config.slices // config.layout.tensor)
     # A user's dataset or chats decide the samples' length and tokens.
-    unit = layout.tensor * (2 * layout.context if layout.context > 1 else 1)
+    unit = tensor * (2 * layout.context if layout.context > 1 else 1)
     if fp8 := config.precision.fp8:
-        unit = math.lcm(layout.tensor, unit // layout.tensor * fp8.block)
+        unit = math.lcm(tensor, unit // tensor * fp8.block)
     seq_length = config.data.seq_length if custom else unit * -(-24 // unit)
     micro_batch_size = (
         layout.micro_batch_size if custom and fp8 else min(layout.micro_batch_size, 2)
@@ -29,9 +31,9 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
         chunks=min(layout.chunks, 2),
         vocab_multiple=min(layout.vocab_multiple, 8),
     )
-    model = _small_model(config.model, config.layout.tensor, layout, seq_length)
+    model = _small_model(config.model, config.slices, replace(layout, tensor=tensor), seq_length)
     model = _small_experts(_small_latents(model), layout)
-    model = _in_whole_blocks(model, fp8.block, layout.tensor) if fp8 else model
+    model = _in_whole_blocks(model, fp8.block, tensor) if fp8 else model
     # Stages that hold only the embedding or the loss stay so.
     if (blockless := config.layout.pipeline * config.layout.chunks - config.model.num_layers) > 0:
         model = replace(model, num_layers=max(1, layout.pipeline * layout.chunks - blockless))
@@ -72,6 +74,7 @@ def miniature(config: RunConfig, layout: LayoutConfig, steps: int) -> RunConfig:
             config.precision,
             loss_scale=scale and replace(scale, initial=256.0),
             fp8=fp8 and replace(fp8, spared_first=min(1, fp8.spared_first), spared_last=0),
+            bit_exact_slices=tensor if config.precision.bit_exact else None,
         ),
         checkpoint=CheckpointConfig(async_save=config.checkpoint.async_save),
         logging=LoggingConfig(),

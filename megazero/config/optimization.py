@@ -141,6 +141,8 @@ class PrecisionConfig:
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     loss_scale: LossScaleConfig | None = None
     fp8: Fp8Config | None = None
+    bit_exact: bool = False
+    bit_exact_slices: int | None = None  # None until the run's start has settled it.
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from megazero.config.bit_exact import exact_layout, layout_notices
 from megazero.config.deepspeed.resolve import apply_deepspeed
 from megazero.config.destinations import check_paths, check_wandb
 from megazero.config.fp8 import BY_TENSOR, Fp8Config
@@ -121,13 +122,16 @@ def _resolve(settings: Settings, world_size: int | None) -> RunConfig:
             batch=batch,
             world_size=world,
             spec=plugins.spec,
-            fp8=precision.fp8 if precision else None,
+            precision=precision or PrecisionConfig(),
         )
     if settings.problems:
         raise refusal(settings.problems)
     config = RunConfig(**parts)  # type: ignore[arg-type]  # A part is None only beside a problem.
     settings.notices += idle_flags(settings, config)
-    return config
+    if not config.precision.bit_exact:
+        return config
+    settings.notices += layout_notices(config.layout)
+    return replace(config, layout=exact_layout(config.layout))
 
 
 def gather_settings(
@@ -187,7 +191,13 @@ def _fp8(settings: Settings) -> Fp8Config | None:
 
 
 def _precision(settings: Settings) -> PrecisionConfig:
-    return replace(_float_types(settings), fp8=_fp8(settings))
+    if settings["bit_exact"] and settings["compile"]:
+        settings.fail(
+            "--bit-exact does not go with --compile, which tunes its sums by the clock; leave one "
+            "of them out"
+        )
+    exact = {name: settings[name] for name in ("bit_exact", "bit_exact_slices")}
+    return replace(_float_types(settings), fp8=_fp8(settings), **exact)
 
 
 def _float_types(settings: Settings) -> PrecisionConfig:
@@ -224,6 +234,7 @@ def _logging(settings: Settings) -> LoggingConfig:
 def _runtime(settings: Settings) -> RuntimeConfig:
     return settings.build(
         RuntimeConfig,
+        deterministic=settings["deterministic_mode"] or settings["bit_exact"],
         timeout_minutes=min(settings["distributed_timeout_minutes"], LONGEST_WAIT_MINUTES),
         dry_run_rank=settings["dry_run_rank"] if settings["dry_run"] else None,
     )

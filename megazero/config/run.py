@@ -270,3 +270,8 @@ class RunConfig:
     logging: LoggingConfig = LoggingConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     plugins: Plugins = Plugins()
+
+    @property
+    def slices(self) -> int:
+        """How many tensor slices the kernels see. With --bit-exact, a rank may run several."""
+        return self.precision.bit_exact_slices or self.layout.tensor

@@ -4,18 +4,33 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from megazero.config import bit_exact
 from megazero.config.axes import AXES, order_problem
 from megazero.config.experts import router_problems
 from megazero.config.flag import spelled
-from megazero.config.fp8 import Fp8Config, fp8_problems
+from megazero.config.fp8 import fp8_problems
 from megazero.config.layout import LayoutConfig
 from megazero.config.model import ModelConfig
-from megazero.config.optimization import BatchSchedule
+from megazero.config.optimization import BatchSchedule, PrecisionConfig
+from megazero.config.run import RunConfig
 from megazero.config.values import listing
 from megazero.models.spec import DECODER, ModelSpec
 
 _FLAGS = {axis.name: axis.flag for axis in AXES}
 _TENSOR, _CONTEXT, _PIPELINE = _FLAGS["tensor"], _FLAGS["context"], _FLAGS["pipeline"]
+_PLAIN = PrecisionConfig()
+
+
+def check_run(config: RunConfig, world_size: int | None = None) -> list[str]:
+    return check_layout(
+        config.model,
+        config.layout,
+        seq_length=config.data.seq_length,
+        batch=config.training.batch,
+        world_size=world_size,
+        spec=config.plugins.spec,
+        precision=config.precision,
+    )
 
 
 def check_layout(
@@ -26,22 +41,35 @@ def check_layout(
     batch: BatchSchedule,
     world_size: int | None = None,
     spec: ModelSpec = DECODER,
-    fp8: Fp8Config | None = None,
+    precision: PrecisionConfig = _PLAIN,
 ) -> list[str]:
     """Every problem. The last one ends with a nearby layout for this world, if one works.
 
     `world_size` is the number of ranks, where that may differ from the layout's.
     """
-    world = world_size or layout.world_size
+    world, fp8 = world_size or layout.world_size, precision.fp8
+
+    def splitting_problems(candidate: LayoutConfig) -> Iterator[str]:
+        yield from _tensor_problems(model, candidate, seq_length)
+        yield from fp8_problems(fp8, model, candidate, seq_length) if fp8 else ()
+        yield from spec.check_layout(model, candidate) if spec.check_layout else ()
+
+    def exact_problems(candidate: LayoutConfig) -> Iterator[str]:
+        slices = precision.bit_exact_slices or candidate.tensor
+        problems = list(bit_exact.layout_problems(candidate, slices, seq_length))
+        yield from problems
+        if not problems and not any(splitting_problems(candidate)):
+            sliced = bit_exact.exact_layout(replace(candidate, tensor=slices))
+            for problem in splitting_problems(sliced):
+                yield f"--bit-exact computes one sample at a time, as {slices} ranks: {problem}"
 
     def problems_of(candidate: LayoutConfig) -> Iterator[str]:
         if candidate.world_size != world:
             yield _world_problem(candidate, world)
-        yield from _tensor_problems(model, candidate, seq_length)
+        yield from splitting_problems(candidate)
         yield from _context_problems(model, candidate, seq_length, spec)
         yield from _pipeline_problems(model, candidate)
-        yield from fp8_problems(fp8, model, candidate, seq_length) if fp8 else ()
-        yield from spec.check_layout(model, candidate) if spec.check_layout else ()
+        yield from exact_problems(candidate) if precision.bit_exact else ()
         if candidate.world_size == world:
             yield from _batch_problems(candidate, batch)
             yield from _zero_problems(candidate)
@@ -58,7 +86,8 @@ def check_layout(
             ranks = "1 rank" if world == 1 else f"{world} ranks"
             flags = _flags(nearby, layout, seq_length)
             problems[-1] += f"\nA layout that works on {ranks}: {flags}"
-    return [*_fixed_problems(model, layout.order, seq_length), *problems]
+    inexact = bit_exact.model_problems(model) if precision.bit_exact else ()
+    return [*_fixed_problems(model, layout.order, seq_length), *inexact, *problems]
 
 
 def _fixed_problems(model: ModelConfig, order: str, seq_length: int) -> Iterator[str]:

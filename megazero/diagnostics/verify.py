@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megazero.bit_exact.totals import Fingerprint
 from megazero.checkpoint.errors import together
 from megazero.config.layout import LayoutConfig
-from megazero.config.optimization import PrecisionConfig
 from megazero.config.run import RunConfig, RuntimeConfig
 from megazero.data.tokenizers import load_tokenizer
 from megazero.diagnostics.routes import Routes
@@ -27,6 +27,7 @@ from megazero.pipeline.batch import MicroBatch
 from megazero.training import tp_overlap
 from megazero.training.buffers import differing_buffer
 from megazero.training.job import Job
+from megazero.training.machine import set_deterministic_env
 from megazero.training.replicas import find_drift
 from megazero.training.resuming import Run, start_run
 from megazero.training.save_folder import SaveFolder
@@ -42,6 +43,7 @@ class Step:
     norm: float
     gradients: dict[str, Tensor]  # Before clipping and Adam, which hide a wrong scale.
     metrics: Mapping[str, float] = field(default_factory=dict)
+    fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,15 @@ class _Alone(Topology):
 
 def verify(config: RunConfig, scratch: Path) -> None:
     """Each rank runs this. It prints the worst deviations, and raises if one is too large."""
-    exact = replace(config, precision=PrecisionConfig())
+    if config.runtime.deterministic:  # Before the runs in one process start cuBLAS.
+        set_deterministic_env()
+    fp32 = replace(config.precision, dtype="float32", loss_scale=None, fp8=None)
+    exact = replace(config, precision=fp32)
     runs = {run.precision.name: run for run in (exact, config)}
     routes = Routes()  # The first run, in fp32, records them.
-    alone = {dtype: _train_alone(run, routes) for dtype, run in runs.items()}
+    alone = {dtype: _train_alone(_plainest(run), routes) for dtype, run in runs.items()}
+    bit_exact = runs if config.precision.bit_exact else {}
+    twins = {dtype: _train_alone(_on_one_rank(run), routes) for dtype, run in bit_exact.items()}
     topology, problems = join_job(config), []
     for dtype, run in runs.items():
         steps, trainer = _train_with_a_resume(run, topology, scratch, routes)
@@ -83,6 +90,8 @@ def verify(config: RunConfig, scratch: Path) -> None:
         problems += misrouted[:1]
         if found[0].share > 1:
             problems.append(f"in {dtype}, {found[0].what} differs from one process's")
+        if twins and (unequal := _inequality(steps, twins[dtype])):
+            problems.append(f"in {dtype}, {unequal} has other bits than in one process")
         if drift := find_drift(trainer.engine.state):
             problems.append(drift)
         if odd := differing_buffer(trainer.engine.buffers(), topology):
@@ -91,7 +100,8 @@ def verify(config: RunConfig, scratch: Path) -> None:
     if problem := next((theirs[0] for theirs in everyone if theirs), None):
         raise RunError(f"mismatch: {problem}")
     if topology.world.rank == 0:
-        print("This layout computes what one process does.", flush=True)
+        how = ", bit for bit" if twins else ""
+        print(f"This layout computes what one process does{how}.", flush=True)
     leave()
 
 
@@ -111,7 +121,7 @@ def observed_step(trainer: Trainer, batches: Sequence[MicroBatch]) -> Step:
         gradients.update({name: grad / scale for name, grad in whole.items()})
 
     report = trainer.step(batches, before_update=observe)
-    return Step(report.loss, report.grad_norm, gradients, report.metrics)
+    return Step(report.loss, report.grad_norm, gradients, report.metrics, report.fingerprint)
 
 
 def _job(config: RunConfig) -> Job:
@@ -127,11 +137,20 @@ def _train(run: Run, count: int, routes: Routes) -> list[Step]:
         return [observed_step(run.trainer, next(batches)) for _ in range(count)]
 
 
-def _train_alone(config: RunConfig, routes: Routes) -> list[Step]:
-    """In the plainest way there is. Every rank does it for itself, before it joins the job."""
+def _plainest(config: RunConfig) -> RunConfig:
     size = config.training.batch.final_size
-    plain = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
-    config = replace(config, layout=plain, runtime=RuntimeConfig("torch"))
+    layout = LayoutConfig(micro_batch_size=min(size, 64), vocab_multiple=1)
+    precision = replace(config.precision, bit_exact=False, bit_exact_slices=None)
+    return replace(config, layout=layout, precision=precision, runtime=RuntimeConfig("torch"))
+
+
+def _on_one_rank(config: RunConfig) -> RunConfig:
+    """With the same slices and kernels."""
+    return replace(config, layout=LayoutConfig(vocab_multiple=config.layout.vocab_multiple))
+
+
+def _train_alone(config: RunConfig, routes: Routes) -> list[Step]:
+    """Every rank does it for itself, before it joins the job."""
     steps = _train(start_run(_job(config), _Alone()), config.training.iterations, routes)
     routes.take_findings(Group.alone())
     return steps
@@ -183,6 +202,18 @@ def _deviations(steps: list[Step], reference: list[Step], tolerance: float) -> l
             error = (got.gradients[name] - wanted).norm().item()
             found.append(Deviation(f"the gradient of {name}", number, error / size, tolerance))
     return found
+
+
+def _inequality(steps: list[Step], twins: list[Step]) -> str | None:
+    """The first thing that --bit-exact has not kept equal."""
+    for number, (got, want) in enumerate(zip(steps, twins, strict=True), 1):
+        same = {"the loss": got.loss == want.loss, "a metric": got.metrics == want.metrics}
+        for name, grad in reversed(want.gradients.items()):
+            same[f"the gradient of {name}"] = torch.equal(got.gradients[name], grad)
+        same["the gradient"] = (got.norm, got.fingerprint) == (want.norm, want.fingerprint)
+        if unequal := [what for what, equal in same.items() if not equal]:
+            return f"{unequal[0]} in step {number}"
+    return None
 
 
 def _rounding(steps: list[Step], alone: list[Step], exact: list[Step]) -> list[Deviation]:

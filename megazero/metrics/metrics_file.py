@@ -72,6 +72,8 @@ class MetricsFile(Sink):
             "peak_memory_bytes": report.peak_memory_bytes,
             **_keys("validation", iteration.validation),
         }
+        if fingerprint := report.fingerprint:
+            line |= {"fingerprint": fingerprint.whole, "layer_fingerprints": fingerprint.layers}
         optional = {"metrics": report.metrics, "layer_grad_norms": iteration.layer_grad_norms}
         self._write(line | {key: values for key, values in optional.items() if values})
 

@@ -63,6 +63,10 @@ def summarize(trainer: Trainer, datasets: Sequence[DatasetUse] = ()) -> Summary:
     }
     if config.runtime.compile:
         rows["kernels"] += ", compiled"
+    if config.precision.bit_exact:
+        rows["bit-exact"] = (
+            f"in {config.slices} slices, which every tensor-parallel size must divide"
+        )
     if config.training.skip_train:
         del rows["memory"]  # It counts gradients and optimizer state.
         rows.pop("learning rate", None)
@@ -139,7 +143,8 @@ def _state_bytes(trainer: Trainer) -> Counter[str]:
         size = weights.shard.element_size() * (whole if weights.persistent else shard)
         held[_HOST if weights.offloaded else "weights"] += size
         if unit.trainable:
-            held["gradients"] += 4 * (whole if unit.gradients.persistent else shard)
+            grads = unit.gradients
+            held["gradients"] += grads.dtype.itemsize * (whole if grads.persistent else shard)
             copies = len(trainer.optimizer.state_of(unit)) + (weights.shard.dtype != torch.float32)
             offloaded = unit.placement.config.offload_optimizer
             held[_HOST if offloaded else "optimizer"] += 4 * copies * shard

@@ -37,8 +37,14 @@ class NewtonSchulz:
 
     coefficients: tuple[tuple[float, ...], ...]  # a, b and c for each step.
     epsilon: float
+    apart: bool = False  # One matrix at a time: a batch's size may change a matmul's rounding.
 
     def __call__(self, stack: Tensor) -> Tensor:
+        if self.apart:
+            return torch.cat([self._iterate(matrix.clone()) for matrix in stack.split(1)])
+        return self._iterate(stack)
+
+    def _iterate(self, stack: Tensor) -> Tensor:
         tall = stack.shape[1] > stack.shape[2]
         x = stack.mT if tall else stack
         x.div_(torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=self.epsilon))
@@ -73,7 +79,7 @@ class Muon:
         skip: Tensor,
     ) -> None:
         """Update the momentum, and leave the direction in the gradient."""
-        for (start, stop), group in zip(unit.layout.ranges, settings, strict=True):
+        for (start, stop), group in zip(unit.update_ranges, settings, strict=True):
             if group is None or start == stop:
                 continue
             grad, own, decay = (
@@ -93,7 +99,7 @@ class Muon:
         """Collective."""
         self._whole.transform(
             tuple(
-                Task(unit, index, _iteration(group), _SCALES[group["adjust_lr_fn"]])
+                Task(unit, index, _iteration(group, unit), _SCALES[group["adjust_lr_fn"]])
                 for unit, settings in units.items()
                 for index, group in enumerate(settings)
                 if group is not None
@@ -115,8 +121,8 @@ class Muon:
             update.half.copy_(update.master)
 
 
-def _iteration(group: Hyperparameters) -> NewtonSchulz:
+def _iteration(group: Hyperparameters, unit: FlatParamGroup) -> NewtonSchulz:
     given = group["ns_coefficients"]
     triples = given if isinstance(given[0], Sequence) else [given]
     steps = (tuple(triples[step % len(triples)]) for step in range(group["ns_steps"]))
-    return NewtonSchulz(tuple(steps), group["eps"])
+    return NewtonSchulz(tuple(steps), group["eps"], unit.placement.bit_exact)

@@ -1,7 +1,7 @@
 """The one optimizer step: norm, clip, skip or update, for every stage, precision and offload."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ from torch import Tensor
 from megazero.distributed.work import Work
 from megazero.kernels.interface import Kernels
 from megazero.optim.muon import MOMENTUM, Muon
+from megazero.optim.norm import GradientNorm, ShardNorm
 from megazero.optim.rules import Hyperparameters, Update, UpdateRule
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import MUON_GROUP
 from megazero.zero.param_group import FlatParamGroup
-from megazero.zero.replicated import ranges_of
 from megazero.zero.state import ShardedState
 
 _WEIGHTS = "weights"  # Among a unit's buffers: its parameter shard.
@@ -41,15 +41,14 @@ class ShardedOptimizer:
         clip_norm: float,
         *,
         group_rules: Mapping[str, UpdateRule] | None = None,
+        norm: GradientNorm | None = None,
     ) -> None:
         """`group_rules` replace `rule` for the optimizer groups that they name."""
         self.rule = rule
         self._group_rules = group_rules or {}
         self._state = state
-        self._kernels = kernels
         self._clip_norm = clip_norm
-        self._counted = {unit: state.replicated.counted(unit) for unit in state.units}
-        self._squares: dict[FlatParamGroup, Tensor] = {}
+        self._norm = norm or ShardNorm(state, kernels)
         self._loss_scale = 1.0
 
     def rule_of(self, unit: FlatParamGroup) -> UpdateRule:
@@ -71,7 +70,7 @@ class ShardedOptimizer:
         `sums` is sent in it. The only read by the host comes after all work is queued.
         """
         units = [unit for unit in self._state.units if unit.has_gradient]
-        totals = self._local_square_sum(units)
+        totals = self._norm.own_squares(units)
         if sums is not None:
             totals = torch.cat([totals, sums.double()])
         self._state.placement.topology.world.all_reduce(totals)
@@ -100,28 +99,13 @@ class ShardedOptimizer:
 
     def grad_norms(self) -> dict[str, float]:
         """Each parameter's gradient norm in the last step, before clipping. Collective."""
-        ours: Counter[str] = Counter()
-        for unit, squares in self._squares.items():
-            for shard_range, square in zip(self._counted[unit], squares.tolist(), strict=True):
-                ours[unit.sharded_params[shard_range.index].spec.name] += square
-        total: Counter[str] = Counter()
-        for theirs in self._state.placement.topology.world.all_gather_object(ours):
-            total.update(theirs)
-        return {name: math.sqrt(square) / self._loss_scale for name, square in total.items()}
+        squares = self._norm.squares_by_name().items()
+        return {name: math.sqrt(square) / self._loss_scale for name, square in squares}
 
     def add_state(self, unit: FlatParamGroup) -> None:
         unit.add_master()
         for name, fill in self.state_of(unit).items():
             unit.add_state(name, fill)
-
-    def _local_square_sum(self, units: Sequence[FlatParamGroup]) -> Tensor:
-        self._squares = {
-            unit: self._kernels.sum_squares(unit.gradients.shard, ranges_of(self._counted[unit]))
-            for unit in units
-            if self._counted[unit]
-        }
-        zero = torch.zeros(1, dtype=torch.float32, device=self._state.placement.offload.device)
-        return torch.cat([zero, *self._squares.values()]).sum(0, keepdim=True, dtype=torch.float64)
 
     def _on_device(
         self, units: Sequence[FlatParamGroup], needed: _Needed
@@ -179,7 +163,7 @@ class ShardedOptimizer:
                 grad=unit.gradients.shard,
                 state={name: buffers[name] for name in rule.state},
                 half=buffers[_WEIGHTS] if "master" in buffers else None,
-                ranges=unit.layout.ranges,
+                ranges=unit.update_ranges,
                 settings=settings,
                 steps=unit.steps,
                 grad_divisor=divisor,

@@ -1,5 +1,7 @@
 """Trains a model that is a chain of layers, in any tensor x pipeline x ZeRO layout."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -7,9 +9,10 @@ from torch import Tensor
 
 from megazero.config.layout import LayoutConfig
 from megazero.distributed.topology import Topology
+from megazero.distributed.work import Work
 from megazero.pipeline.actions import Action, Compute, Pass
 from megazero.pipeline.batch import MicroBatch
-from megazero.pipeline.layers import LOSS, PipelineModel
+from megazero.pipeline.layers import LOSS, Layer, PipelineModel
 from megazero.pipeline.runner import run_program
 from megazero.pipeline.schedules import forward_only, make_schedule
 from megazero.pipeline.simulator import add_transfers
@@ -23,11 +26,13 @@ from megazero.zero.units import make_units
 class PipelineEngine:
     """Its weights are zero until `state.fill` sets them."""
 
+    bit_exact = False
+
     def __init__(self, model: PipelineModel, topology: Topology, layout: LayoutConfig) -> None:
         self.model = model
         self._topology = topology
         self._layout = layout
-        placement = Placement.of(layout.zero, topology)
+        placement = Placement.of(layout.zero, topology, self.bit_exact)
         self.layers = [layer for layers in model.stages.values() for layer in layers]
         buckets = {name: own for x in self.layers for name, own in x.params_by_bucket.items()}
         units = make_units(buckets, placement)
@@ -40,24 +45,29 @@ class PipelineEngine:
         }
         self._programs: dict[tuple[int, bool], list[Action]] = {}
 
+    @property
+    def running_layers(self) -> list[Layer]:
+        """Those whose `forward` is called."""
+        return self.layers
+
     def compute_gradients(self, batches: Sequence[MicroBatch], loss_scale: float = 1.0) -> Tensor:
         """Leave in the shards the gradient of loss_scale * the global batch's mean loss.
 
         Returns this rank's share of [the language-model loss, *metrics]: the shares of the world
         add up to those means.
         """
-        count = _count_tokens(batches)
-        # The loss group is the data-parallel ranks, which hold the batch's other tokens.
-        count_work = self._topology.loss.start_all_reduce(count)
+        count, count_work = self._start_counting(batches)
 
         def grad_scale() -> Tensor:
             count_work.wait()  # Not sooner: it queues behind the last step's gathers.
             return (loss_scale / count.clamp(min=1)).float()
 
         tasks = {number: stage.training_tasks() for number, stage in self._stages.items()}
-        sums = self._run(batches, tasks, grad_scale)
+        terms = self._run(batches, tasks, grad_scale)
         self.state.finish_gradients()
         count_work.wait()
+        keys = itertools.product((False, True), (LOSS, *self.metric_names))
+        sums = self._add_up([terms[key] for key in keys]).view(2, -1)
         means = (sums / count.clamp(min=1)[:, None]).sum(0)
         for name, share in self.model.step_metrics().items():
             means[1 + self.metric_names.index(name)] += share
@@ -68,8 +78,8 @@ class PipelineEngine:
         tasks = {n: {Pass.FORWARD: stage.evaluation_tasks()} for n, stage in self._stages.items()}
         tensor, pipeline = self._topology.tensor, self._topology.pipeline
         counted = tensor.rank == 0 and pipeline.rank == pipeline.size - 1
-        total, tokens = self._run(batches, tasks, None)[1, 0], _count_tokens(batches)[1]
-        return torch.stack([total, tokens * counted])
+        tokens = [batch.loss_mask.sum(dtype=torch.float64) for batch in batches if counted]
+        return self._add_up([self._run(batches, tasks, None)[True, LOSS], tokens])
 
     def buffers(self) -> dict[str, Tensor]:
         """This rank's layers' saved buffers. Every rank of a stage holds the same values."""
@@ -89,8 +99,8 @@ class PipelineEngine:
         batches: Sequence[MicroBatch],
         tasks: Mapping[int, Mapping[Pass, Sequence[Task]]],
         grad_scale: Callable[[], Tensor] | None,
-    ) -> Tensor:
-        """The sums of the loss and the metrics, in a row for each value of `TokenValues.masked`."""
+    ) -> defaultdict[tuple[bool, str], list[Tensor]]:
+        """The micro-batches' sums of the loss and the metrics, by `TokenValues.masked` and name."""
         training = grad_scale is not None
         program = self._program(len(batches), training)
         computes = [action for action in program if isinstance(action, Compute)]
@@ -98,27 +108,24 @@ class PipelineEngine:
             self.state, [t.access for c in computes for t in tasks[c.stage][c.kind]]
         )
         last_pass = {(c.stage, c.micro): c.kind for c in computes}
-        microbatches: dict[tuple[int, int], MicrobatchState] = {}
-        names = [LOSS, *self.metric_names]
-        sums = torch.zeros(2, len(names), dtype=torch.float64, device=self._topology.device)
-        sum_of = [dict(zip(names, row, strict=True)) for row in sums]
+        microbatches: dict[tuple[int, int], list[MicrobatchState]] = {}
+        terms = defaultdict(list)
 
         def compute(action: Compute, received: Tensor | None) -> Tensor | None:
             key = action.stage, action.micro
             if action.kind is Pass.FORWARD:
-                contexts = self.model.contexts(batches[action.micro], action.stage, training)
-                microbatches[key] = MicrobatchState(contexts, grad_scale)
+                batch = batches[action.micro]
+                microbatches[key] = self._new_microbatch(batch, action.stage, grad_scale)
             microbatch = microbatches[key]
-            microbatch.value = received
+            _hand_out(received, microbatch)
             for task in tasks[action.stage][action.kind]:
                 with order.next_access():
-                    task.run(task.layer, microbatch)
-            result, microbatch.value = microbatch.value, None
+                    self._run_task(task, microbatch)
             if action.kind is last_pass[key]:
-                del microbatches[key]
-                for name, masked, share in microbatch.sums:
-                    sum_of[masked][name].add_(share)
-            return result
+                for state in microbatches.pop(key):
+                    for name, masked, share in state.sums:
+                        terms[masked, name].append(share)
+            return _take_back(microbatch)
 
         run_program(
             program,
@@ -127,10 +134,46 @@ class PipelineEngine:
             lambda micro: self.model.activation_buffer(batches[micro]),
             overlap=self._layout.zero.overlap,
         )
-        return sums
+        return terms
+
+    def _new_microbatch(
+        self, batch: MicroBatch, stage: int, grad_scale: Callable[[], Tensor] | None
+    ) -> list[MicrobatchState]:
+        """One state for each tensor slice that this rank runs: several only with --bit-exact."""
+        contexts = self.model.contexts(batch, stage, grad_scale is not None)
+        return [MicrobatchState(contexts, grad_scale)]
+
+    def _run_task(self, task: Task, microbatch: Sequence[MicrobatchState]) -> None:
+        task.run(task.layer, microbatch[0])
+
+    def _start_counting(self, batches: Sequence[MicroBatch]) -> tuple[Tensor, Work]:
+        """`count_tokens` over the data-parallel ranks, which hold the batch's other tokens."""
+        count = count_tokens(batches)
+        return count, self._topology.loss.start_all_reduce(count)
+
+    def _add_up(self, terms: Sequence[Sequence[Tensor]]) -> Tensor:
+        """This rank's share of the world's sum of each list of fp64 scalars."""
+        zero = torch.zeros((), dtype=torch.float64, device=self._topology.device)
+        return torch.stack([torch.stack(list(own)).sum() if own else zero for own in terms])
 
 
-def _count_tokens(batches: Sequence[MicroBatch]) -> Tensor:
+def _hand_out(received: Tensor | None, states: Sequence[MicrobatchState]) -> None:
+    """Each slice takes its tokens, in memory that is aligned as a rank's own would be."""
+    if received is None or len(states) == 1:
+        states[0].value = received
+        return
+    for state, tokens in zip(states, received.chunk(len(states)), strict=True):
+        state.value = tokens.clone()
+
+
+def _take_back(states: Sequence[MicrobatchState]) -> Tensor | None:
+    values = [state.value for state in states if state.value is not None]
+    for state in states:
+        state.value = None
+    return torch.cat(values) if len(values) > 1 else next(iter(values), None)
+
+
+def count_tokens(batches: Sequence[MicroBatch]) -> Tensor:
     """[all but padding, those with a loss]."""
     masks = torch.cat([batch.loss_mask.flatten() for batch in batches])
     scored = masks.sum(dtype=torch.float64)

@@ -73,7 +73,7 @@ class LayerTimes:
     def _fastest_block(self, block: Block) -> Passes:
         """As the trainer chooses how to cut the matmuls: by the clock, if it has GPUs."""
         shares = self._shares
-        options = shares.layout.overlap_rounds
+        options = [0] if shares.bit_exact else shares.layout.overlap_rounds
         if shares.cpu or shares.config.runtime.deterministic:
             options = options[:1]
         linears = [(x, self._matmuls(x.matrix, shares.tokens, x.adapted)) for x in block.linears]

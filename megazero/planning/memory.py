@@ -87,7 +87,7 @@ class MemoryModel:
         optimizer = sum(shares.optimizer_bytes(unit) * count for unit, count in units.items())
         return Memory(
             weights=0 if zero.offload_param else weights,
-            gradients=4 * (whole if shares.gradients_persistent else shard),
+            gradients=shares.grad_element * (whole if shares.gradients_persistent else shard),
             optimizer=0 if zero.offload_optimizer else optimizer,
             activations=0,
             buffers=0,
@@ -160,6 +160,8 @@ class MemoryModel:
         for index, (units, before, after, working) in enumerate(steps):
             following = steps[min(index + 1, len(steps) - 1)][0]
             gathered = self._gathered(units, following)
+            if shares.bit_exact:  # A sample's gradient in fp32, until it is rounded.
+                working += 4 * sum(unit.whole for unit in units if unit.trainable)
             live += before
             moments.append((live + working, gathered + self._on_loan({*units, *shared}, on_wire)))
             live += after
@@ -192,4 +194,5 @@ class MemoryModel:
             if shares.gradients_persistent
             else sum(u.whole for u in (*open_units, *sent) if u.trainable and u.shard < u.whole)
         )
-        return 4 * (whole + shares.cpu * sum(unit.whole - unit.shard for unit in sent))
+        received = shares.cpu * sum(unit.whole - unit.shard for unit in sent)
+        return shares.grad_element * (whole + received)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from megazero.config.axes import AXES
+from megazero.config.bit_exact import exact_layout
 from megazero.config.flag import key_of
 from megazero.config.layout import LayoutConfig, RecomputeConfig, ZeroConfig
-from megazero.config.validation import check_layout, divisors
+from megazero.config.validation import check_run, divisors
 from megazero.planning.cluster import Cluster
 from megazero.planning.memory import Memory, fits, fullest_rank
 from megazero.planning.request import Request
@@ -63,16 +64,7 @@ class Planner:
         return fits(self.shares(layout), self.cluster.usable_bytes)
 
     def problems(self, layout: LayoutConfig) -> list[str]:
-        config = self.request.config
-        return check_layout(
-            config.model,
-            layout,
-            seq_length=config.data.seq_length,
-            batch=config.training.batch,
-            world_size=self.cluster.gpus,
-            spec=config.plugins.spec,
-            fp8=config.precision.fp8,
-        )
+        return check_run(replace(self.request.config, layout=layout), self.cluster.gpus)
 
     def best(self, count: int) -> list[Estimate]:
         """The fastest first, each the best of its kind: its grid, schedule and ZeRO stage."""
@@ -202,7 +194,7 @@ class Planner:
         return zeros
 
     def _micro_batches(self, lean: LayoutConfig) -> list[LayoutConfig]:
-        if "micro_batch_size" in self.request.fixed:
+        if "micro_batch_size" in self.request.fixed or self.request.config.precision.bit_exact:
             return [lean]
         sizes = divisors(self._batch_unit // lean.data)
         return [self._with_micro_batch(lean, s) for s in sizes if s <= _LARGEST_MICRO_BATCH]
@@ -217,6 +209,8 @@ class Planner:
         return interleaved if lean.chunks > 1 and not fixed.keys() & _CHUNK_FLAGS else [lean]
 
     def _with_micro_batch(self, layout: LayoutConfig, size: int) -> LayoutConfig:
+        if self.request.config.precision.bit_exact:
+            return exact_layout(layout)
         whole = replace(layout, sequence_parallel=False)
         tokens = size * whole.own_length(self.request.config.data.seq_length)
         split = layout.tensor > 1 and tokens % layout.tensor == 0

@@ -203,6 +203,8 @@ class Shares:
         self.config, self.layout, self.cpu = config, layout, cpu
         self.fused = not cpu and config.runtime.kernel_backend != "torch"  # Triton's kernels run.
         self.element = partitioner.dtype.itemsize
+        self.bit_exact = config.precision.bit_exact
+        self.grad_element = 8 if self.bit_exact else 4  # As it is summed and sent.
         self.shards, self.expert_shards = map(
             zero.shards_among, (layout.zero_size, layout.expert_zero_size)
         )

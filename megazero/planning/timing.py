@@ -15,6 +15,8 @@ from megazero.planning.muon_costs import muon_costs
 from megazero.planning.shares import Shares, StageShape, Units, UnitSize
 
 _MUON_BYTES = 64  # For an element, in the passes that one fused kernel would not need.
+# With --bit-exact: to add a sample's element to the integers, and for the norm and the fingerprint.
+_ROUNDING_BYTES, _TOTALS_BYTES = 16, 168
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,13 @@ class TimeModel(LayerTimes):
             for s in stages
         )
 
+        # With --bit-exact, each of a rank's slices sends a term of its own into every scatter.
+        more_terms = (shares.config.precision.bit_exact_slices or 0) // shares.layout.tensor - 1
+        for s in stages if more_terms > 0 else ():
+            linears = [len(layers.blocks[kind].linears) for kind in s.blocks]
+            again = sum(linears[: shares.recomputed(s)[0]]) // 2
+            halves += more_terms * (sum(linears) + again + s.first + s.last)
+
         def among_shards(moved: Iterable[UnitSize]) -> float:
             return sum(self._shards[unit.of_experts].sent(unit.whole) for unit in moved)
 
@@ -105,8 +114,11 @@ class TimeModel(LayerTimes):
         if not shares.weights_persistent:
             reads = among_shards(u for s in stages for units in self._reads(s) for u in units)
             gathered = count * shares.element * reads
-        scattered = 4 * whole * (1 if shares.gradients_persistent else count)
-        summed = sum(2 * self._replicas[u.of_experts].sent(4 * u.shard) for u in units.elements())
+        wide = shares.grad_element
+        scattered = wide * whole * (1 if shares.gradients_persistent else count)
+        summed = sum(
+            2 * self._replicas[u.of_experts].sent(wide * u.shard) for u in units.elements()
+        )
         muon = [unit for unit in units.elements() if unit.of_muon]
         summed += sum(2 * self._replicas[u.of_experts].sent(4 * u.shard) for u in muon)
         dispatched = sum(
@@ -115,7 +127,7 @@ class TimeModel(LayerTimes):
             for s in stages
         )
         messages = count * sum(2 - stage.first - stage.last for stage in stages)
-        tied = 4 * layers.embedding[0].shard * self._sums_tied_table(rank)
+        tied = wide * layers.embedding[0].shard * self._sums_tied_table(rank)
         window_of = shares.config.model.window_of
         costs = [context_costs(shares, window_of(block.number)) for block in layers.blocks]
         attending = sum(
@@ -159,6 +171,10 @@ class TimeModel(LayerTimes):
             forward, backward = forward + embedding, backward + embedding
         if stage.last:
             backward += self._output()
+        if shares.bit_exact:
+            held = (*shares.layers.embedding * stage.first, *shares.layers.output * stage.last)
+            elements = sum(u.whole for u in (*held, *shares.block_units(stage)) if u.trainable)
+            weights += self._moving(_ROUNDING_BYTES * elements)
         if layout.schedule != "zero-bubble":
             backward, weights = backward + weights, 0.0
 
@@ -201,11 +217,11 @@ class TimeModel(LayerTimes):
             last = self._scatter((largest,)) + self._sum_replicas((largest,))
             seconds = max(seconds, last + self._gather((largest,), shares.element))
         if self._sums_tied_table(rank):
-            seconds += self._pipeline.send(4 * shares.layers.embedding[0].shard)
+            seconds += self._pipeline.send(shares.grad_element * shares.layers.embedding[0].shard)
 
         # The norm and the update read the gradient; the update reads and writes the rest.
         state = sum(map(shares.optimizer_bytes, units)) + shard * shares.element
-        update = self._moving(8 * shard + 2 * state)
+        update = self._moving((_TOTALS_BYTES if shares.bit_exact else 8) * shard + 2 * state)
         if zero.offload_optimizer or zero.offload_param:
             update = max(update, state / (self._cluster.host_speed * 1e9))
         update += self._muon(rank, tuple(unit for unit in units if unit.of_muon))
@@ -241,17 +257,18 @@ class TimeModel(LayerTimes):
         return seconds
 
     def _scatter(self, units: Units) -> float:
-        seconds = 0.0
+        seconds, wide = 0.0, self._shares.grad_element
         for of_experts, whole, shard, count in _by_holders(units):
             # Sums that are passes of their own: of what the CPU receives, and into a kept shard.
             added = (whole - shard) * self._cluster.cpu
             added += shard * (shard < whole and not self._shares.gradients_persistent)
-            seconds += self._shards[of_experts].gather(4 * whole, count) + self._moving(12 * added)
+            seconds += self._shards[of_experts].gather(wide * whole, count)
+            seconds += self._moving(3 * wide * added)
         return seconds
 
     def _sum_replicas(self, units: Units) -> float:
-        totals = _by_holders(units)
-        return sum(2 * self._replicas[kind].gather(4 * shard, n) for kind, _, shard, n in totals)
+        totals, wide = _by_holders(units), self._shares.grad_element
+        return sum(2 * self._replicas[kind].gather(wide * shard, n) for kind, _, shard, n in totals)
 
 
 def _by_holders(units: Units) -> Iterator[tuple[bool, int, int, int]]:

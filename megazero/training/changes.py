@@ -46,6 +46,8 @@ NAMES = {
         "dtype": "the precision (--bf16, --fp16)",
         "loss_scale": "the loss scaling (--loss-scale, --initial-loss-scale)",
         "fp8": "FP8 (--fp8-format, --fp8-recipe)",
+        "bit_exact": "--bit-exact",
+        "bit_exact_slices": "--bit-exact-slices",
     },
     "training": {"batch": "--global-batch-size", "iterations": "--train-iters"}
     | _labels(TrainingConfig),
@@ -152,6 +154,8 @@ def _differences(job: Job, record: dict[str, Any]) -> Iterator[tuple[str, str, s
             now, before = ours[section][field], theirs[section][field]
             unchanged = field in SCHEDULE_LENGTHS and same_lengths
             unchanged |= field == "batch" and now["steps"] == before["steps"]
+            # Left out, they are the checkpoint's. Without --bit-exact, that is the change to name.
+            unchanged |= field == "bit_exact_slices" and None in (now, before)
             unchanged |= section == "model" and field in job.left_to_import
             if now == before or unchanged or (constant and field == "decay_samples"):
                 continue

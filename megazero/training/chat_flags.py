@@ -70,7 +70,9 @@ def _required(settings: Settings) -> Defaults:
 def shortest_length(settings: Settings) -> int:
     tensor, context = settings["tensor_model_parallel_size"], settings["context_parallel_size"]
     block = Fp8Config().block if settings["fp8_format"] else 1
-    return math.lcm(tensor, block) * (2 * context if context > 1 else 1)
+    return math.lcm(tensor, block, settings["bit_exact_slices"] or 1) * (
+        2 * context if context > 1 else 1
+    )
 
 
 def _length(files: ChatFiles, settings: Settings, config: RunConfig) -> int:

@@ -25,6 +25,9 @@ class Health:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._first = trainer, True
         self._own_layers = trainer.config.plugins.spec.has_own_layers
+        self._unusable = "is not finite"
+        if trainer.config.precision.bit_exact:
+            self._unusable += ", or too large for --bit-exact's integers"
 
     def check(self, report: StepReport, batches: Sequence[MicroBatch]) -> str | None:
         """A notice if the step was skipped. Raises after too many in a row, or on drift."""
@@ -54,7 +57,8 @@ class Health:
             return f"{skipped}: the gradient overflowed at a loss scale of {report.loss_scale:g}"
         progress.bad_steps += 1
         if progress.bad_steps < self._trainer.config.training.max_skipped_steps:
-            return f"{skipped}: its {'gradient' if forward_is_sound else 'loss'} is not finite"
+            why = f"gradient {self._unusable}" if forward_is_sound else "loss is not finite"
+            return f"{skipped}: its {why}"
         cause = self._bad_gradient() if forward_is_sound else self._bad_forward(batches)
         raise Unhealthy(
             f"stopped at iteration {report.iteration}, after {progress.bad_steps} skipped steps "
@@ -86,7 +90,7 @@ class Health:
         if not bad:
             return "the gradient's norm overflowed"
         others = f", and those of {len(bad) - 1} parameters before it" if len(bad) > 1 else ""
-        return f"the gradient of {bad[-1]} is not finite{others}"  # Backward spreads it from there.
+        return f"the gradient of {bad[-1]} {self._unusable}{others}"  # Backward spreads it.
 
     def _bad_forward(self, batches: Sequence[MicroBatch]) -> str:
         """Run the step again, and look at every layer's output."""
@@ -98,7 +102,7 @@ class Health:
                 bad.append(layer.name)
             return output
 
-        for layer in engine.layers:  # The run is about to end, so they need not be put back.
+        for layer in engine.running_layers:  # The run is about to end: they need not be put back.
             layer.forward = partial(inspected, layer, layer.forward)
         engine.compute_gradients(batches)
         engine.state.clear_gradients()

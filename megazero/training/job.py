@@ -10,10 +10,10 @@ from megazero.config.flag import dashed
 from megazero.config.flags import WORKING
 from megazero.config.hub import Pin
 from megazero.config.model import MODEL_SETTINGS
-from megazero.config.parse import gather_settings
+from megazero.config.parse import ParsedRun, gather_settings
 from megazero.config.run import RunConfig
 from megazero.config.settings import Settings
-from megazero.config.validation import check_layout
+from megazero.config.validation import check_run
 from megazero.config.values import refusal
 from megazero.data.chat.template import run_tokenizer
 from megazero.data.sources import check_sources
@@ -61,8 +61,12 @@ def prepare_job(
     world_size: int | None = None,
     objects: Mapping[str, object] | None = None,
     check: Callable[[Settings], None] | None = None,
+    resolve: Callable[[Sequence[str], Settings, int | None], ParsedRun] | None = None,
 ) -> Job:
-    """`check` is a command's own. What it lacks is all that is reported of the flags' meaning."""
+    """`check` and `resolve` are a command's own.
+
+    What `check` finds lacking is all that is reported of the flags' meaning.
+    """
     ignored = unset_harmful_variables()
     settings = gather_settings(argv, {}, objects)
     if check:
@@ -71,8 +75,10 @@ def prepare_job(
             raise refusal(settings.problems)
     settings.attempt(_pin_resumed_models)
     settings.attempt(_require_base)
-    if settings.attempt(lambda own: own["skip_train"]):
-        from megazero.training.evaluation_flags import resolve_evaluation  # It loads torch.
+    if resolve:
+        parsed = resolve(argv, settings, world_size)
+    elif settings.attempt(lambda own: own["skip_train"]):
+        from megazero.training.stored_flags import resolve_evaluation  # It loads torch.
 
         parsed = resolve_evaluation(argv, settings, world_size)
     else:
@@ -86,11 +92,7 @@ def prepare_job(
             f"the model's vocabulary has {model.vocab_size} tokens and the tokenizer's "
             f"{tokenizer.vocab_size}; leave --vocab-size out, or use the model's own tokenizer"
         )
-    seq_length, batch = config.data.seq_length, config.training.batch
-    spec = config.plugins.spec
-    if problems := check_layout(
-        model, config.layout, seq_length=seq_length, batch=batch, spec=spec
-    ):
+    if problems := check_run(replace(config, model=model)):
         raise refusal(problems)
     runtime, notices = config.runtime, (*parsed.notices, *ignored)
     if runtime.distributed_backend == "nccl" and not _has_gpu():

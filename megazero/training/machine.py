@@ -8,6 +8,8 @@ import sys
 
 import torch
 
+from megazero import __version__
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
@@ -22,8 +24,10 @@ def turn_off_tf32() -> None:
     torch.set_float32_matmul_precision("highest")
 
 
-def prepare_process(device: torch.device, deterministic: bool) -> None:
+def prepare_process(device: torch.device, deterministic: bool, bit_exact: bool = False) -> None:
     turn_off_tf32()
+    if bit_exact:  # A CPU's sums follow its threads, of which each layout has another number.
+        torch.set_num_threads(1)
     if deterministic:
         torch.use_deterministic_algorithms(True)
         # Nothing reads memory that it has not written, and filling it all would cost a pass.
@@ -34,6 +38,15 @@ def prepare_process(device: torch.device, deterministic: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def describe_platform(device: torch.device) -> str:
+    """What a --bit-exact run's bits depend on."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_name(device)
+    else:
+        card = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+    return f"{card}, torch {torch.__version__} and megazero {__version__}"
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from megazero.config.optimization import NEWTON_SCHULZ, OptimizerConfig
 from megazero.kernels.interface import Kernels
 from megazero.optim.matrices import fused_matrices
 from megazero.optim.muon import Muon
+from megazero.optim.norm import GradientNorm
 from megazero.optim.optimizer import ShardedOptimizer
 from megazero.optim.rules import AdamW, Hyperparameters, MomentumSgd
 from megazero.sharding.spec import MUON_GROUP, ParamSpec
@@ -17,7 +18,7 @@ _SMALLEST_NORM = 1e-7  # Muon divides a matrix by its norm.
 
 
 def make_optimizer(
-    config: OptimizerConfig, state: ShardedState, kernels: Kernels
+    config: OptimizerConfig, state: ShardedState, kernels: Kernels, norm: GradientNorm | None
 ) -> ShardedOptimizer:
     """Collective."""
     rule, rules = MomentumSgd(config.momentum) if config.kind == "sgd" else AdamW(kernels), {}
@@ -25,7 +26,7 @@ def make_optimizer(
         matrices = partial(fused_matrices, qkv=config.muon_qkv)
         dtype = torch.float32 if config.muon_fp32 else torch.bfloat16
         rules[MUON_GROUP] = Muon(state.placement.topology, matrices, dtype)
-    return ShardedOptimizer(state, rule, kernels, config.clip_norm, group_rules=rules)
+    return ShardedOptimizer(state, rule, kernels, config.clip_norm, group_rules=rules, norm=norm)
 
 
 def hyperparameters(config: OptimizerConfig, spec: ParamSpec, rate: float) -> Hyperparameters:

@@ -11,6 +11,7 @@ from megazero.config.model import MODEL_SETTINGS
 from megazero.config.run import RunConfig
 from megazero.distributed.topology import Topology
 from megazero.training.base_model import base_record
+from megazero.training.bit_exact import platform_notices, with_slices
 from megazero.training.buffers import load_everywhere
 from megazero.training.changes import name_changes, training_changes
 from megazero.training.data_history import samples_left
@@ -68,6 +69,10 @@ def start_run(job: Job, topology: Topology) -> Run:
             f"{config.training.init_from_hf} says that its embeddings are tied, but holds an "
             "output layer of its own; as in transformers, they are not tied"
         )
+    same_run = checkpoint.metadata if checkpoint and not start.finetune else None
+    metadata.job = with_slices(metadata.job, same_run)
+    if config.precision.bit_exact:
+        notices += platform_notices(topology, same_run)
     with topology.watchdog.busy("reading the model's config"):
         metadata.hub_files = hub_files(config, checkpoint)
     if config.model.lora_rank:

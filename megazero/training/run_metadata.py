@@ -23,6 +23,7 @@ from megazero.training.data_history import DataHistory
 from megazero.training.data_loaders import AnySources
 from megazero.training.hub_record import hub_metadata
 from megazero.training.job import Job
+from megazero.training.machine import describe_platform
 from megazero.training.progress import Progress
 from megazero.training.trainer import Trainer
 
@@ -49,6 +50,7 @@ class RunMetadata:
             "progress": asdict(trainer.progress),
             "loss_scale": {k: getattr(scaler, k) for k in ("scale", "good_steps", "hysteresis")},
             "kernels": trainer.kernel_choice.names,
+            "platform": describe_platform(trainer.topology.device),
             "tokenizer": asdict(self._tokenizer[0]),
             "hub": hub_metadata(self.job.config),
             "config": as_stored(trainer.config),

@@ -30,6 +30,8 @@ _REPEATS, _CALLS = 3, 4
 
 
 def candidates(config: RunConfig, topology: Topology) -> list[int]:
+    if config.precision.bit_exact:  # The cuts would follow the rank and the schedule.
+        return [0]
     gloo_on_gpus = topology.device.type == "cuda" and config.runtime.distributed_backend == "gloo"
     if gloo_on_gpus and config.layout.sequence_parallel:  # It cannot send a GPU's tensor.
         return [0]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from megazero.bit_exact.totals import Fingerprint, GradientTotals
 from megazero.config.experts import BALANCING_FIELDS, ExpertConfig
 from megazero.config.run import RunConfig
 from megazero.distributed.rendezvous import init_distributed
@@ -18,6 +19,7 @@ from megazero.kernels.selection.choice import Choice, choose_kernels
 from megazero.kernels.selection.workload import Workload
 from megazero.models.after_step import StepContext
 from megazero.models.balancing import IMBALANCE
+from megazero.models.context import BuildContext
 from megazero.models.decoder import Decoder, build_context, own_stages
 from megazero.optim.learning_rate import learning_rate
 from megazero.optim.loss_scaler import LossScaler
@@ -27,6 +29,7 @@ from megazero.pipeline.engine import PipelineEngine
 from megazero.sharding.boxes import Box, LocalChunk
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec, Segment
+from megazero.training.bit_exact import build_exact
 from megazero.training.importing import mismatches, open_weights
 from megazero.training.machine import peak_memory_bytes, prepare_process, set_deterministic_env
 from megazero.training.optimizers import hyperparameters, make_optimizer
@@ -57,6 +60,7 @@ class StepReport:
     signals: Signals = Signals()
     skipped_by_request: bool = False  # By --iterations-to-skip: nothing was computed.
     metrics: Mapping[str, float] = field(default_factory=dict)  # What the layers report.
+    fingerprint: Fingerprint | None = None  # Of the gradient, with --bit-exact.
 
     @property
     def skipped(self) -> bool:
@@ -95,18 +99,20 @@ class Trainer:
         """`kernel_names` are the backends that the run has used so far."""
         self.config, self.topology = config, topology
         layout, runtime, seq_length = config.layout, config.runtime, config.data.seq_length
-        prepare_process(topology.device, runtime.deterministic)
+        bit_exact = config.precision.bit_exact
+        prepare_process(topology.device, runtime.deterministic, bit_exact)
         dtype = getattr(torch, config.precision.dtype)
         workload = Workload.of(
             config.model,
             dtype=dtype,
             micro_batch_size=layout.micro_batch_size,
             seq_length=seq_length,
-            tensor_size=layout.tensor,
+            tensor_size=config.slices,
             document_masks=config.data.reset_attention_mask,
             context_size=layout.context,
             has_past=layout.context > 1 and layout.context_kind == "all_gather",
             fp8=config.precision.fp8,
+            bit_exact=bit_exact,
         )
         self.kernel_choice = kernel_choice or choose_kernels(
             runtime.kernel_backend,
@@ -122,19 +128,22 @@ class Trainer:
                 config, topology, self.kernel_choice, kernel_names or {}
             )
         kernels = self.kernel_choice.kernels
-        self.model = Decoder(
-            config.plugins.spec,
-            build_context(config, topology, kernels, rounds),
-            own_stages(config, topology),
-            seq_length=seq_length,
-            seed=config.training.seed,
-        )
-        if runtime.compile:
-            self.model.compile()
-        self.engine = PipelineEngine(self.model, topology, layout)
+        build = build_context(config, topology, kernels, rounds)
+        self.engine: PipelineEngine
+        self._totals: GradientTotals | None = None
+        if bit_exact:
+            self.model, self.engine = build_exact(
+                config, topology, build, self._decoder, self._batch_size
+            )
+            self._totals = self.engine.totals
+        else:
+            self.model = self._decoder(build)
+            if runtime.compile:
+                self.model.compile()
+            self.engine = PipelineEngine(self.model, topology, layout)
         if config.plugins.spec.block:
             _check_mixtures(config, self.engine.metric_names)
-        self.optimizer = make_optimizer(config.optimizer, self.engine.state, kernels)
+        self.optimizer = make_optimizer(config.optimizer, self.engine.state, kernels, self._totals)
         self.scaler = LossScaler(config.precision.loss_scale)
         self.progress = Progress()
 
@@ -195,7 +204,9 @@ class Trainer:
         report = self._end_step(started, loss, result.grad_norm, stats)
         if math.isfinite(loss):  # A lower scale cannot fix a loss that is not finite.
             self.scaler.update(result.skipped)
-        return replace(report, metrics=dict(zip(self.engine.metric_names, means, strict=True)))
+        metrics = dict(zip(self.engine.metric_names, means, strict=True))
+        fingerprint = self._totals.fingerprint() if self._totals else None
+        return replace(report, metrics=metrics, fingerprint=fingerprint)
 
     def skip_iteration(self, signals: Callable[[], Signals] = Signals) -> StepReport:
         """Consume the next global batch, without reading it."""
@@ -203,6 +214,14 @@ class Trainer:
         self.topology.world.all_reduce(stats)
         report = self._end_step(started, math.nan, math.nan, stats.tolist())
         return replace(report, skipped_by_request=True)
+
+    def _decoder(self, build: BuildContext) -> Decoder:
+        config, stages = self.config, own_stages(self.config, self.topology)
+        length, seed = config.data.seq_length, config.training.seed
+        return Decoder(config.plugins.spec, build, stages, seq_length=length, seed=seed)
+
+    def _batch_size(self) -> int:
+        return self.config.training.batch.size_at(self.progress.consumed_samples)
 
     def _stats(self, signals: Signals) -> torch.Tensor:
         """To be summed over the world: each rank's peak memory, then the signals."""

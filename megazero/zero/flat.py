@@ -7,6 +7,8 @@ from torch import Tensor
 
 # In elements: matmuls and vector loads want addresses aligned to 128 bytes.
 _ALIGNMENT = 64
+# cuBLAS is told of alignments up to 256 bytes, and may choose its kernel by them.
+_EXACT_ALIGNMENT = 128
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -14,18 +16,22 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 class FlatLayout:
-    def __init__(self, shapes: Sequence[tuple[int, ...]], rank: int, ranks: int) -> None:
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], rank: int, ranks: int, bit_exact: bool = False
+    ) -> None:
+        alignment = _EXACT_ALIGNMENT if bit_exact else _ALIGNMENT
         self.shapes = list(shapes)
         self.offsets = []
         end = 0
         for shape in shapes:
             self.offsets.append(end)
-            end += _round_up(math.prod(shape), _ALIGNMENT)
-        self.size = _round_up(end, _ALIGNMENT * ranks)
+            end += _round_up(math.prod(shape), alignment)
+        self.size = _round_up(end, alignment * ranks)
         self.shard_size = self.size // ranks
         self.shard_start = rank * self.shard_size
         # What the shard has of each parameter; often nothing.
         self.ranges = tuple(self.in_shard(i, 0, math.prod(s)) for i, s in enumerate(shapes))
+        self.padded_ranges = tuple((a, _round_up(b, _ALIGNMENT)) for a, b in self.ranges)
 
     def in_shard(self, index: int, start: int, stop: int) -> tuple[int, int]:
         """Where in the shard elements start to stop of a parameter lie, so far as they do."""

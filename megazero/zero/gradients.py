@@ -19,6 +19,8 @@ class FlatGrads:
     can never refill a buffer that is still in flight.
     """
 
+    dtype = torch.float32
+
     def __init__(
         self,
         sharded_params: Sequence[ShardedParam],
@@ -39,7 +41,7 @@ class FlatGrads:
         self._pool = pool
         self._storage = torch.zeros(
             layout.size if persistent else layout.shard_size,
-            dtype=torch.float32,
+            dtype=self.dtype,
             device=pool.device,
         )
         self.shard = layout.shard_of(self._storage) if persistent else self._storage
@@ -55,12 +57,9 @@ class FlatGrads:
             return
         reuse = self.persistent and not self.reduced
         self._unsharded = (
-            self._storage if reuse else self._pool.empty(self._layout.size, torch.float32)
+            self._storage if reuse else self._pool.empty(self._layout.size, self.dtype)
         )
-        for sharded, view in zip(
-            self._sharded_params, self._layout.views(self._unsharded), strict=True
-        ):
-            sharded.main_grad, sharded.written = view, False
+        self._attach(self._unsharded)
 
     def start_reduce(self) -> Work:
         """Add all ranks' open gradients into the shards; a rank with none adds zeros.
@@ -68,10 +67,7 @@ class FlatGrads:
         A unit's reductions must be awaited in the order in which they were started.
         """
         self.open()
-        for sharded in self._sharded_params:
-            assert sharded.main_grad is not None
-            if not sharded.written:
-                sharded.main_grad.zero_()
+        self._zero_unwritten()
         unsharded = self._close()
         if not self.reduced:
             self.reduced = True
@@ -100,6 +96,19 @@ class FlatGrads:
     def _close(self) -> Tensor:
         unsharded, self._unsharded = self._unsharded, None
         assert unsharded is not None
+        self._detach()
+        return unsharded
+
+    def _attach(self, unsharded: Tensor) -> None:
+        for sharded, view in zip(self._sharded_params, self._layout.views(unsharded), strict=True):
+            sharded.main_grad, sharded.written = view, False
+
+    def _zero_unwritten(self) -> None:
+        for sharded in self._sharded_params:
+            assert sharded.main_grad is not None
+            if not sharded.written:
+                sharded.main_grad.zero_()
+
+    def _detach(self) -> None:
         for sharded in self._sharded_params:
             sharded.main_grad = None
-        return unsharded

@@ -11,10 +11,12 @@ from megazero.config.axes import zero_axes
 from megazero.config.layout import ZeroConfig
 from megazero.distributed.group import Group
 from megazero.distributed.topology import Topology
+from megazero.kernels.interface import Ranges
 from megazero.sharding.boxes import LocalChunk, chunks_of
 from megazero.sharding.parameter import ShardedParam
 from megazero.sharding.spec import ParamSpec
 from megazero.zero.buffer_pool import BufferPool
+from megazero.zero.fixed_point import FixedPointGrads
 from megazero.zero.flat import FlatLayout
 from megazero.zero.gradients import FlatGrads
 from megazero.zero.offload import OffloadStreams
@@ -33,13 +35,15 @@ class Placement:
     replicas: Group  # Those that hold the same shard.
     offload: OffloadStreams
     pool: BufferPool
+    bit_exact: bool = False
 
     @classmethod
-    def of(cls, config: ZeroConfig, topology: Topology) -> "Placement":
+    def of(cls, config: ZeroConfig, topology: Topology, bit_exact: bool = False) -> "Placement":
         """Over `topology.zero`. The whole world calls this together."""
         axes, device = zero_axes(), topology.device
         groups = _groups(config, topology, axes, "")
-        return cls(config, topology, axes, *groups, OffloadStreams(device), BufferPool(device))
+        memory = OffloadStreams(device), BufferPool(device)
+        return cls(config, topology, axes, *groups, *memory, bit_exact)
 
     def over(self, axes: tuple[str, ...]) -> "Placement":
         """The same over an expert's axes. The whole world calls this together."""
@@ -75,9 +79,8 @@ class FlatParamGroup:
         self.sharded_params = list(sharded_params)
         self.placement = placement
         config, shards = placement.config, placement.shards
-        self.layout = FlatLayout(
-            [tuple(s.param.shape) for s in sharded_params], shards.rank, shards.size
-        )
+        shapes = [tuple(sharded.param.shape) for sharded in sharded_params]
+        self.layout = FlatLayout(shapes, shards.rank, shards.size, placement.bit_exact)
         offloaded = config.offload_param and not persistent
         self.parameters = FlatParams(
             self.sharded_params,
@@ -106,7 +109,7 @@ class FlatParamGroup:
     @cached_property
     def gradients(self) -> FlatGrads:
         placement = self.placement
-        return FlatGrads(
+        return (FixedPointGrads if placement.bit_exact else FlatGrads)(
             self.sharded_params,
             self.layout,
             placement.shards,
@@ -114,6 +117,15 @@ class FlatParamGroup:
             placement.pool,
             persistent=placement.config.keeps_whole_gradients(placement.shards.size),
         )
+
+    @property
+    def update_ranges(self) -> Ranges:
+        """What the optimizer updates of the shard, for each parameter.
+
+        A kernel may round the tail of a vector in another way. With the padding, which stays zero,
+        there is no tail.
+        """
+        return self.layout.padded_ranges if self.placement.bit_exact else self.layout.ranges
 
     @property
     def has_gradient(self) -> bool:

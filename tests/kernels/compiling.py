@@ -67,6 +67,9 @@ def launch_the_rest():
     forms += [(workload(BF16, activation=name, **wide), "geglu") for name in GEGLU_FORMS]
     for shapes, op in forms:
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
+    next(probes("add_fixed_point", gpt, torch.device("cpu"))).bind(
+        triton_kernels().add_fixed_point
+    )()
 
 
 def launch_casts():

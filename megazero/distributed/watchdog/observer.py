@@ -18,6 +18,7 @@ from megazero.distributed.watchdog.status import History, Status, Wait
 # likely its peers too. It counts for no more than this.
 _LONGEST_GAP_SECONDS = 2.0
 _STALE_SECONDS = 3.0  # An older reading of the GPU probe is ignored.
+COMPUTING = "megazero-computing"  # Begins the name of a thread that runs layers.
 _SHORT_HISTORY = 64
 _FRAMES = 24
 _COMPILERS = (
@@ -167,9 +168,10 @@ def _history(channel: Channel, whole: bool) -> History:
 
 
 def _frames() -> list[FrameType]:
-    """The main thread's, and those of threads that Python did not start, such as autograd's."""
+    """The main thread's, and those of threads that work for it, such as autograd's."""
     main = threading.main_thread().ident
-    helpers = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")} - {main}
+    working = "Dummy", COMPUTING  # The first is any that Python did not start.
+    helpers = {t.ident for t in threading.enumerate() if not t.name.startswith(working)} - {main}
     # Not through a variable: this frame is among them, and the cycle would keep the others, and
     # every tensor that they name, alive until a garbage collection.
     return [

@@ -1,4 +1,4 @@
-"""The flags of an evaluation. Those that the command leaves out are the checkpoint's."""
+"""The flags of an evaluation or a replay. Those that a command leaves out are the checkpoint's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,8 +7,11 @@ from typing import Any
 
 from megazero.checkpoint import series
 from megazero.checkpoint.reader import Checkpoint
+from megazero.config import flags as groups
+from megazero.config.flag import dashed
 from megazero.config.parse import ParsedRun, gather_settings
 from megazero.config.resolve_checkpoint import resolve_checkpoint
+from megazero.config.run import CheckpointConfig, LoggingConfig
 from megazero.config.settings import Settings
 from megazero.config.values import refusal
 from megazero.errors import UsageError
@@ -37,11 +40,17 @@ _INHERITED = (
     *("split", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
 )
 _UNUSED = {"lr": 0, "train_iters": 1, "micro_batch_size": 1}  # Required of every run.
+# What decides a step, beside the model and all that an evaluation takes over.
+_STEP_GROUPS = (groups.DURATION, groups.OPTIMIZER, groups.LEARNING_RATE, groups.PRECISION)
+_REPLAYED = (
+    *(flag.name for group in _STEP_GROUPS for flag in group.flags),
+    *("seed", "epochs", "data_cache_path", "kernel_backend"),
+)
 
 
 def resolve_evaluation(argv: Sequence[str], given: Settings, world_size: int | None) -> ParsedRun:
     """`given` holds `argv`'s flags alone."""
-    checkpoint = _find(given)
+    checkpoint = _find(given, or_imported=True)
     defaults = _UNUSED | (_flags_of(checkpoint, given) if checkpoint else {})
     settings = gather_settings(argv, defaults, given.objects)
     settings.stored_model = stored_model(checkpoint) if checkpoint else None
@@ -53,7 +62,36 @@ def resolve_evaluation(argv: Sequence[str], given: Settings, world_size: int | N
     return replace(parsed, config=config, notices=notices)
 
 
-def _find(given: Settings) -> Checkpoint | None:
+def resolve_replay(argv: Sequence[str], given: Settings, world_size: int | None) -> ParsedRun:
+    """A plain resume that writes nothing, whatever the run's own command line asks for."""
+    checkpoint = _find(given, or_imported=False)
+    if others := [name for name in ("finetune", "skip_train", "dry_run") if given[name]]:
+        raise UsageError(f"a replay trains on from a checkpoint; leave out {dashed(others[0])}")
+    assert checkpoint is not None
+    stored = stored_settings(checkpoint)
+    defaults = _flags_of(checkpoint, given) | {n: stored[n] for n in _REPLAYED if n in stored}
+    defaults |= {"micro_batch_size": 1, "eval_iters": 0}
+    settings = gather_settings(argv, defaults, given.objects)
+    if not settings["bit_exact"]:
+        raise UsageError(
+            f"{checkpoint.folder} was trained without --bit-exact. If the run went on from it with "
+            "that flag, give it and --bit-exact-slices here too"
+        )
+    settings.stored_model = stored_model(checkpoint)
+    parsed = resolve_with_data(settings, world_size)
+    asked = parsed.config.checkpoint
+    resume = CheckpointConfig(
+        load=str(checkpoint.folder),
+        load_optimizer=asked.load_optimizer,
+        override_schedule=asked.override_schedule,
+        exit_interval=asked.exit_interval,
+    )
+    return replace(
+        parsed, config=replace(parsed.config, checkpoint=resume, logging=LoggingConfig())
+    )
+
+
+def _find(given: Settings, *, or_imported: bool) -> Checkpoint | None:
     """None for a Hugging Face model."""
     checkpointing = given.attempt(resolve_checkpoint)
     if checkpointing is None or given.problems:
@@ -63,10 +101,11 @@ def _find(given: Settings) -> Checkpoint | None:
         return series.first_sound(request.folders, _with_sound_settings, [])
     if request:
         refuse_missing(checkpointing, request)
-    if given["init_from_hf"]:
+    if or_imported and given["init_from_hf"]:
         return None
     lack = f"--load {request.path} holds no checkpoint" if request else "--load is required"
-    raise UsageError(f"{lack}; give the folder that --save named, or --init-from-hf")
+    other = ", or --init-from-hf" if or_imported else ""
+    raise UsageError(f"{lack}; give the folder that --save named{other}")
 
 
 def _with_sound_settings(folder: Path) -> Checkpoint:
@@ -80,7 +119,7 @@ def _flags_of(checkpoint: Checkpoint, given: Settings) -> dict[str, Any]:
     stored = stored_settings(checkpoint)
     has_data = any(map(given.given, (*_DATASETS, "dataset", "data"))) or "dataset" in given.objects
     if not has_data and stored_record(checkpoint)["config"]["data"].get("custom"):
-        raise UsageError(f"{checkpoint.folder} was trained on a --dataset; give one to evaluate on")
+        raise UsageError(f"{checkpoint.folder} was trained on a --dataset; give one here too")
     names: tuple[str, ...] = _INHERITED if has_data else (*_INHERITED, *_DATASETS)
     if not any(map(given.given, ("dataset", "mock_data"))) and not _names_tokens(given):
         names += _CHATS  # Data of the checkpoint's own kind.
