@@ -171,7 +171,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=("full", "lora"), default=["full", "lora"])
     parser.add_argument("--trl", nargs="+", choices=("packed", "unpacked"))
-    parser.add_argument("--stages", nargs="+", type=int, choices=(0, 1, 2, 3), default=[1])
+    parser.add_argument("--stages", nargs="+", type=int, choices=(0, 1, 2, 3), default=[0])
     parser.add_argument("--length", type=int, default=1024, help="tokens in a packed sample")
     parser.add_argument("--samples", type=int, default=4, help="packed samples per step")
     parser.add_argument("--steps", type=int, default=4, help="timed steps of each job")
