@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from megazero.zero.param_group import FlatParamGroup
@@ -52,9 +52,10 @@ class StaticPrefetcher:
             unit.gradients.open()
 
         transient = [unit for unit in access.reads if not unit.parameters.persistent]
-        with (
-            save_by_reference(lambda: transient, _expect_unsharded) if transient else nullcontext()
-        ):
+        if transient:
+            with save_by_reference(lambda: transient, _expect_unsharded):
+                yield
+        else:
             yield
 
         for unit in transient:

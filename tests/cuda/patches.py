@@ -63,6 +63,7 @@ def _always_repeat(original, _, args, kwargs):
     return True
 
 
+@_replace("megazero.diagnostics.replay", "_difference")
 @_replace("megazero.training.buffers", "differing_buffer")
 @_replace("megazero.training.replicas", "find_drift")
 def _find_no_drift(original, _, args, kwargs):
