@@ -61,6 +61,26 @@ def quantize(
     return [Quantized(values.view(E4M3), scales, scaling) for values, scales in pairs]
 
 
+def stacked_scales(scales: Tensor, scaling: Scaling) -> Tensor:
+    """From those of several activations, [count, ...], to those of them all, one above another."""
+    return scales.transpose(0, 1).flatten(1) if scaling == "1x128" else scales.flatten(0, 1)
+
+
+def scales_of_rows(scales: Tensor, scaling: Scaling, rows: slice) -> Tensor:
+    """Of an activation's. The rows must be whole tiles."""
+    if scaling == "1x128":
+        # `contiguous` would leave the stride of a dimension of 1, which PyTorch checks.
+        return scales[:, rows].clone(memory_format=torch.contiguous_format)
+    return scales[rows.start // TILE : rows.stop // TILE]
+
+
+def side_by_side(values: Tensor, scales: Tensor, scaling: Scaling) -> Quantized:
+    """One matrix, from the bytes [count, rows, inner] and the scales of several in whole tiles."""
+    words = values.view(torch.int64).transpose(0, 1).flatten(1)  # Bytes would be copied singly.
+    joined = scales.flatten(0, 1) if scaling == "1x128" else scales.transpose(0, 1).flatten(1, 2)
+    return Quantized(words.view(E4M3), joined.contiguous(), scaling)
+
+
 def fp8_cast(x: Tensor, scaling: Scaling, plain: bool, transposed: bool) -> tuple[Tensor, ...]:
     wanted = [x] * plain + [x.T] * transposed
     return tuple(result for matrix in wanted for result in _cast(matrix, scaling))

@@ -39,22 +39,24 @@ def activations(shares: Shares, kind: Block) -> Activations:
 
 
 def _in_fp8(shares: Shares, block: Block, sizes: Activations) -> Activations:
-    """A linear keeps its input in FP8, unless collectives are cut or it must gather that again."""
+    """A linear keeps its input in FP8, unless it must gather that again in the run's precision."""
     fp8, layout, tokens = shares.config.precision.fp8, shares.layout, shares.tokens
     element, cast = shares.element, shares.fp8_bytes(block.number)
     outputs, inputs = max((linear.matrix for linear in block.linears), key=math.prod)
     # The widest gradient's casts, and a weight gradient on its way into the sum.
-    working = (2 - layout.sequence_parallel) * cast * tokens * outputs + 4 * outputs * inputs
+    working = 2 * cast * tokens * outputs + 4 * outputs * inputs
     sizes = replace(sizes, working=sizes.working + int(working))
-    if layout.sequence_parallel or not (fp8 and fp8.wgrad) or shares.config.runtime.compile:
+    if not (fp8 and fp8.wgrad) or shares.config.runtime.compile:
         return sizes
     spared = tokens * (element - cast)
-    widths = [linear.matrix[1] for linear in block.linears]
+    own = shares.sends_fp8 / layout.tensor if layout.sequence_parallel else 1
+    widths = [x.matrix[1] * (own if x.column_parallel else 1) for x in block.linears]
+    outgoing = sum(x.matrix[0] for x in block.linears)
     attended = shares.layers.out[1] * tokens * element  # Attention keeps that anyway.
     return replace(
         sizes,
         saved=sizes.saved - int(spared * sum(widths)) + attended,
-        deferred=sizes.deferred - int(spared * sum(sum(x.matrix) for x in block.linears)),
+        deferred=sizes.deferred - int(spared * (sum(widths) + outgoing)),
     )
 
 

@@ -241,7 +241,8 @@ class LayerTimes:
         gain = 0 if shares.cpu else 1 - 1 / _FP8_RATE
         saved = gain * 2 * shares.tokens * outputs * inputs / (self._cluster.teraflops * 1e12)
         # A cast reads a tensor once for both forms, or once for each. The matmuls read less.
-        cast = (shares.element + 1) * (2 if shares.layout.sequence_parallel else 1) - 1
+        twice = shares.layout.sequence_parallel and not shares.sends_fp8
+        cast = (shares.element + 1) * (1 + twice) - 1
         weight = 0 if shares.weights_persistent else (shares.element + 1) * outputs * inputs
         adding = self._moving(8 * outputs * inputs) - saved
         return Passes(

@@ -16,6 +16,7 @@ from megazero.config.run import RunConfig
 from megazero.config.validation import divisors
 from megazero.diagnostics.dry_run import blank_step
 from megazero.distributed.fake import FakeTopology
+from megazero.kernels.fp8 import TILE
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.models.assembly import EMBEDDING, is_built_in, make_layer
 from megazero.models.decoder import build_context, stage_blocks
@@ -239,6 +240,11 @@ class Shares:
         """Of an element in FP8, with its share of a scale. 0 if that block is not in FP8."""
         fp8 = self.config.precision.fp8
         return 33 / 32 if fp8 and fp8.covers(number, self.config.model.num_layers) else 0
+
+    @property
+    def sends_fp8(self) -> bool:
+        """Whether sequence parallelism's gathers carry FP8, in the blocks that use it."""
+        return self.layout.sequence_parallel and not self.tokens // self.layout.tensor % TILE
 
     def cast_weight_bytes(self, block: Block) -> int:
         """Its weights in FP8, plain and transposed."""

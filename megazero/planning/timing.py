@@ -82,29 +82,7 @@ class TimeModel(LayerTimes):
         shares, layers = self._shares, self._shares.layers
         stages, units, count = shares.stages_of(rank), shares.units_of(rank), shares.micro_batches
         experts = [expert_costs(shares, block.number) for block in layers.blocks]
-        # Gathers and scatters of an activation: a linear's all-reduce is two. Under sequence
-        # parallelism a column-parallel one gathers its input again. A recomputation repeats half.
-        each_block = [
-            sum(2 + (x.column_parallel and shares.layout.sequence_parallel) for x in block.linears)
-            + 2 * own.exchanges
-            for block, own in zip(layers.blocks, experts, strict=True)
-        ]
-        halves = sum(
-            sum(each_block[kind] for kind in s.blocks)
-            + sum(
-                len(layers.blocks[kind].linears) + experts[kind].exchanges
-                for kind in s.blocks[: shares.recomputed(s)[0]]
-            )
-            + 2 * (s.first + s.last)
-            for s in stages
-        )
-
-        # With --bit-exact, each of a rank's slices sends a term of its own into every scatter.
-        more_terms = (shares.config.precision.bit_exact_slices or 0) // shares.layout.tensor - 1
-        for s in stages if more_terms > 0 else ():
-            linears = [len(layers.blocks[kind].linears) for kind in s.blocks]
-            again = sum(linears[: shares.recomputed(s)[0]]) // 2
-            halves += more_terms * (sum(linears) + again + s.first + s.last)
+        halves = sum(map(self._exchanges, stages))
 
         def among_shards(moved: Iterable[UnitSize]) -> float:
             return sum(self._shards[unit.of_experts].sent(unit.whole) for unit in moved)
@@ -143,6 +121,28 @@ class TimeModel(LayerTimes):
             "muon": sum(self._to_workers(unit) for unit in muon),
             "data": gathered + scattered + summed,
         }
+
+    def _exchanges(self, stage: StageShape) -> float:
+        """A micro-batch's tensor-parallel gathers and scatters, in whole activations.
+
+        An all-reduce is one of each.
+        """
+        shares, layout = self._shares, self._shares.layout
+        # With --bit-exact, each of a rank's slices sends a term of its own.
+        scatter = (shares.config.precision.bit_exact_slices or layout.tensor) / layout.tensor
+        total = (1 + scatter) * (stage.first + stage.last)
+        for place, block in enumerate(shares.layers.blocks[kind] for kind in stage.blocks):
+            in_fp8 = shares.sends_fp8 * shares.fp8_bytes(block.number) / shares.element
+            gather, forwards = in_fp8 or 1, 1 + (place < shares.recomputed(stage)[0])
+            total += (forwards + 1) * expert_costs(shares, block.number).exchanges
+            for linear in block.linears:
+                if (
+                    linear.column_parallel
+                ):  # Under sequence parallelism, its input is gathered again.
+                    total += (forwards + layout.sequence_parallel) * gather + scatter
+                else:  # In FP8 its gradient travels in both forms.
+                    total += forwards * scatter + (2 * in_fp8 or 1)
+        return total
 
     def _to_workers(self, unit: UnitSize) -> float:
         """Muon's bytes, there and back. An average rank keeps its share of them."""

@@ -6,11 +6,12 @@ A block of scales runs along a matmul's sum, so each tensor is needed in two for
     grad x = grad y @ weight      plain grad y, transposed weight
     grad w = grad y.T @ x         transposed grad y, transposed x
 
-One cast gives both, and forward keeps the transposed x in place of x. Only where a collective is
-cut into pieces, or x must be gathered again, is each form cast when it is needed. Messages and sums
-over ranks stay in the run's precision.
+One cast gives both, and forward keeps the transposed x in place of x. With sequence parallelism a
+rank casts only its own tokens, and the gathers carry FP8. Sums over ranks stay in the run's
+precision.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,32 +20,36 @@ from torch import Tensor
 
 from megazero.config.fp8 import Fp8Config
 from megazero.distributed.work import Work
+from megazero.kernels import fp8
 from megazero.kernels.fp8 import Quantized, quantize, scaled_matmul, scalings
 from megazero.kernels.interface import Fp8Cast, Scaling
 from megazero.kernels.matmul import write_wgrad
 from megazero.sharding.parameter import ShardedParam
 from megazero.tensor_parallel.context import TensorParallel
-from megazero.tensor_parallel.overlap import gather_matmul, matmul_reduce
+from megazero.tensor_parallel.overlap import matmul_in_rounds, matmul_reduce_scatter, start_rounds
 
 Kept = Tensor | Quantized  # For the weight's gradient: a tensor, or its transposed form.
-_ROW_MULTIPLE = 16  # cuBLAS aligns the scales of a piece's rows.
+Arriving = Callable[[], Kept]  # Waits for all tokens of one.
 
 
 @dataclass(frozen=True)
 class _Weight:
-    """In a matrix's place, for the pieces of a cut collective."""
+    """In a matrix's place, for the pieces of a cut collective. They are bytes of FP8."""
 
     quantized: Quantized
-    cast: Fp8Cast
-    scaling: Scaling  # Of what it multiplies.
+    scales: Tensor  # Of all the tokens that it multiplies.
+    scaling: Scaling
+    dtype: torch.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.quantized.values.shape[::-1]
 
-    def multiply(self, left: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-        (plain,) = quantize(self.cast, left, self.scaling, True, False)
-        return scaled_matmul(plain, self.quantized, out, bias)
+    def multiply(self, left: Tensor, rows: slice, bias: Tensor | None, out: Tensor) -> None:
+        scales = fp8.scales_of_rows(self.scales, self.scaling, rows)
+        scaled_matmul(
+            Quantized(left.view(fp8.E4M3), scales, self.scaling), self.quantized, out, bias
+        )
 
 
 class Fp8Matmuls:
@@ -71,76 +76,120 @@ class Fp8Matmuls:
             y, reducing, kept = self._multiply_and_reduce(x, right, keep, cut=True)
             reducing.wait()
             return y, kept
-        sliced = self._parallel.sequence_parallel  # Then only this rank's tokens are kept.
-        y, kept = self._gather_and_multiply(x, right, bias, keep and not sliced)
+        if self._sends_fp8(len(x)):
+            plain, kept = self._forms(x, keep)
+            return self._start_gather_and_multiply(plain, right, bias, x.dtype)(), kept
+        sliced = self._parallel.token_slices > 1  # Then only this rank's tokens are kept.
+        y, kept = self._multiply(self._parallel.gather(x), right, bias, keep and not sliced)
         return y, x if sliced else kept
 
     def backward(self, grad: Tensor, x: Kept, weight: Tensor, biased: bool) -> Tensor:
-        parallel, sharded = self._parallel, self._params[0]
-        right = self._weight(weight, True)
-        trained, deferred, grad = sharded.param.requires_grad, sharded.deferred, grad.detach()
+        grad, trained = grad.detach(), self._params[0].param.requires_grad
         if biased:
             self._params[1].add_gradient(grad.sum(0, dtype=torch.float32))
-        inputs: list[tuple[Kept, Work]] = []
+        backward = self._column_backward if self._column else self._row_backward
+        return backward(grad, x, self._weight(weight, True), trained)
+
+    def _column_backward(self, grad: Tensor, x: Kept, right: Quantized, trained: bool) -> Tensor:
+        sharded, inputs = self._params[0], []
+        deferred = sharded.deferred
 
         def fetch() -> None:
-            if self._column and isinstance(x, Tensor):
-                inputs.append(parallel.start_gather(x.detach()))
-            else:
-                inputs.append((x, Work()))
-
-        def write(target: Tensor, written: bool) -> None:
-            whole, gathering = inputs.pop()
-            gathering.wait()
-            self._write_wgrad(kept, whole, target, written)
+            inputs.append(self._start_gather(x))
 
         if trained and deferred is None:
             fetch()
         elif trained and deferred is not None:
             deferred.prefetches.append(fetch)
-        if self._column:  # Unless it is put off, the weight's gradient hides the reduction.
-            cut = deferred is not None or not trained
-            grad_x, reducing, kept = self._multiply_and_reduce(grad, right, trained, cut=cut)
-        else:
-            (grad_x, kept), reducing = self._gather_and_multiply(grad, right, None, trained), Work()
-        sharded.write(write)
+        # Unless it is put off, the weight's gradient hides the reduction.
+        cut = deferred is not None or not trained
+        grad_x, reducing, kept = self._multiply_and_reduce(grad, right, trained, cut=cut)
+        sharded.write(lambda *target: self._write_wgrad(kept, inputs.pop()(), *target))
         reducing.wait()
         return grad_x
 
-    def _weight(self, weight: Tensor, transposed: bool, both: bool = False) -> _Weight:
+    def _row_backward(self, grad: Tensor, x: Kept, right: Quantized, trained: bool) -> Tensor:
+        if self._sends_fp8(len(grad)):
+            plain, own = self._forms(grad, trained)
+            multiply = self._start_gather_and_multiply(plain, right, None, grad.dtype)
+            # The other form follows on the wire, while the first is multiplied.
+            arriving = self._start_gather(own) if trained else lambda: own
+            grad_x, kept = multiply(), arriving()
+        else:
+            grad_x, kept = self._multiply(self._parallel.gather(grad), right, None, trained)
+        self._params[0].write(lambda *target: self._write_wgrad(kept, x, *target))
+        return grad_x
+
+    def _weight(self, weight: Tensor, transposed: bool, both: bool = False) -> Quantized:
         """With `both`, the same pass makes the other form for later."""
         casts = self._params[0].casts
         if transposed not in casts:
             forms = [False, True] if both and not casts else [transposed]
             made = quantize(self._cast, weight, self._weight_scaling, False in forms, True in forms)
             casts.update(zip(forms, made, strict=True))
-        return _Weight(casts[transposed], self._cast, self._scaling)
+        return casts[transposed]
 
-    def _cuts(self, own_rows: int) -> bool:
+    def _forms(self, x: Tensor, keep: bool) -> tuple[Quantized, Kept]:
+        plain, *transposed = quantize(self._cast, x, self._scaling, True, keep and self._wgrad)
+        return plain, transposed[0] if transposed else x
+
+    def _sends_fp8(self, own_rows: int) -> bool:
+        """Only if no tile has tokens of two ranks."""
+        return self._parallel.token_slices > 1 and not own_rows % fp8.TILE
+
+    def _start_gather(self, own: Kept) -> Arriving:
         parallel = self._parallel
-        return bool(parallel.rounds and parallel.sequence_parallel and not own_rows % _ROW_MULTIPLE)
+        if parallel.token_slices == 1:
+            return lambda: own
+        if isinstance(own, Tensor) and self._wgrad and self._sends_fp8(len(own)):
+            (own,) = quantize(self._cast, own, self._scaling, False, True)
+        parts = [own.detach()] if isinstance(own, Tensor) else [_bytes(own)[None], own.scales[None]]
+        started = [parallel.start_gather(part) for part in parts]
 
-    def _gather_and_multiply(
-        self, x: Tensor, right: _Weight, bias: Tensor | None, keep: bool
-    ) -> tuple[Tensor, Kept]:
-        if self._cuts(len(x)):
-            return gather_matmul(self._parallel, x, right, bias, keep=keep)
-        return self._multiply(self._parallel.gather(x), right, bias, keep)
+        def finish() -> Kept:
+            for _, gathering in started:
+                gathering.wait()
+            values, *scales = (gathered for gathered, _ in started)
+            return fp8.side_by_side(values, scales[0], self._scaling) if scales else values
+
+        return finish
+
+    def _start_gather_and_multiply(
+        self, own: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype
+    ) -> Callable[[], Tensor]:
+        """Starts the messages. The result multiplies, and waits for them as it goes."""
+        parallel, values = self._parallel, _bytes(own)
+        scales = fp8.stacked_scales(parallel.gather(own.scales[None]), self._scaling)
+        weight = _Weight(right, scales, self._scaling, dtype)
+        if parallel.rounds:
+            gathered, arrivals = start_rounds(parallel, values)
+            return lambda: matmul_in_rounds(parallel, values, gathered, arrivals, weight, bias)
+        gathered, gathering = parallel.start_gather(values)
+
+        def multiply() -> Tensor:
+            gathering.wait()
+            y = gathered.new_empty((len(gathered), weight.shape[1]), dtype=dtype)
+            weight.multiply(gathered, slice(0, len(y)), bias, y)
+            return y
+
+        return multiply
 
     def _multiply_and_reduce(
-        self, x: Tensor, right: _Weight, keep: bool, *, cut: bool
+        self, x: Tensor, right: Quantized, keep: bool, *, cut: bool
     ) -> tuple[Tensor, Work, Kept]:
-        if cut and self._cuts(len(x) // self._parallel.token_slices):
-            return matmul_reduce(self._parallel, x, right), Work(), x
+        parallel = self._parallel
+        if cut and parallel.rounds and self._sends_fp8(len(x) // parallel.token_slices):
+            plain, kept = self._forms(x, keep)
+            weight = _Weight(right, plain.scales, self._scaling, x.dtype)
+            return matmul_reduce_scatter(parallel, _bytes(plain), weight), Work(), kept
         partial, kept = self._multiply(x, right, None, keep)
-        return *self._parallel.start_reduce(partial), kept
+        return *parallel.start_reduce(partial), kept
 
     def _multiply(
-        self, x: Tensor, right: _Weight, bias: Tensor | None, keep: bool
+        self, x: Tensor, right: Quantized, bias: Tensor | None, keep: bool
     ) -> tuple[Tensor, Kept]:
-        plain, *transposed = quantize(self._cast, x, self._scaling, True, keep and self._wgrad)
-        y = scaled_matmul(plain, right.quantized, x.new_empty((len(x), right.shape[1])), bias)
-        return y, transposed[0] if transposed else x
+        plain, kept = self._forms(x, keep)
+        return scaled_matmul(plain, right, x.new_empty((len(x), len(right.values))), bias), kept
 
     def _write_wgrad(self, grad: Kept, x: Kept, target: Tensor, written: bool) -> None:
         if not self._wgrad:
@@ -157,6 +206,10 @@ class Fp8Matmuls:
             target.add_(scaled_matmul(left, right, torch.empty_like(target)))
         else:
             scaled_matmul(left, right, target)
+
+
+def _bytes(x: Quantized) -> Tensor:
+    return x.values.view(torch.uint8)
 
 
 class Fp8Linear(torch.autograd.Function):

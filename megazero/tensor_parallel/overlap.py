@@ -10,28 +10,36 @@ import functools
 from itertools import groupby, pairwise
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from megazero.distributed.work import Work
 from megazero.kernels import matmul as plain
 from megazero.tensor_parallel.context import TensorParallel
 
 
 class Operand(Protocol):
-    """A weight [inputs, outputs] in a form of its own, such as FP8. Only for cut collectives."""
+    """A weight [inputs, outputs] in a form of its own, such as FP8."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def multiply(self, left: Tensor, bias: Tensor | None, out: Tensor) -> Tensor: ...
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the product."""
+
+    def multiply(self, left: Tensor, rows: slice, bias: Tensor | None, out: Tensor) -> None:
+        """`left` is those `rows` of all tokens."""
 
 
 Weight = Tensor | Operand
 
 
-def _matmul(left: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
+def _matmul(left: Tensor, rows: slice, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
     if isinstance(weight, Tensor):
-        return plain.matmul(left, weight, bias, out=out)
-    return weight.multiply(left, bias, out)
+        plain.matmul(left, weight, bias, out=out)
+    else:
+        weight.multiply(left, rows, bias, out)
 
 
 class Round(NamedTuple):
@@ -56,7 +64,7 @@ def plan_rounds(rank: int, ranks: int, rounds: int) -> tuple[Round, ...]:
 def gather_matmul(
     parallel: TensorParallel,
     x: Tensor,
-    weight: Weight,
+    weight: Tensor,
     bias: Tensor | None = None,
     *,
     keep: bool = True,
@@ -64,60 +72,82 @@ def gather_matmul(
     """gather(x) @ weight + bias, and gather(x), which is complete only with `keep`."""
     if not (parallel.rounds and parallel.sequence_parallel):
         gathered = parallel.gather(x)
-        return plain.matmul(gathered, weight, bias), gathered  # type: ignore[arg-type]
-    group, rows, x = parallel.group, x.shape[0], x.contiguous()
-    plan = plan_rounds(group.rank, group.size, parallel.rounds)
-    gathered = x.new_empty((group.size * rows, x.shape[1]))
+        return plain.matmul(gathered, weight, bias), gathered
+    x = x.contiguous()
+    gathered, arrivals = start_rounds(parallel, x)
+    if keep:
+        parallel.own_tokens(gathered).copy_(x)
+    return matmul_in_rounds(parallel, x, gathered, arrivals, weight, bias), gathered
+
+
+def start_rounds(parallel: TensorParallel, x: Tensor) -> tuple[Tensor, list[Work]]:
+    """All tokens but this rank's own, and each round in which they arrive."""
+    group = parallel.group
+    gathered = x.new_empty((group.size * x.shape[0], x.shape[1]))
     blocks, arrivals = gathered.chunk(group.size), []
-    for ahead, behind, _ in plan:
+    for ahead, behind, _ in plan_rounds(group.rank, group.size, parallel.rounds):
         exchange = group.start_exchange(dict.fromkeys(behind, x), {r: blocks[r] for r in ahead})
         arrivals.append(parallel.started(exchange))
-    y = x.new_empty((group.size * rows, weight.shape[1]))
-    if keep:
-        blocks[group.rank].copy_(x)
-    _matmul(x, weight, bias, out=y[group.rank * rows : (group.rank + 1) * rows])
+    return gathered, arrivals
+
+
+def matmul_in_rounds(
+    parallel: TensorParallel,
+    x: Tensor,
+    gathered: Tensor,
+    arrivals: list[Work],
+    weight: Weight,
+    bias: Tensor | None,
+) -> Tensor:
+    """Of this rank's own tokens x first, and then of those that `start_rounds` brings."""
+    group, rows = parallel.group, x.shape[0]
+    y = x.new_empty((group.size * rows, weight.shape[1]), dtype=weight.dtype)
+    own = slice(group.rank * rows, (group.rank + 1) * rows)
+    _matmul(x, own, weight, bias, y[own])
+    plan = plan_rounds(group.rank, group.size, parallel.rounds)
     for (_, _, spans), arrival in zip(plan, arrivals, strict=True):
         arrival.wait()
         for first, stop in spans:
             span = slice(first * rows, stop * rows)
-            _matmul(gathered[span], weight, bias, out=y[span])
-    return y, gathered
+            _matmul(gathered[span], span, weight, bias, y[span])
+    return y
 
 
-def matmul_reduce(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
+def matmul_reduce(parallel: TensorParallel, x: Tensor, weight: Tensor) -> Tensor:
     """This rank's tokens of the sum over the ranks of x @ weight."""
     if not parallel.rounds:
-        return parallel.reduce(plain.matmul(x, weight))  # type: ignore[arg-type]
+        return parallel.reduce(plain.matmul(x, weight))
     if parallel.sequence_parallel:
-        return _matmul_reduce_scatter(parallel, x, weight)
+        return matmul_reduce_scatter(parallel, x, weight)
     return _matmul_all_reduce(parallel, x, weight)
 
 
-def _matmul_reduce_scatter(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
+def matmul_reduce_scatter(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
     group = parallel.group
     rows, sends = x.shape[0] // group.size, []
-    partial = x.new_empty((x.shape[0], weight.shape[1]))
-    terms = x.new_empty((group.size, rows, weight.shape[1]))  # Each rank's, for our tokens.
+    partial = x.new_empty((x.shape[0], weight.shape[1]), dtype=weight.dtype)
+    terms = partial.new_empty((group.size, rows, weight.shape[1]))  # Each rank's, for our tokens.
     outgoing, incoming = partial.chunk(group.size), terms.unbind()
     for ahead, behind, spans in plan_rounds(group.rank, group.size, parallel.rounds):
         for first, stop in spans:
             span = slice(first * rows, stop * rows)
-            _matmul(x[span], weight, out=partial[span])
+            _matmul(x[span], span, weight, None, partial[span])
         exchange = group.start_exchange(
             {r: outgoing[r] for r in ahead}, {r: incoming[r] for r in behind}
         )
         sends.append(parallel.started(exchange))
-    _matmul(x[group.rank * rows : (group.rank + 1) * rows], weight, out=incoming[group.rank])
+    own = slice(group.rank * rows, (group.rank + 1) * rows)
+    _matmul(x[own], own, weight, None, incoming[group.rank])
     for send in sends:
         send.wait()
     return terms.sum(0)  # In fp32, where a ring would round after every rank.
 
 
-def _matmul_all_reduce(parallel: TensorParallel, x: Tensor, weight: Weight) -> Tensor:
+def _matmul_all_reduce(parallel: TensorParallel, x: Tensor, weight: Tensor) -> Tensor:
     """Every row needs every rank, so nothing is left to hide the last piece's all-reduce."""
     y, count = x.new_empty((x.shape[0], weight.shape[1])), parallel.rounds + 1
     reductions = [
-        parallel.start_reduce(_matmul(rows, weight, out=piece))[1]
+        parallel.start_reduce(plain.matmul(rows, weight, out=piece))[1]
         for rows, piece in zip(x.chunk(count), y.chunk(count), strict=True)
     ]
     for reduction in reductions:

@@ -49,7 +49,7 @@ class Block(workshop.Block):
 spec = dataclasses.replace(workshop.spec, block=Block)
 WIDE = "--hidden-size 128 --num-attention-heads 2 --kv-channels 128 --ffn-hidden-size 256"
 LONG = "--seq-length 512 --max-position-embeddings 512 --num-layers 1"
-FP8 = f"{WIDE} --seq-length 128 --max-position-embeddings 128 --num-layers 2 --fp8-format e4m3"
+FP8 = f"{WIDE} --seq-length 256 --max-position-embeddings 256 --num-layers 2 --fp8-format e4m3"
 LATENT = (
     "--multi-latent-attention --q-lora-rank 10 --kv-lora-rank 14 --qk-head-dim 4 --v-head-dim 6 "
     "--qk-pos-emb-head-dim 4 --qk-layernorm --position-embedding-type rope"

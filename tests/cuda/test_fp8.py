@@ -19,7 +19,7 @@ RUNS = {
     "FP8, biases": (None, f"{TORCH} {FP8} --num-layers 2"),
     "FP8, cut collectives": (
         4,
-        f"{TRITON} {LLAMA} {FP8} {WIDE} --tp 2 --sequence-parallel --zero-stage 3",
+        f"{TRITON} {LLAMA} {FP8} {WIDE} --tp 2 --sequence-parallel --zero-stage 3 --seq-length 128",
     ),
     "Muon": (
         4,
@@ -52,8 +52,8 @@ def test_pytorch_takes_the_scales_of_mxfp8():
     assert len(run_function(multiply_in_mx).trace(0, "matmul")) == 2
 
 
-def block_events():
-    flags = f"{block_costs.recipe('llama3-8b')} {FP8}"
+def block_events(layout=""):
+    flags = f"{block_costs.recipe('llama3-8b')} {FP8} {layout}"
     fewer, more = (block_costs.trace_step(flags, layers).events for layers in (1, 2))
     return [
         (
@@ -71,6 +71,18 @@ def test_all_12_matmuls_of_a_block_are_fp8_and_casts_move_under_5_bytes_an_eleme
     linears = [(6144, 4096), (4096, 4096), (2 * 14336, 4096), (4096, 14336)]
     elements = sum(count * 8192 * (rows + columns) + rows * columns for rows, columns in linears)
     assert 4 < (more_bytes - fewer_bytes) / elements < 4.1
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_with_sequence_parallelism_a_rank_casts_only_its_own_tokens_of_what_is_gathered(ranks):
+    layout = f"--tp {ranks} --sequence-parallel"
+    (((_, fewer_bytes), (_, more_bytes)),) = run_function(block_events, layout).values
+    tokens = block_costs.MICRO_BATCHES * 8192
+    split = [width // ranks for width in (6144, 4096, 2 * 14336, 14336)]
+    gathered = 4 * tokens * 4096
+    elements = gathered + (tokens + 4096) * sum(split)
+    joining = 2 * gathered  # The copy that puts the ranks' transposed forms side by side.
+    assert 2 < (more_bytes - fewer_bytes + joining) / elements < 4.1
 
 
 def test_gpu_check_times_it_beside_bf16():

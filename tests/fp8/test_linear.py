@@ -19,7 +19,7 @@ from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLin
 from tests.kernels.test_fp8 import rounded
 from tests.ranks import run_ranks
 
-SIZE = 256  # Tokens, inputs and outputs.
+SIZE = 512  # Tokens, inputs and outputs.
 
 
 def given():
@@ -59,7 +59,7 @@ def operands_in(config, topology, column, sequence_parallel, rounds, micro_batch
 
 
 def is_part(operand, whole):
-    """Whether it is a box of `whole`, which only has cuts at quarters."""
+    """Whether it is a box of `whole`, which only has cuts at multiples of 64."""
     rows, inner = operand.shape
     corners = itertools.product(range(0, SIZE - rows + 1, 64), range(0, SIZE - inner + 1, 64))
     return any(torch.equal(operand, whole[r : r + rows, c : c + inner]) for r, c in corners)
@@ -72,8 +72,9 @@ def check_layouts(config):
         for tensor, scaling in zip(given(), scalings(config) * 2, strict=False)
     )
     cuts = [(False, 0), (True, 0), (True, 1)] if topology.tensor.size > 1 else [(False, 0)]
+    # With one micro-batch a rank's tokens are whole tiles, and are gathered in FP8.
     for column, cut, count, deferred in itertools.product(
-        (True, False), cuts, (1, 2), (False, True)
+        (True, False), cuts, (1, 4), (False, True)
     ):
         seen, wgrad = operands_in(config, topology, column, *cut, count, deferred)
         products = [
@@ -85,7 +86,7 @@ def check_layouts(config):
         assert (wgrad - wanted[topology.tensor.rank]).norm() < 1e-6 * wgrad.norm()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize("config", [Fp8Config(), Fp8Config("mxfp8")], ids=lambda x: x.recipe)
 def test_each_operand_is_a_part_of_the_whole_tensors_rounding(config, ranks):
     run_ranks(ranks, check_layouts, config)

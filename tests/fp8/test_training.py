@@ -49,6 +49,7 @@ def alone(flags):
             2,
             [
                 SEQUENCE,
+                f"{SEQUENCE} --micro-batch-size 2",  # Whole tiles, so the gathers carry FP8.
                 f"{layout(tp=2)} --recompute-granularity full --micro-batch-size 2",
                 f"{layout(zero=3)} --offload-param",
                 f"{layout(pp=2)} --pipeline-schedule zero-bubble",
@@ -59,7 +60,7 @@ def alone(flags):
             MX,
             4,
             [
-                f"{layout(2, 2, sp=True)} --pipeline-schedule zero-bubble",
+                f"{layout(2, 2, sp=True)} --pipeline-schedule zero-bubble --micro-batch-size 2",
                 f"{layout(tp=2, zero=2)} --cp 2",
             ],
         ),
@@ -67,7 +68,7 @@ def alone(flags):
             f"{SMALL} --num-experts 4 --moe-router-topk 4",
             f"{MX} --no-fp8-wgrad",
             4,
-            [f"{SEQUENCE} --ep 2"],
+            [f"{SEQUENCE} --ep 2 --micro-batch-size 2"],
         ),
     ],
     ids=["blockwise", "mxfp8", "experts, 16-bit wgrad"],
@@ -88,8 +89,9 @@ def same_bits(flags):
     )
 
 
-def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too():
-    flags = f"{SMALL} {BLOCKWISE} --micro-batch-size 2 --zero-stage 2"
+@pytest.mark.parametrize("split", ["--zero-stage 2", SEQUENCE])
+def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too(split):
+    flags = f"{SMALL} {BLOCKWISE} --micro-batch-size 2 {split}"
     kept, cast_again, compiled = run_ranks(2, same_bits, flags)[0]
     assert_identical(cast_again, kept)
     assert gradient_error(compiled, kept) < gradient_error(kept, alone(SMALL)) / 2
