@@ -11,6 +11,7 @@ For a matrix [rows, inner] whose blocks run along `inner`, the scales lie as cuB
     1x32     exponents, uint8 [rows / 128, inner / 128, row % 32, row % 128 / 32, inner % 128 / 32]
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megazero.config.fp8 import Fp8Config
+from megazero.kernels.activation import swiglu
 from megazero.kernels.interface import Fp8Cast, Scaling
 from megazero.kernels.matmul import matmul
 
@@ -56,7 +58,11 @@ def quantize(
     cast: Fp8Cast, x: Tensor, scaling: Scaling, plain: bool, transposed: bool
 ) -> list[Quantized]:
     """Of x and of x.T, those that are asked for."""
-    results = cast(x.detach(), scaling, plain, transposed)
+    return as_quantized(cast(x.detach(), scaling, plain, transposed), scaling)
+
+
+def as_quantized(results: Sequence[Tensor], scaling: Scaling) -> list[Quantized]:
+    """From what a cast gives."""
     pairs = zip(results[::2], results[1::2], strict=True)
     return [Quantized(values.view(E4M3), scales, scaling) for values, scales in pairs]
 
@@ -84,6 +90,16 @@ def side_by_side(values: Tensor, scales: Tensor, scaling: Scaling) -> Quantized:
 def fp8_cast(x: Tensor, scaling: Scaling, plain: bool, transposed: bool) -> tuple[Tensor, ...]:
     wanted = [x] * plain + [x.T] * transposed
     return tuple(result for matrix in wanted for result in _cast(matrix, scaling))
+
+
+def swiglu_fp8_cast(
+    x: Tensor, grad: Tensor | None, scaling: Scaling, transposed: bool
+) -> tuple[Tensor, ...]:
+    if grad is None:
+        return fp8_cast(swiglu(x), scaling, True, transposed)
+    gate, up = x.chunk(2, dim=-1)
+    halves = torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
+    return fp8_cast(torch.cat(halves, dim=-1), scaling, True, transposed)
 
 
 def scaled_matmul(

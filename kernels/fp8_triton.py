@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megazero.kernels import fp8 as reference
 from megazero.kernels.interface import Scaling
-from megazero.kernels.launch import ceil_div, launch, program
+from megazero.kernels.launch import ceil_div, dense, launch, load_wide, program
 
 TILE = tl.constexpr(reference.TILE)
 MAGNITUDE, INFINITY = tl.constexpr(reference.MAGNITUDE), tl.constexpr(reference.INFINITY)
@@ -80,6 +80,43 @@ def _cast(
         _write_tile(x, transposed, transposed_scales, across, down, width, rows, BLOCK, SQUARE)
 
 
+@triton.jit
+def _swiglu_cast(
+    source: tl.tensor,
+    grad: tl.tensor,
+    plain: tl.tensor,
+    plain_scales: tl.tensor,
+    transposed: tl.tensor,
+    transposed_scales: tl.tensor,
+    rows: tl.tensor,
+    half: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """In backward, neighbours take the gate's tile and up's, so that one read serves both."""
+    halves: tl.constexpr = 1 if grad is None else 2
+    second, tiles = program() % halves, half // TILE
+    down, across = program() // halves // tiles, program() // halves % tiles
+    row = down * TILE + tl.arange(0, TILE)[:, None]
+    column = across * TILE + tl.arange(0, TILE)[None, :]
+    gates = source + 2 * row * half + column
+    gate = load_wide(gates, row < rows)
+    opening = tl.sigmoid(gate)
+    if grad is None:
+        y = gate * opening * load_wide(gates + half, row < rows)
+    else:
+        passed = load_wide(grad + row * half + column, row < rows) * opening
+        if second == 0:
+            y = passed * load_wide(gates + half, row < rows) * (1 + gate * (1 - opening))
+        else:
+            y = passed * gate
+    x = y.to(source.dtype.element_ty)  # As the kernels that run apart would store it.
+    across, width = across + second * tiles, halves * half
+    _write_tile(x, plain, plain_scales, down, across, rows, width, BLOCK, False)
+    if transposed is not None:
+        x = tl.trans(x)
+        _write_tile(x, transposed, transposed_scales, across, down, width, rows, BLOCK, False)
+
+
 def _buffers(like: Tensor, rows: int, inner: int, scaling: Scaling) -> tuple[Tensor, Tensor]:
     down, across = ceil_div(rows, TILE.value), ceil_div(inner, TILE.value)
     values = like.new_empty((rows, inner), dtype=torch.uint8)
@@ -103,5 +140,23 @@ def fp8_cast(x: Tensor, scaling: Scaling, plain: bool, transposed: bool) -> tupl
         BLOCK=32 if scaling == "1x32" else TILE.value,
         SQUARE=scaling == "128x128",
         num_warps=8,
+    )
+    return tuple(result for result in (*first, *second) if result is not None)
+
+
+def swiglu_fp8_cast(
+    x: Tensor, grad: Tensor | None, scaling: Scaling, transposed: bool
+) -> tuple[Tensor, ...]:
+    rows, half = x.shape[0], x.shape[1] // 2
+    width = half if grad is None else 2 * half
+    first = _buffers(x, rows, width, scaling)
+    second = _buffers(x, width, rows, scaling) if transposed else (None, None)
+    launch(
+        _swiglu_cast,
+        x.device,
+        ceil_div(rows, TILE.value) * width // TILE.value,
+        *(*dense(x, grad), *first, *second, rows, half),
+        BLOCK=32 if scaling == "1x32" else TILE.value,
+        num_warps=16,
     )
     return tuple(result for result in (*first, *second) if result is not None)

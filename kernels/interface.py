@@ -159,6 +159,16 @@ class Fp8Cast(Protocol):
         """
 
 
+class SwigluFp8Cast(Protocol):
+    def __call__(
+        self, x: Tensor, grad: Tensor | None, scaling: Scaling, transposed: bool
+    ) -> tuple[Tensor, ...]:
+        """`Fp8Cast` of SwiGLU's result or, given the gradient of that, of x's gradient.
+
+        It gives the plain form always. Each half of x is a multiple of 128 wide.
+        """
+
+
 class AddFixedPoint(Protocol):
     def __call__(
         self, total: Tensor, x: Tensor, scale: float, limit: float, overflow: Tensor
@@ -228,6 +238,7 @@ class Kernels:
     logit_statistics: LogitStatistics
     logit_gradients: LogitGradients
     fp8_cast: Fp8Cast
+    swiglu_fp8_cast: SwigluFp8Cast
     add_fixed_point: AddFixedPoint
     sum_squares: SumSquares
     adamw: AdamWKernel

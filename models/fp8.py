@@ -1,10 +1,13 @@
 """Switches a block's tensor-parallel linears to FP8."""
 
 from megazero.errors import UsageError
+from megazero.kernels.fp8 import TILE
 from megazero.models.block import TransformerBlock
 from megazero.models.context import BuildContext
+from megazero.models.mlp import MLP
 from megazero.pipeline.layers import Layer
 from megazero.tensor_parallel.fp8 import Fp8Matmuls
+from megazero.tensor_parallel.fp8_mlp import Fp8Mlp
 from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -34,3 +37,14 @@ def use_fp8(layer: Layer, build: BuildContext) -> None:
             build.kernels.fp8_cast,
             weights_stay=build.weights_stay,
         )
+    for module in layer.module.modules() if config.wgrad else ():
+        if isinstance(module, MLP):
+            module.fp8 = _fused(module, build)
+
+
+def _fused(mlp: MLP, build: BuildContext) -> Fp8Mlp | None:
+    up, down = (getattr(linear, "fp8", None) for linear in (mlp.up, mlp.down))
+    if not (up and down and mlp.activation == "swiglu") or mlp.down.weight.shape[1] % TILE:
+        return None
+    trained = all(x.weight.requires_grad and x.bias is None for x in (mlp.up, mlp.down))
+    return Fp8Mlp(up, down, build.kernels.swiglu_fp8_cast) if trained else None

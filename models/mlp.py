@@ -1,5 +1,6 @@
 """The feed-forward branch, split over the tensor-parallel ranks by its inner channels."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -8,6 +9,7 @@ from megazero.kernels.bias import add_bias
 from megazero.kernels.interface import GEGLU_FORMS, Kernels
 from megazero.models.context import BuildContext, ForwardContext
 from megazero.sharding.spec import Segment
+from megazero.tensor_parallel.fp8_mlp import Fp8Mlp
 from megazero.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -33,6 +35,7 @@ class MLP(nn.Module):
 
     FUSED_PARTS = ("up", "down")
     fuses = False  # Set once the layer is made, if those parts are the stock ones.
+    fp8: Fp8Mlp | None = None  # It takes the place of both linears and the activation.
 
     def __init__(
         self, build: BuildContext, *, width: int | None = None, bias: bool | None = None
@@ -62,6 +65,8 @@ class MLP(nn.Module):
         """The keywords are RowParallelLinear's, for a block that fuses the residual sum."""
         if not self.fuses:
             return self.down(activate(self.kernels, self.activation, self.up(x)))
+        if self.fp8 is not None and not torch.compiler.is_compiling():
+            return self.fp8(x, self.up.weight, self.down.weight)
         seeds = context.seeds.adapters
         x = self.up(x, add_bias=self.gated, seeds=seeds)
         # An activation without a gate adds the bias.

@@ -13,8 +13,8 @@ from megazero.config.fp8 import Fp8Config
 from megazero.config.model import ModelConfig
 from megazero.kernels.attention import attention
 from megazero.kernels.documents import move_starts
-from megazero.kernels.fp8 import scalings
-from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, AttentionOptions, Ranges
+from megazero.kernels.fp8 import TILE, as_quantized, scalings
+from megazero.kernels.interface import GEGLU_FORMS, AdamSettings, AttentionOptions, Ranges, Scaling
 from megazero.kernels.selection.backends import torch_kernels
 from megazero.kernels.selection.workload import Workload
 
@@ -34,6 +34,8 @@ class Probe:
     differentiated: tuple[int, ...] = ()  # These two are indices of arguments.
     overwritten: tuple[int, ...] = ()
     joined: bool = False  # The outputs' gradients are heads side by side in one buffer.
+    # With one, the outputs are casts to FP8 of values that were rounded, so their bits may differ.
+    scaling: Scaling | None = None
 
     def bind(self, function: Callable[..., Any], wide: bool = False) -> Callable[[], list[Tensor]]:
         """A call, forward and backward, that returns everything it computes. `wide`: in fp32."""
@@ -57,6 +59,8 @@ class Probe:
             if self.overwritten:
                 return [arguments[i] for i in self.overwritten if arguments[i] is not None]
             outputs = list(result) if isinstance(result, tuple) else [result]
+            if self.scaling:
+                return [each.exact() for each in as_quantized(outputs, self.scaling)]
             if not leaves:
                 return outputs
             if not grads:
@@ -132,6 +136,15 @@ def probes(operation: str, workload: Workload, device: torch.device) -> Iterator
         for scaling in dict.fromkeys(scalings(workload.fp8 or Fp8Config())):
             for wanted in ((True, True), (True, False), (False, True)):
                 yield Probe(operation, (x, scaling, *wanted))
+    elif operation == "swiglu_fp8_cast":
+        rows, scaling = (
+            workload.micro_batch_size * workload.own_length,
+            scalings(workload.fp8 or Fp8Config())[0],
+        )
+        half = -(-model.ffn_hidden_size // (workload.tensor_size * TILE)) * TILE
+        x = draw.normal(rows, 2 * half)
+        for grad, transposed in ((draw.normal(rows, half), True), (None, True), (None, False)):
+            yield Probe(operation, (x, grad, scaling, transposed), scaling=scaling)
     elif operation == "add_fixed_point":
         x = draw.normal(3, FLAT_ELEMENTS[device.type] // 3, dtype=torch.float32) ** 7
         sums, overflow = draw.integers(2**60, *x.shape), draw.integers(1)

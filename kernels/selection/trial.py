@@ -12,6 +12,7 @@ from megazero.kernels.selection.probes import Probe
 # The error allowed in a tensor, relative to its norm: a few roundings in 16 bits, and in fp32 far
 # less than TF32 would give.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2**-6, torch.float16: 2**-9}
+FP8_TOLERANCE = 0.07  # An element may fall on the neighbouring value, up to an eighth away.
 SMALLEST_SCALE = 0.01  # Inputs are about 1, so a result below this is judged as if it were this.
 REPEATS = 3
 
@@ -26,7 +27,7 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {line[:300]}"
 
 
-def mismatch(results: list[Tensor], expected: list[Tensor]) -> str | None:
+def mismatch(results: list[Tensor], expected: list[Tensor], in_fp8: bool = False) -> str | None:
     for actual, wanted in zip(results, expected, strict=True):
         if actual.shape != wanted.shape:
             return f"it gives shape {tuple(actual.shape)} for {tuple(wanted.shape)}"
@@ -34,7 +35,7 @@ def mismatch(results: list[Tensor], expected: list[Tensor]) -> str | None:
             if not torch.equal(actual, wanted):
                 return "its bits are not the reference's"
             continue
-        error, limit = actual.float() - wanted, TOLERANCE[actual.dtype]
+        error, limit = actual.float() - wanted, FP8_TOLERANCE if in_fp8 else TOLERANCE[actual.dtype]
         scale = wanted.square().mean().sqrt().clamp(min=SMALLEST_SCALE)
         overall = error.square().mean().sqrt() / scale
         worst = error.abs().max() / wanted.abs().max().clamp(min=SMALLEST_SCALE)
@@ -65,7 +66,8 @@ def try_out(
 
     def judge(name: str, probe: Probe, expected: list[Tensor], timing: bool) -> Verdict:
         function = candidates[name]
-        if name != "torch" and (problem := mismatch(probe.bind(function)(), expected)):
+        in_fp8 = probe.scaling is not None
+        if name != "torch" and (problem := mismatch(probe.bind(function)(), expected, in_fp8)):
             return problem
         if deterministic and not _repeats(probe, function):
             return "it does not repeat bit for bit"

@@ -86,6 +86,7 @@ class Workload:
             "logit_statistics",
             "logit_gradients",
             *(("fp8_cast",) if self.fp8 else ()),
+            *(("swiglu_fp8_cast",) if self.fp8 and self.model.activation == "swiglu" else ()),
             # A bit-exact norm is a sum of integers. Its AdamW stays PyTorch's, which has the same
             # code for every element, wherever a shard begins.
             *(("add_fixed_point",) if self.bit_exact else OPTIMIZER_OPERATIONS),

@@ -54,7 +54,7 @@ class ParallelLinear(nn.Module):
             return _compiled_linear(x, weight, bias, self._handle, rows, seeds)
         if self.fp8 is not None:
             keep = torch.is_grad_enabled() and weight.requires_grad
-            return Fp8Linear.apply(x, weight, bias, self.fp8, keep)
+            return Fp8Linear.apply(x, weight, bias, self, keep)
         return _EagerLinear.apply(x, weight, bias, self, seeds)
 
 

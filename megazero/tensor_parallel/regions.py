@@ -107,7 +107,9 @@ def uses_in_graph(outputs: Iterable[Tensor]) -> Iterator[Use]:
         if splits_output is not None:
             inside = not splits_output
         # A parallel linear reads its weight and its bias where it is split, whatever its input.
-        split = () if splits_output is None else getattr(linear, "sharded_params", ())
+        split = getattr(node, "split_params", ())  # Of a node that is a whole pair of linears.
+        if splits_output is not None:
+            split = getattr(linear, "sharded_params", ())
         own = {id(sharded.param) for sharded in split}
         edges = [
             (child, inside or id(getattr(child, "variable", None)) in own)

@@ -15,6 +15,8 @@ from tests.cuda.test_pretrain import LLAMA, TORCH, TRITON, pretrain
 ATTENTION_KERNELS = ("attend", "query_gradient", "key_value_gradients")
 FP8 = "--fp8-format hybrid --fp8-recipe blockwise --bf16"
 WIDE = "--num-layers 2 --kv-channels 128 --ffn-hidden-size 256"
+# What SwiGLU moves in bf16 too: three times its width in forward, and five times in backward.
+ACTIVATION_BYTES = block_costs.MICRO_BATCHES * 8192 * 14336 * 8 * 2
 RUNS = {
     "FP8, biases": (None, f"{TORCH} {FP8} --num-layers 2"),
     "FP8, cut collectives": (
@@ -58,7 +60,7 @@ def block_events(layout=""):
     return [
         (
             Counter(x.name for x in events if x.kind == "matmul"),
-            sum(x.size for x in events if x.name == "_cast"),
+            sum(x.size for x in events if x.name in ("_cast", "_swiglu_cast")),
         )
         for events in (fewer, more)
     ]
@@ -70,7 +72,7 @@ def test_all_12_matmuls_of_a_block_are_fp8_and_casts_move_under_5_bytes_an_eleme
     assert more - fewer == {"_scaled_mm_v2": 12 * count} | dict.fromkeys(ATTENTION_KERNELS, count)
     linears = [(6144, 4096), (4096, 4096), (2 * 14336, 4096), (4096, 14336)]
     elements = sum(count * 8192 * (rows + columns) + rows * columns for rows, columns in linears)
-    assert 4 < (more_bytes - fewer_bytes) / elements < 4.1
+    assert 1.9 < (more_bytes - fewer_bytes - ACTIVATION_BYTES) / elements < 2.1
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
@@ -82,7 +84,8 @@ def test_with_sequence_parallelism_a_rank_casts_only_its_own_tokens_of_what_is_g
     gathered = 4 * tokens * 4096
     elements = gathered + (tokens + 4096) * sum(split)
     joining = 2 * gathered  # The copy that puts the ranks' transposed forms side by side.
-    assert 2 < (more_bytes - fewer_bytes + joining) / elements < 4.1
+    casts = more_bytes - fewer_bytes - ACTIVATION_BYTES / ranks
+    assert 2 < (casts + joining) / elements < 2.7
 
 
 def test_gpu_check_times_it_beside_bf16():

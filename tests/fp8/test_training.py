@@ -5,7 +5,10 @@ import functools
 import pytest
 import torch
 
+import megazero
+import megazero.nn
 from megazero.config.fp8 import Fp8Config
+from megazero.models import fp8 as assembly_fp8
 from megazero.tensor_parallel import fp8
 from tests.config.runs import parse, refusal
 from tests.finetune import support as chats
@@ -95,6 +98,30 @@ def test_keeping_casts_changes_no_bit_and_compiled_blocks_are_in_fp8_too(split):
     kept, cast_again, compiled = run_ranks(2, same_bits, flags)[0]
     assert_identical(cast_again, kept)
     assert gradient_error(compiled, kept) < gradient_error(kept, alone(SMALL)) / 2
+
+
+def fused_then_apart(flags):
+    fused = train(flags)
+    assembly_fp8._fused = lambda *_: None
+    return fused, train(flags)
+
+
+@pytest.mark.parametrize("more", ["--zero-stage 3", f"{SEQUENCE} --pipeline-schedule zero-bubble"])
+def test_fusing_the_activation_with_its_casts_changes_no_bit(more):
+    flags = f"{SMALL} {BLOCKWISE} --bf16 --micro-batch-size 2 {more}"
+    assert_identical(*run_ranks(2, fused_then_apart, flags)[0])
+
+
+def own_block(build, layer):
+    return megazero.nn.TransformerBlock(build, layer)
+
+
+spec = megazero.ModelSpec(model_type="own", block=own_block)
+
+
+def test_a_users_block_is_split_as_a_built_in_one_is():
+    flags = f"{SMALL} {BLOCKWISE} --bf16 --micro-batch-size 2 {SEQUENCE}"
+    assert_identical(*run_ranks(2, train_each, flags, f"{flags} --model {__name__}:spec")[0])
 
 
 def counts(flags):

@@ -75,6 +75,9 @@ def launch_the_rest():
 def launch_casts():
     for scaling in ("1x128", "128x128", "1x32"):
         triton_kernels().fp8_cast(torch.empty(4096, 4096, dtype=BF16), scaling, True, True)
+    joined, grad = (torch.empty(4096, width, dtype=BF16) for width in (8192, 4096))
+    for scaling, given in (("1x128", None), ("1x128", grad), ("1x32", grad)):
+        triton_kernels().swiglu_fp8_cast(joined, given, scaling, True)
 
 
 def compile_cases():

@@ -1,12 +1,18 @@
 """The cast to FP8, against its definition."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 
+from megazero.config.fp8 import Fp8Config
 from megazero.kernels.fp8 import E4M3, quantize, scaled_matmul
 from megazero.kernels.selection.backends import torch_kernels, triton_kernels
+from megazero.kernels.selection.probes import probes
+from megazero.kernels.selection.trial import try_out
+from tests.kernels.oracle import DEVICE
+from tests.kernels.workloads import workload
 
 BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "1x32": (1, 32)}
 
@@ -45,6 +51,25 @@ def test_an_overflow_reaches_the_product(kernels, scaling, bad):
     (left,), (right,) = (quantize(kernels.fp8_cast, m, scaling, True, False) for m in (x, x[128:]))
     product = scaled_matmul(left, right, torch.empty(256, 128))
     assert product[5].isnan().all() and product[128:].isfinite().all()
+
+
+@pytest.mark.parametrize("scaling", ["1x128", "1x32"])
+def test_swiglu_fused_with_its_casts_gives_the_bits_of_the_two_apart(kernels, scaling, dtype):
+    x, grad = (3 * torch.randn(160, width).to(DEVICE, dtype) for width in (512, 256))
+    y = kernels.swiglu(x.requires_grad_())
+    for given, apart in ((None, y), (grad, *torch.autograd.grad(y, x, grad))):
+        fused = kernels.swiglu_fp8_cast(x.detach(), given, scaling, True)
+        wanted = kernels.fp8_cast(apart.detach(), scaling, True, True)
+        torch.testing.assert_close(fused, wanted, rtol=0, atol=0)
+
+
+def test_the_start_up_check_passes_the_fused_cast_and_refuses_a_wrong_gradient(dtype):
+    right = triton_kernels().swiglu_fp8_cast
+    shapes = dataclasses.replace(workload(dtype), fp8=Fp8Config())
+    candidates = {"right": right, "swapped": lambda x, *rest: right(x.roll(128, 1), *rest)}
+    inputs = probes("swiglu_fp8_cast", shapes, DEVICE)
+    verdicts = try_out(candidates, inputs, DEVICE, timed=False, deterministic=True)
+    assert verdicts["right"] == 0 and "off the reference" in verdicts["swapped"]
 
 
 def test_mx_scales_lie_in_cublass_tiles_of_128_by_4():

@@ -42,12 +42,15 @@ def test_every_kernel_is_among_those_compiled(compiled, target, pytestconfig):
     launched = set()
     for file in (pytestconfig.rootpath / "kernels").glob("*_triton.py"):
         launched |= set(re.findall(r"\blaunch(?:_tiles)?\(\s*(_\w+)", file.read_text()))
-    assert {kernel.name for kernel in compiled[target, None]} == launched - {"_cast"}
+    assert {kernel.name for kernel in compiled[target, None]} == launched - {
+        "_cast",
+        "_swiglu_cast",
+    }
 
 
 @pytest.mark.parametrize("target", FP8)
 def test_the_fp8_cast_rounds_in_hardware_and_moves_16_bytes_at_a_time(compiled, target):
-    assert len(compiled[target, "fp8"]) == 3
+    assert len(compiled[target, "fp8"]) == 6
     for kernel in compiled[target, "fp8"]:
         assert not kernel.stack_bytes and kernel.shared_bytes <= 64 * 1024
         assert re.search(r"cvt\.rn\.satfinite\.e4m3x2\.f32", kernel.assembly)
