@@ -66,7 +66,8 @@ class MLP(nn.Module):
         if not self.fuses:
             return self.down(activate(self.kernels, self.activation, self.up(x)))
         if self.fp8 is not None and not torch.compiler.is_compiling():
-            return self.fp8(x, self.up.weight, self.down.weight)
+            y = self.fp8(x, self.up.weight, self.down.weight)
+            return y if add_to is None else add_to + y
         seeds = context.seeds.adapters
         x = self.up(x, add_bias=self.gated, seeds=seeds)
         # An activation without a gate adds the bias.

@@ -72,12 +72,12 @@ class LayerTimes:
 
     def _fastest_block(self, block: Block) -> Passes:
         """As the trainer chooses how to cut the matmuls: by the clock, if it has GPUs."""
-        shares = self._shares
-        options = [0] if shares.bit_exact else shares.layout.overlap_rounds
+        shares, in_fp8 = self._shares, bool(self._shares.fp8_bytes(block.number))
+        uncut = shares.bit_exact or (in_fp8 and not shares.sends_fp8)
+        options = [0] if uncut else shares.layout.overlap_rounds
         if shares.cpu or shares.config.runtime.deterministic:
             options = options[:1]
         linears = [(x, self._matmuls(x.matrix, shares.tokens, x.adapted)) for x in block.linears]
-        in_fp8 = bool(shares.fp8_bytes(block.number))
         if in_fp8:
             linears = [(x, self._fp8_matmuls(x.matrix, plain)) for x, plain in linears]
         compute = self._block_compute(block.number, [passes for _, passes in linears])
@@ -87,7 +87,9 @@ class LayerTimes:
         if model.has_experts(block.number) and not (bf16 and self._cluster.grouped_matmul):
             calls += _SYNC_CALLS + _EXPERT_CALLS * (model.num_experts or 0) // shares.layout.expert
         calls += in_fp8 * _FP8_CALLS * len(linears)
-        return min((self._block_passes(compute, linears, n, calls) for n in options), key=sum)
+        return min(
+            (self._block_passes(block.number, compute, linears, n, calls) for n in options), key=sum
+        )
 
     def _block_compute(self, number: int, linears: list[Passes]) -> Passes:
         shares, layers, model = self._shares, self._shares.layers, self._shares.config.model
@@ -147,12 +149,18 @@ class LayerTimes:
         return extra.flops / (self._cluster.teraflops * 1e12) + self._moving(2 * extra.written)
 
     def _block_passes(
-        self, compute: Passes, linears: list[tuple[Linear, Passes]], rounds: int, extra_calls: int
+        self,
+        number: int,
+        compute: Passes,
+        linears: list[tuple[Linear, Passes]],
+        rounds: int,
+        extra_calls: int,
     ) -> Passes:
         """With the tensor-parallel collectives that the matmuls do not hide, and the host."""
         shares, layout, exchange = self._shares, self._shares.layout, self._exchange()
         sequence, split = layout.sequence_parallel, layout.schedule == "zero-bubble"
         forward, backward, weights = compute
+        (plain, kept), gradient = shares.gathered_forms(number), shares.gathered_gradient(number)
         cut = rounds * _ROUND_CALLS or _COLLECTIVE_CALLS * (layout.tensor > 1)
         ahead = FORWARD_CALLS + extra_calls // 2 + _ZERO_CALLS * (not shares.weights_persistent)
         back = (
@@ -164,7 +172,7 @@ class LayerTimes:
         for (matrix, column_parallel, _), own in reversed(linears) if layout.tensor > 1 else ():
             if not column_parallel:
                 forward += self._reduction(matrix, own.forward, rounds)
-                backward += self._cut(matrix, own.backward, rounds) if sequence else 0
+                backward += self._cut(matrix, own.backward, rounds, gradient) if sequence else 0
                 ahead, back, hiding = ahead + cut, back + cut * sequence, own.weights
                 continue
             if split:
@@ -173,23 +181,24 @@ class LayerTimes:
                 backward += self._beyond(exchange * (1 if sequence else 2), own.weights)
             back += cut if split else _COLLECTIVE_CALLS
             if sequence:
-                forward += self._cut(matrix, own.forward, rounds)
+                forward += self._cut(matrix, own.forward, rounds, plain)
                 # Its input is gathered again for its weight's gradient.
-                weights += self._beyond(exchange, hiding) if split else 0
-                backward += 0 if split else self._beyond(exchange, own.backward)
+                again = self._exchange(kept)
+                weights += self._beyond(again, hiding) if split else 0
+                backward += 0 if split else self._beyond(again, own.backward)
                 ahead, back = ahead + cut, back + _COLLECTIVE_CALLS
         both = self._with_host(backward + weights, back)
         return Passes(self._with_host(forward, ahead), both - weights, weights)
 
-    def _cut(self, matrix: Matrix, matmul: float, rounds: int) -> float:
+    def _cut(self, matrix: Matrix, matmul: float, rounds: int, size: float = 1) -> float:
         """What a gather before a matmul adds to it, or a scatter after it.
 
         The pieces and the rounds form a pipeline, at one end of which are the rank's own tokens.
         """
         if not rounds:
-            return self._exchange()
+            return self._exchange(size)
         shares, ranks = self._shares, self._shares.layout.tensor
-        transfer = self._messages.send(self._messages.sent(shares.whole_activation) / rounds)
+        transfer = self._messages.send(self._messages.sent(size * shares.whole_activation) / rounds)
         piece, sending = matmul * (ranks - 1) / ranks / rounds, transfer * rounds
         exposed = max(matmul, transfer + rounds * piece, sending + piece) - matmul
         rereading = self._moving(rounds * matrix[0] * matrix[1] * shares.element)
@@ -251,9 +260,9 @@ class LayerTimes:
             plain.weights + adding * fp8.wgrad,
         )
 
-    def _exchange(self) -> float:
-        """A tensor-parallel gather or scatter of an activation: half of an all-reduce."""
-        return self._tensor.gather(self._shares.whole_activation)
+    def _exchange(self, size: float = 1) -> float:
+        """A tensor-parallel gather or scatter of `size` activations: half of an all-reduce."""
+        return self._tensor.gather(size * self._shares.whole_activation)
 
     def _moving(self, size: float) -> float:
         return size / (self._cluster.memory_speed * 1e9)

@@ -246,6 +246,19 @@ class Shares:
         """Whether sequence parallelism's gathers carry FP8, in the blocks that use it."""
         return self.layout.sequence_parallel and not self.tokens // self.layout.tensor % TILE
 
+    def gathered_forms(self, number: int) -> tuple[float, float]:
+        """The sizes in which a block gathers an operand, as shares of the run's precision.
+
+        They are for its matmul, and for the weight's gradient.
+        """
+        fp8, cast = self.config.precision.fp8, self.fp8_bytes(number) / self.element
+        return (cast, cast if fp8.wgrad else 1) if fp8 and cast and self.sends_fp8 else (1, 1)
+
+    def gathered_gradient(self, number: int) -> float:
+        """The same for a row-parallel linear's gradient, which in FP8 travels in both forms."""
+        plain, kept = self.gathered_forms(number)
+        return plain + kept if plain < 1 else 1
+
     def cast_weight_bytes(self, block: Block) -> int:
         """Its weights in FP8, plain and transposed."""
         elements = sum(math.prod(linear.matrix) for linear in block.linears)

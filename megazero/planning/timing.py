@@ -132,16 +132,15 @@ class TimeModel(LayerTimes):
         scatter = (shares.config.precision.bit_exact_slices or layout.tensor) / layout.tensor
         total = (1 + scatter) * (stage.first + stage.last)
         for place, block in enumerate(shares.layers.blocks[kind] for kind in stage.blocks):
-            in_fp8 = shares.sends_fp8 * shares.fp8_bytes(block.number) / shares.element
-            gather, forwards = in_fp8 or 1, 1 + (place < shares.recomputed(stage)[0])
+            plain, kept = shares.gathered_forms(block.number)
+            forwards = 1 + (place < shares.recomputed(stage)[0])
             total += (forwards + 1) * expert_costs(shares, block.number).exchanges
             for linear in block.linears:
-                if (
-                    linear.column_parallel
-                ):  # Under sequence parallelism, its input is gathered again.
-                    total += (forwards + layout.sequence_parallel) * gather + scatter
-                else:  # In FP8 its gradient travels in both forms.
-                    total += forwards * scatter + (2 * in_fp8 or 1)
+                if linear.column_parallel:
+                    # Under sequence parallelism, its input is gathered again.
+                    total += forwards * plain + layout.sequence_parallel * kept + scatter
+                else:
+                    total += forwards * scatter + shares.gathered_gradient(block.number)
         return total
 
     def _to_workers(self, unit: UnitSize) -> float:

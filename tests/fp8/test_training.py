@@ -112,6 +112,25 @@ def test_fusing_the_activation_with_its_casts_changes_no_bit(more):
     assert_identical(*run_ranks(2, fused_then_apart, flags)[0])
 
 
+class AddingMlp(megazero.nn.MLP):
+    def forward(self, x, context):
+        plain = super().forward(x, context)
+        assert torch.equal(super().forward(x, context, add_to=x.clone()), x + plain)
+        return plain
+
+
+def adding_block(build, layer):
+    return megazero.nn.TransformerBlock(build, layer, mlp=AddingMlp(build))
+
+
+adding = megazero.ModelSpec(model_type="adding", block=adding_block)
+
+
+def test_the_fused_mlp_adds_to_what_it_is_given():
+    flags = f"{SMALL} {BLOCKWISE} --bf16 --micro-batch-size 4"
+    assert_identical(*run_ranks(1, train_each, flags, f"{flags} --model {__name__}:adding")[0])
+
+
 def own_block(build, layer):
     return megazero.nn.TransformerBlock(build, layer)
 

@@ -135,13 +135,16 @@ def test_the_count_of_tensor_bytes_agrees_with_the_allocator():
     assert memory.current == 0
 
 
-@pytest.mark.parametrize("more", ["", FULL, "--pp 2 --pipeline-schedule zero-bubble"])
+@pytest.mark.parametrize(
+    "more", ["", FULL, "--pp 2 --pipeline-schedule zero-bubble", "--no-fp8-wgrad"]
+)
 def test_gathers_in_fp8_are_planned_as_a_dry_run_sends_and_keeps_them(more):
     flags = f"{LLAMA3_8B} --num-layers 8 --tp 4 --sequence-parallel --global-batch-size 4 {more}"
     plain, config = (configured(f"{flags} {x}", 8) for x in ("", "--fp8-format e4m3"))
     planner, run = planner_for(config), dry_run(config, 0)
     sent = planner.estimate(config.layout).bytes_sent["tensor"]
-    assert sent < 0.9 * dry_run(plain, 0).bytes_sent["tensor"]
+    if config.precision.fp8.wgrad:
+        assert sent < 0.9 * dry_run(plain, 0).bytes_sent["tensor"]
     if config.layout.pipeline == 1:  # Otherwise the plan shows the rank that sends most.
         assert sent == pytest.approx(run.bytes_sent["tensor"], rel=0.02)
     memory = MemoryModel(planner.shares(config.layout)).of_rank(0)

@@ -118,6 +118,16 @@ def test_fp8_is_planned_faster_than_bf16_and_muon_a_little_slower_than_adamw():
     assert seconds("--optimizer muon --muon-fp32") > 1.1 * seconds("")
 
 
+def test_gathers_in_fp8_are_planned_to_pay_most_on_a_slow_link():
+    def seconds(flags):
+        flags += " --global-batch-size 8 --sequence-parallel --no-overlap"
+        search = planner(flags, 8, peer_speed=1)
+        return search.estimate(search.request.layout(ONE_RANK | {"tensor": 8})).timing.seconds
+
+    # Of a pair of linears' five collectives, two carry half as much.
+    assert seconds("--fp8-format e4m3") / seconds("") == pytest.approx(0.8, abs=0.03)
+
+
 def test_cutting_is_planned_where_it_hides_more_than_it_costs_the_host():
     def seconds(flags, **figures):
         search = planner(f"--global-batch-size 8 --sequence-parallel {flags}", 8, **figures)
