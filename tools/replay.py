@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megazero.config.command_line import CommandParser, destination, launched_world_size
 from megazero.distributed.orphans import end_with_launcher
+from megazero.errors import UsageError
 
 _HELP = """\
 usage: megazero replay --load DIR --against FILE [FLAGS]
@@ -41,6 +42,8 @@ def main(argv: Sequence[str]) -> int:
     if launched or layout.world_size == 1:
         replay(job, own.against)
         return 0
+    if not own.against.is_file():  # The ranks would not inherit a pipe.
+        raise UsageError(f"--against {own.against} is not a file; give the run's --metrics-file")
     return launch(layout.world_size, replay, job, own.against, backend=runtime.distributed_backend)
 
 

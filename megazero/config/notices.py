@@ -136,6 +136,9 @@ def _optimization(settings: Settings, config: RunConfig) -> Iterator[Rule]:
 
 def _evaluation(settings: Settings, config: RunConfig) -> Iterator[Rule]:
     data, training = config.data, config.training
+    if training.skip_train:
+        yield "eval_iters", True, "has no effect on an evaluation, which reads all of each dataset"
+        return
     if training.eval_iterations and not data.tests:
         yield "eval_iters", not data.validates, "has no effect without validation or test data"
         yield (

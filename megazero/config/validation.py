@@ -61,7 +61,10 @@ def check_layout(
         if not problems and not any(splitting_problems(candidate)):
             sliced = bit_exact.exact_layout(replace(candidate, tensor=slices))
             for problem in splitting_problems(sliced):
-                yield f"--bit-exact computes one sample at a time, as {slices} ranks: {problem}"
+                yield (
+                    f"--bit-exact computes as --micro-batch-size 1 and {_TENSOR} {slices} would "
+                    f"(--bit-exact-slices sets that size): {problem}"
+                )
 
     def problems_of(candidate: LayoutConfig) -> Iterator[str]:
         if candidate.world_size != world:

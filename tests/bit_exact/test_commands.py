@@ -24,7 +24,7 @@ MODEL = "--num-layers 2 --hidden-size 64 --num-attention-heads 8"
         ),
         ("--compile", "does not go with --compile"),
         ("--bit-exact-slices 2 --tp 4", "4 does not divide the run's --bit-exact-slices 2"),
-        ("--bit-exact-slices 16 --seq-length 32", "as 16 ranks: --num-attention-heads 8 is not"),
+        ("--bit-exact-slices 16 --seq-length 32", "that size): --num-attention-heads 8 is not"),
         ("--tp 4 --seq-length 30", "4 slices, which do not divide --seq-length 30"),
         ("--bit-exact-slices 0", "--bit-exact-slices"),
     ],

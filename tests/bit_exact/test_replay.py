@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from megazero import cli
 from megazero.bit_exact.engine import BitExactEngine
 from megazero.training.trainer import Trainer
 from megazero.zero.fixed_point import FixedPointGrads
@@ -142,6 +143,13 @@ def test_a_file_that_is_still_being_written_is_read_as_far_as_it_goes(folder):
 def test_what_cannot_be_replayed_is_refused(folder, flags, problem):
     (folder / "plain.jsonl").write_text('{"iteration": 3, "loss": 1.0}\n')
     assert problem in run(folder, f"{REPLAY} {flags}", status=2)
+
+
+def test_a_pipe_is_refused_before_ranks_start_that_could_not_read_it(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    os.mkfifo("pipe")
+    assert cli.main([*REPLAY.split(), "--against", "pipe", "--nproc", "2"]) == 2
+    assert "--against pipe is not a file" in capsys.readouterr().err
 
 
 def test_a_run_that_was_changed_at_a_resume_is_not_taken_for_a_faulty_one(tmp_path):

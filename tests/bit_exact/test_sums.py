@@ -9,6 +9,7 @@ import torch
 
 from megazero.bit_exact.lockstep import Lockstep
 from megazero.bit_exact.sums import from_limbs, to_limbs
+from megazero.distributed.watchdog import observer
 from megazero.errors import UsageError
 from tests.bit_exact.support import GPT as SMALL
 from tests.bit_exact.support import pretrain
@@ -109,3 +110,14 @@ def test_slices_that_part_ways_are_refused_and_do_not_hang(odd):
     lockstep = Lockstep(2, CPU)
     with pytest.raises(UsageError, match="all must call the same parallel layers"):
         lockstep.run(lambda index: index == odd and lockstep.meet(index, "a sum", None, len))
+
+
+def test_the_watchdog_sees_what_a_slice_is_doing():
+    lockstep, seen = Lockstep(2, CPU), []
+
+    def a_slow_layer(index):
+        if index == 1:
+            seen.extend(map(observer._format, observer._frames()))
+
+    lockstep.run(a_slow_layer)
+    assert any("a_slow_layer" in stack for stack in seen)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import megazero
 from megazero.errors import UsageError
 from megazero.optim.muon import Muon
 from tests.engine.support import (
@@ -111,6 +112,14 @@ def test_the_jsons_muon_takes_parameters_in_every_form_and_schedulers_can_read_i
     engine.optimizer.add_param_group({"params": [model.last.bias]})
     before = engine.full_state_dict()["last.bias"].clone()
     assert not torch.equal(train(engine, steps=1)["last.bias"], before)
+
+
+@on_ranks(2)
+def test_a_model_that_was_sharded_as_it_was_made_trains_alike(topology):
+    with megazero.zero.Init(topology=topology):
+        sharded = Embedded()
+    first, second = (start(x, settings(3, optimizer=JSON), topology) for x in (Embedded(), sharded))
+    assert_same(train(second), train(first))
 
 
 @on_ranks(1)

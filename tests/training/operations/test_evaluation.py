@@ -73,6 +73,11 @@ def test_evaluate_gives_transformers_loss(folder, ranks, layout):
     assert "dataset: c" in output and "dataset: d" in output and "no effect" not in output
 
 
+def test_evaluate_says_that_it_reads_more_than_eval_iters(folder):
+    output = start(folder, f"{EVALUATE} --eval-iters 1", command="evaluate").output
+    assert "--eval-iters has no effect on an evaluation" in output
+
+
 def test_skip_train_on_the_training_command_changes_nothing_of_the_run(folder):
     before, lines = snapshot(folder / "run"), metrics(folder)
     outcome = start(folder, f"{TRAIN} --skip-train --ckpt-step 5 --test-data-path c")
