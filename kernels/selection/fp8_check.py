@@ -3,19 +3,19 @@
 import torch
 
 from megazero.config.fp8 import Fp8Config
+from megazero.config.gpus import FP8_RECIPES
 from megazero.distributed.group import Group
 from megazero.errors import UsageError
 from megazero.kernels import fp8
 from megazero.kernels.interface import Scaling
 from megazero.kernels.selection import trial
 
-_RECIPES = {9: "blockwise", 10: "mxfp8", 12: "mxfp8"}  # By compute capability.
 _TOKENS, _INPUTS, _OUTPUTS = 256, 640, 384  # In tiles, no multiples of 4, which cuBLAS pads to.
 
 
 def recipe_for(device: torch.device) -> str | None:
     on_nvidia = device.type == "cuda" and not torch.version.hip
-    return _RECIPES.get(torch.cuda.get_device_capability(device)[0]) if on_nvidia else None
+    return FP8_RECIPES.get(torch.cuda.get_device_capability(device)[0]) if on_nvidia else None
 
 
 def check_fp8(config: Fp8Config, dtype: torch.dtype, device: torch.device, group: Group) -> None:

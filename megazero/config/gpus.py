@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# By compute capability: Hopper, and Blackwell's two kinds.
+FP8_RECIPES: dict[int | None, str] = {9: "blockwise", 10: "mxfp8", 12: "mxfp8"}
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -9,6 +12,7 @@ class Gpu:
 
     name: str
     device_name: str  # As the driver reports it.
+    capability: int | None  # The major number of NVIDIA's compute capability.
     teraflops: float  # 16-bit matmuls, without sparsity.
     memory_gib: int  # What a process can use, rounded down.
     memory_speed: int
@@ -18,27 +22,27 @@ class Gpu:
 
     @property
     def fp8_recipe(self) -> str | None:
-        return {"h": "blockwise", "b": "mxfp8"}.get(self.name[0])  # Hopper and Blackwell.
+        return FP8_RECIPES.get(self.capability)
 
     @property
     def has_grouped_matmul(self) -> bool:
-        """As one kernel. The same cards have it."""
-        return self.fp8_recipe is not None
+        """As one kernel."""
+        return self.capability in (9, 10)
 
 
 GPUS = (
-    Gpu("a100-40gb", "NVIDIA A100-SXM4-40GB", 312, 39, 1555, 300, 32, 25),
-    Gpu("a100-80gb", "NVIDIA A100-SXM4-80GB", 312, 79, 2039, 300, 32, 25),
-    Gpu("a100-40gb-pcie", "NVIDIA A100-PCIE-40GB", 312, 39, 1555, 32, 32, 25),
-    Gpu("a100-80gb-pcie", "NVIDIA A100 80GB PCIe", 312, 79, 1935, 32, 32, 25),
-    Gpu("h100-80gb", "NVIDIA H100 80GB HBM3", 989, 79, 3350, 450, 64, 50),
-    Gpu("h100-80gb-pcie", "NVIDIA H100 PCIe", 756, 79, 2000, 64, 64, 50),
-    Gpu("h100-nvl", "NVIDIA H100 NVL", 835, 93, 3900, 64, 64, 50),  # NVLink joins only pairs.
-    Gpu("h800", "NVIDIA H800", 989, 79, 3350, 200, 64, 50),
-    Gpu("h200", "NVIDIA H200", 989, 139, 4800, 450, 64, 50),
-    Gpu("b200", "NVIDIA B200", 2250, 178, 8000, 900, 64, 50),
-    Gpu("l40s", "NVIDIA L40S", 362, 44, 864, 32, 32, 25),
-    Gpu("mi300x", "AMD Instinct MI300X", 1307, 191, 5300, 448, 64, 50),
+    Gpu("a100-40gb", "NVIDIA A100-SXM4-40GB", 8, 312, 39, 1555, 300, 32, 25),
+    Gpu("a100-80gb", "NVIDIA A100-SXM4-80GB", 8, 312, 79, 2039, 300, 32, 25),
+    Gpu("a100-40gb-pcie", "NVIDIA A100-PCIE-40GB", 8, 312, 39, 1555, 32, 32, 25),
+    Gpu("a100-80gb-pcie", "NVIDIA A100 80GB PCIe", 8, 312, 79, 1935, 32, 32, 25),
+    Gpu("h100-80gb", "NVIDIA H100 80GB HBM3", 9, 989, 79, 3350, 450, 64, 50),
+    Gpu("h100-80gb-pcie", "NVIDIA H100 PCIe", 9, 756, 79, 2000, 64, 64, 50),
+    Gpu("h100-nvl", "NVIDIA H100 NVL", 9, 835, 93, 3900, 64, 64, 50),  # NVLink joins only pairs.
+    Gpu("h800", "NVIDIA H800", 9, 989, 79, 3350, 200, 64, 50),
+    Gpu("h200", "NVIDIA H200", 9, 989, 139, 4800, 450, 64, 50),
+    Gpu("b200", "NVIDIA B200", 10, 2250, 178, 8000, 900, 64, 50),
+    Gpu("l40s", "NVIDIA L40S", 8, 362, 44, 864, 32, 32, 25),
+    Gpu("mi300x", "AMD Instinct MI300X", None, 1307, 191, 5300, 448, 64, 50),
 )
 
 

@@ -65,9 +65,15 @@ class _Round:
     batches: dict[tuple[Function, tuple[int, int]], list[int]] = field(default_factory=dict)
 
 
+def iteration_flops(shape: tuple[int, int]) -> int:
+    """Of one Newton-Schulz step: the Gram matrix, its square, and the product with the matrix."""
+    short, long = sorted(shape)
+    return 2 * short**2 * (2 * long + short)
+
+
 def share_out(shapes: Sequence[tuple[int, int]], ranks: int) -> list[tuple[int, int]]:
     """Each matrix's worker and round: the costliest first, to whoever has least to do."""
-    costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
+    costs = [iteration_flops(shape) for shape in shapes]
     workers = [(0, rank, 0, 0) for rank in range(ranks)]  # Cost, rank, round, its elements.
     shares = [(0, 0)] * len(shapes)
     # All wait for a round's slowest worker, so the others fill the time of the largest matrix.

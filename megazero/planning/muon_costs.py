@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megazero.optim.whole_matrices import ROUND_ELEMENTS
+from megazero.optim.whole_matrices import ROUND_ELEMENTS, iteration_flops
 from megazero.planning.shares import Shares
 
 
@@ -24,7 +24,7 @@ def muon_costs(shares: Shares, rank: int) -> MuonCosts:
         return max(sum(cost * count for cost, count in costs) // ranks, max(costs)[0])
 
     sizes = [(short * long, count) for short, long, count in matrices]
-    steps = [(2 * short**2 * (2 * long + short), count) for short, long, count in matrices]
+    steps = [(iteration_flops((short, long)), count) for short, long, count in matrices]
     at_once = max(max(sizes)[0], min(ROUND_ELEMENTS, busiest(sizes)))
     # The stack, and beside it two messages, or else two iterates with their Gram matrices.
     working = 4 * at_once * (4 if optimizer.muon_fp32 else 2)
