@@ -25,6 +25,7 @@ def parse_arguments(description: str | None, default_model: str) -> argparse.Nam
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--lr", type=float, default=5e-5, help="of the default configuration")
     parser.add_argument("--max-length", type=int, default=512, help="in tokens")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # `megazero launch` passes it.
     return parser.parse_args()
 
 
