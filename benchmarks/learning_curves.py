@@ -19,7 +19,7 @@ RUN = """
     --num-layers 4 --hidden-size 256 --num-attention-heads 4 --seq-length 64 --swiglu
     --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
     --attention-dropout 0 --hidden-dropout 0.05 --micro-batch-size 16 --global-batch-size 16
-    --train-iters 200 --lr 2e-3 --lr-warmup-iters 20 --adam-beta2 0.95 --eval-iters 0
+    --train-iters 200 --lr 1e-3 --lr-warmup-iters 20 --adam-beta2 0.95 --eval-iters 0
 """
 LAYOUTS = {
     "one process": "",
