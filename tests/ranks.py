@@ -1,8 +1,10 @@
 """Run a function on real local ranks, forked from a server that has torch loaded."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import time
 import traceback
@@ -13,9 +15,12 @@ CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, which another job's connections could take."""
+    for port in random.SystemRandom().sample(range(10_000, 29_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def job_environment(count):

@@ -294,6 +294,8 @@ EFFECTS = [
     ("--kernel-backend torch", "runtime.kernel_backend", "torch"),
     ("--compile", "runtime.compile", True),
     ("--no-compile", "runtime.compile", False, "--compile"),
+    ("--bit-exact", "precision.bit_exact", True),
+    ("--bit-exact-slices 2", "precision.bit_exact_slices", 2, "--bit-exact"),
     ("--deterministic-mode", "runtime.deterministic", True),
     ("--distributed-backend gloo", "runtime.distributed_backend", "gloo"),
     ("--distributed-timeout-minutes 0.25", "runtime.timeout_minutes", 0.25),

@@ -67,9 +67,9 @@ def launch_the_rest():
     forms += [(workload(BF16, activation=name, **wide), "geglu") for name in GEGLU_FORMS]
     for shapes, op in forms:
         next(probes(op, shapes, torch.device("cpu"))).bind(getattr(triton_kernels(), op))()
-    next(probes("add_fixed_point", gpt, torch.device("cpu"))).bind(
-        triton_kernels().add_fixed_point
-    )()
+    # Its probe's rows have an odd length, to try the tails. A real gradient's are aligned.
+    sums, overflow = torch.zeros(2, 4096, dtype=torch.int64), torch.zeros((), dtype=torch.int64)
+    triton_kernels().add_fixed_point(sums, torch.zeros(sums.shape), 2.0**48, 2.0**60, overflow)
 
 
 def launch_casts():

@@ -169,6 +169,8 @@ CHANGES = {
     "optimizer.muon_skips_router": (f"{MUON} {MOE}", True),
     "optimizer.muon_fp32": (MUON, True),
     "precision.dtype": ("", "bfloat16"),
+    "precision.bit_exact": ("--bit-exact", False),
+    "precision.bit_exact_slices": ("--bit-exact", 2),
     "precision.fp8.recipe": (FP8, "mxfp8"),
     "precision.fp8.wgrad": (FP8, False),
     "precision.fp8.spared_first": (FP8, 1),
